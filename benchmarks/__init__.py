@@ -1,0 +1,1 @@
+"""Benchmarks of qir beside its peers. Run one with `python -m benchmarks.NAME`."""
