@@ -1,0 +1,24 @@
+"""The built-in backends and targets. Each imports its libraries only when it is used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qir import hookimpl
+
+if TYPE_CHECKING:
+    from qir.plugins.components import Backend, Target
+
+
+@hookimpl
+def qir_backends() -> list[type[Backend]]:
+    from qir_backends.reference import NumpyBackend
+
+    return [NumpyBackend]
+
+
+@hookimpl
+def qir_targets() -> list[type[Target]]:
+    from qir.plugins.components import Target
+
+    return [type("Host", (Target,), {"name": "host"})]

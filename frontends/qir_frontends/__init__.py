@@ -1,0 +1,15 @@
+"""The built-in frontends. Each imports its format's library only when it reads a model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qir import hookimpl
+
+if TYPE_CHECKING:
+    from qir.plugins.components import Frontend
+
+
+@hookimpl
+def qir_frontends() -> list[type[Frontend]]:
+    return []

@@ -1,0 +1,15 @@
+"""The built-in passes. Each hook imports what it provides, so that starting up stays quick."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from qir import hookimpl
+
+if TYPE_CHECKING:
+    from qir.plugins.components import Pass
+
+
+@hookimpl
+def qir_passes() -> list[type[Pass]]:
+    return []

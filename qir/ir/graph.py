@@ -1,0 +1,293 @@
+"""The graph, and the only methods that may change one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from enum import StrEnum
+from types import MappingProxyType
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qir.errors import GraphError, unknown
+from qir.ir.arrays import Shape, frozen
+from qir.ir.node import Form, Node, Op, require
+from qir.ir.sources import Constant, Input
+from qir.ir.types import F32, I32, I64, DType, TensorType
+
+
+class Stage(StrEnum):
+    FLOAT = "float"
+    QUANTIZED = "quantized"  # float, with quantizers or integer parts
+    INTEGER = "integer"
+
+
+class Graph:
+    """An SSA graph: nodes, each with one result, and the names of those that are outputs."""
+
+    def __init__(self, name: str = "model") -> None:
+        self.name = name
+        # Facts that are no part of the computation: numbers, strings and tuples of them.
+        self.meta: dict[str, Any] = {}
+        # Keyed by operand position, so that add(x, x) has two edges.
+        self._edges: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
+        self._named: dict[str, Node] = {}
+        self._suffixes: dict[str, int] = {}
+        self._inputs: list[Node] = []
+        self._outputs: dict[str, Node] = {}
+        self._order: tuple[Node, ...] | None = None
+
+    # Reading
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node, operands first. A snapshot: in a loop that edits, test `node in graph`."""
+        if self._order is None:
+            self._order = ancestry([*self._inputs, *self._edges])
+        return self._order
+
+    @property
+    def live_nodes(self) -> tuple[Node, ...]:
+        """The inputs and the nodes that an output depends on, in the order of `nodes`."""
+        live = set(ancestry([*self._inputs, *self._outputs.values()]))
+        return tuple(node for node in self.nodes if node in live)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(self._inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, Node]:
+        return MappingProxyType(self._outputs)
+
+    @property
+    def stage(self) -> Stage:
+        nodes = self.live_nodes
+        if not any(node.is_float or node.op.form is Form.QUANTIZER for node in nodes):
+            return Stage.INTEGER
+        # An integer input, such as raw pixels, does not make a model a quantized one.
+        if any(
+            not (node.is_float or isinstance(node.op, Input) or node.op.form is Form.SELECT)
+            for node in nodes
+        ):
+            return Stage.QUANTIZED
+        return Stage.FLOAT
+
+    def __contains__(self, node: Node) -> bool:
+        return self._named.get(node.name) is node
+
+    def __getitem__(self, name: str) -> Node:
+        if node := self._outputs.get(name) or self._named.get(name):
+            return node
+        raise GraphError(unknown("value", name, [*self._named, *self._outputs]))
+
+    def readers(self, node: Node) -> list[Node]:
+        return list(self._edges.successors(node))
+
+    def is_output(self, node: Node) -> bool:
+        return node in self._outputs.values()
+
+    def sole_reader(self, node: Node) -> Node | None:
+        """The one node that reads `node`, unless anything else, an output too, sees it."""
+        readers = self._edges.succ[node]
+        return next(iter(readers)) if len(readers) == 1 and not self.is_output(node) else None
+
+    # Building
+
+    def add(
+        self,
+        op: Op,
+        *inputs: Node,
+        name: str | None = None,
+        dtype: DType | None = None,
+        step: ArrayLike = 1.0,
+        zero: ArrayLike = 0,
+    ) -> Node:
+        """Apply `op`. `dtype`, `step` and `zero` declare an integer result; a name gets a suffix
+        if it is taken."""
+        node = Node(self._fresh(name or op.name), op, inputs, TensorType(F32, ()), False)
+        _retype(node, None if dtype is None else (dtype, step, zero))
+        self._insert(node)
+        return node
+
+    def add_exact(
+        self, op: Op, *inputs: Node, name: str | None = None, step: ArrayLike = 1.0
+    ) -> Node:
+        """Apply `op` to integers without loss: as `i32` if range analysis allows, else `i64`."""
+        node = self.add(op, *inputs, name=name, dtype=I64, step=step)
+        if op.working_bounds(node).signed_bits <= 32:
+            node.type = replace(node.type, dtype=I32)
+        return node
+
+    def input(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: DType = F32,
+        step: ArrayLike = 1.0,
+        zero: ArrayLike = 0,
+        range: tuple[float, float] | None = None,
+    ) -> Node:
+        return self.add(Input(shape, range), name=name, dtype=dtype, step=step, zero=zero)
+
+    def constant(
+        self,
+        stored: ArrayLike,
+        name: str = "const",
+        dtype: DType = F32,
+        step: ArrayLike = 1.0,
+        zero: ArrayLike = 0,
+    ) -> Node:
+        array = np.asarray(stored)
+        if not dtype.is_float and array.size:
+            fits = dtype.holds(int(array.min()), int(array.max()))
+            require(fits, f"constant {name!r} has elements that do not fit {dtype}")
+        op = Constant(frozen(array, dtype.storage))
+        return self.add(op, name=name, dtype=dtype, step=step, zero=zero)
+
+    def set_outputs(self, outputs: Mapping[str, Node]) -> None:
+        self._outputs = dict(outputs)
+
+    # Editing
+
+    def update(
+        self,
+        node: Node,
+        op: Op | None = None,
+        inputs: Iterable[Node] | None = None,
+        *,
+        dtype: DType | None = None,
+        step: ArrayLike | None = None,
+        zero: ArrayLike | None = None,
+    ) -> None:
+        """Change what is given of `node`, and remove the operands that this leaves unread."""
+        before, old = node.inputs, node.type
+        node.op = op or node.op
+        if inputs is not None:
+            self._connect(node, tuple(inputs))
+        step, zero = old.step if step is None else step, old.zero if zero is None else zero
+        _retype(node, (dtype or old.dtype, step, zero))
+        self._propagate(node)
+        self._sweep(before)
+
+    def replace(self, old: Node, new: Node, readers: Iterable[Node] | None = None) -> None:
+        """Make the outputs and the `readers` of `old` (by default, all but `new`) take `new`.
+
+        Whatever that leaves unread is removed.
+        """
+        for reader in self.readers(old) if readers is None else list(readers):
+            if reader is not new:
+                self._connect(reader, tuple(new if x is old else x for x in reader.inputs))
+        for name, output in self._outputs.items():
+            if output is old:
+                self._outputs[name] = new
+        self._propagate(new)
+        self._sweep([old])
+
+    def rename(self, node: Node, name: str) -> None:
+        del self._named[node.name]
+        node.name = self._fresh(name)
+        self._named[node.name] = node
+
+    def remove_dead(self) -> None:
+        """Remove every node, inputs apart, that no output depends on."""
+        self._sweep(list(self._edges))
+
+    def copy(self) -> Graph:
+        """An independent graph with the same names. Arrays are immutable, so they are shared."""
+        twin = Graph(self.name)
+        twin.meta = dict(self.meta)
+        for node in self.nodes:
+            twin._insert(replace(node, inputs=tuple(twin._named[x.name] for x in node.inputs)))
+        twin.set_outputs({name: twin._named[node.name] for name, node in self._outputs.items()})
+        return twin
+
+    def cut(self, names: Iterable[str]) -> Graph:
+        """A copy whose outputs are the named values."""
+        twin = self.copy()
+        twin.set_outputs({name: twin[name] for name in names})
+        twin.remove_dead()
+        return twin
+
+    def _fresh(self, name: str) -> str:
+        fresh = name
+        while fresh in self._named:
+            self._suffixes[name] = self._suffixes.get(name, 0) + 1
+            fresh = f"{name}_{self._suffixes[name]}"
+        return fresh
+
+    def _insert(self, node: Node) -> None:
+        self._edges.add_node(node)
+        self._named[node.name] = node
+        if isinstance(node.op, Input):
+            self._inputs.append(node)
+        inputs, node.inputs = node.inputs, ()
+        self._connect(node, inputs)
+
+    def _connect(self, node: Node, inputs: tuple[Node, ...]) -> None:
+        for operand in inputs:
+            if operand not in self:
+                raise GraphError(f"{node}: its operand {operand} is not in this graph")
+        for position, operand in enumerate(node.inputs):
+            self._edges.remove_edge(operand, node, position)
+        for position, operand in enumerate(inputs):
+            self._edges.add_edge(operand, node, position)
+        node.inputs = inputs
+        self._order = None
+
+    def _propagate(self, changed: Node) -> None:
+        """Bring types up to date downstream, and forget ranges that may no longer hold."""
+        pending = self.readers(changed)
+        while pending:
+            node = pending.pop()
+            old, was_constant, had_bounds = node.type, node.is_constant, node.known_bounds
+            _retype(node, (old.dtype, old.step, old.zero))
+            if had_bounds or node.type != old or node.is_constant != was_constant:
+                pending.extend(self.readers(node))
+
+    def _sweep(self, candidates: Iterable[Node]) -> None:
+        pending = list(candidates)
+        while pending:
+            node = pending.pop()
+            if node not in self or self._edges.succ[node] or isinstance(node.op, Input):
+                continue
+            if not self.is_output(node):
+                self._edges.remove_node(node)
+                del self._named[node.name]
+                self._order = None
+                pending.extend(node.inputs)
+
+
+def ancestry(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """`roots` in their order, each after whatever it depends on."""
+    done: dict[Node, None] = {}
+    entered: set[Node] = set()
+    for root in roots:
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node in entered:
+                done[pending.pop()] = None
+                continue
+            entered.add(node)
+            for operand in reversed(node.inputs):
+                if operand not in done:
+                    require(operand not in entered, f"{operand} depends on itself")
+                    pending.append(operand)
+    return tuple(done)
+
+
+def _retype(node: Node, declared: tuple[DType, ArrayLike, ArrayLike] | None) -> None:
+    """Set the type of `node` from its op's rule and from what was declared for it."""
+    try:
+        result = node.op.infer(*(operand.type for operand in node.inputs))
+        if declared and not declared[0].is_float and node.op.form is not Form.SELECT:
+            dtype, step, zero = declared
+            result = TensorType(dtype, result.shape, np.asarray(step), np.asarray(zero))
+    except GraphError as error:
+        raise GraphError(f"{node}: {error}") from None
+    node.type, node.known_bounds = result, None
+    node.is_constant = not isinstance(node.op, Input) and not node.variables

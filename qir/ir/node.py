@@ -1,0 +1,175 @@
+"""Nodes, and the base class of the ops that they apply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import Enum, auto
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, get_type_hints
+
+import numpy as np
+
+from qir.errors import GraphError
+from qir.ir.arrays import Array, Bools, Floats, Ints, frozen
+from qir.ir.bounds import Bounds
+from qir.ir.types import F32, TensorType
+
+if TYPE_CHECKING:
+    from qir.ir.graph import Graph
+
+Kernel: TypeAlias = Callable[..., Array]
+
+
+class Form(Enum):
+    """How an op relates to number types. A float op reads the reals that its operands mean."""
+
+    SOURCE = auto()  # an input or a constant
+    REAL = auto()  # always float
+    EXACT = auto()  # float, or exact on integer operands if given an integer type
+    SELECT = auto()  # only moves or picks elements, so its type follows its operands'
+    QUANTIZER = auto()  # from reals to the integer type that it is given
+    INTEGER = auto()  # from integers to the integer type that it is given
+
+
+_CONVERSIONS: dict[Any, Callable[[Any], Any]] = {
+    Ints: lambda value: frozen(value, np.int64),
+    Floats: lambda value: frozen(value, np.float64),
+    Bools: lambda value: frozen(value, np.bool_),
+    tuple[Ints, ...]: lambda values: tuple(frozen(value, np.int64) for value in values),
+    tuple[int, ...]: lambda values: tuple(int(value) for value in values),
+    int: int,
+    float: float,
+}
+
+
+@cache
+def _conversions(op: type) -> list[tuple[str, Callable[[Any], Any]]]:
+    hints = get_type_hints(op)
+    return [
+        (f.name, _CONVERSIONS[hints[f.name]]) for f in fields(op) if hints[f.name] in _CONVERSIONS
+    ]
+
+
+def default(value: Any) -> Any:
+    """The default of an array attribute."""
+    return field(default_factory=lambda: value)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation. A subclass is a frozen dataclass whose fields are its attributes.
+
+    Every array that an op computes on has a leading batch axis, of length one for a constant.
+    """
+
+    name: ClassVar[str]
+    letter: ClassVar[str] = "X"  # for layer patterns; empty for a change of layout
+    form: ClassVar[Form] = Form.REAL
+    can_be_bipolar: ClassVar[bool] = False
+    # For an op that a backend does not know: backend name -> what that backend's docs ask for.
+    lowerings: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+
+    def __post_init__(self) -> None:
+        for name, convert in _conversions(type(self)):
+            object.__setattr__(self, name, convert(getattr(self, name)))
+
+    def attributes(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.init}
+
+    def letter_of(self, node: Node) -> str:
+        return self.letter
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        """Check the operands and give the result's type, which is float unless the op selects."""
+        require(len(operands) == 1, f"it takes one operand, not {len(operands)}")
+        return TensorType(F32, operands[0].shape)
+
+    def compute(self, *operands: Array) -> Array:
+        """The op's meaning, in the precision of its operands."""
+        raise NotImplementedError(f"op {self.name!r} defines no `compute`")
+
+    def kernel(self, node: Node) -> Kernel:
+        """The function that gives the values of `node`, which has an integer type."""
+        if self.form is Form.SELECT:
+            return self.compute
+        wide = working_type(node.bounds, *(operand.bounds for operand in node.inputs))
+        return lambda *operands: self.compute(*(x.astype(wide, copy=False) for x in operands))
+
+    def bounds(self, node: Node) -> Bounds:
+        """The range of an integer `node`. By default, all that its type can store."""
+        zero = node.type.zero.astype(object)
+        return Bounds(np.asarray(node.type.dtype.lo - zero), np.asarray(node.type.dtype.hi - zero))
+
+    def working_bounds(self, node: Node) -> Bounds:
+        """The range that the type of an integer `node` must hold, partial results included."""
+        return node.bounds
+
+    def check(self, node: Node) -> None:
+        """Raise `GraphError` if `node` breaks a rule that `infer` cannot see."""
+
+    def decompose(self, graph: Graph, node: Node) -> Node | None:
+        """Add simpler ops that compute `node` to `graph` and return the last, if there are any."""
+        return None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One op applied to its operands, and the one tensor that results.
+
+    Read it freely, but change it only through the methods of its graph.
+    """
+
+    name: str
+    op: Op
+    inputs: tuple[Node, ...]
+    type: TensorType
+    is_constant: bool
+    known_bounds: Bounds | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def is_float(self) -> bool:
+        return self.type.is_float
+
+    @property
+    def letter(self) -> str:
+        return "" if self.is_constant else self.op.letter_of(self)
+
+    @property
+    def variables(self) -> tuple[Node, ...]:
+        """The operands that depend on the graph's inputs."""
+        return tuple(operand for operand in self.inputs if not operand.is_constant)
+
+    @property
+    def bounds(self) -> Bounds:
+        """Range analysis: the values that this integer tensor can take, whatever the input."""
+        pending = [self]
+        while self.known_bounds is None:
+            node = pending[-1]
+            if missing := [x for x in node.inputs if not x.is_float and x.known_bounds is None]:
+                pending.extend(missing)
+            elif pending.pop().known_bounds is None:
+                try:
+                    node.known_bounds = node.op.bounds(node).per_channel()
+                except GraphError as error:
+                    raise GraphError(f"{node}: {error}") from None
+        return self.known_bounds
+
+    def __repr__(self) -> str:
+        return f"{self.op.name} {self.name!r}"
+
+
+def require(condition: object, message: str) -> None:
+    """A type rule's assertion; the graph adds the node's name to `message`."""
+    if not condition:
+        raise GraphError(message)
+
+
+def working_type(*bounds: Bounds) -> type[np.signedinteger[Any]]:
+    """The narrowest NumPy type in which arithmetic within `bounds` is exact."""
+    bits = max(b.signed_bits for b in bounds)
+    return np.int16 if bits <= 16 else np.int32 if bits <= 32 else np.int64

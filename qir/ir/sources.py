@@ -1,0 +1,91 @@
+"""The two ops that have no operands."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qir.ir.arrays import Array
+from qir.ir.bounds import Bounds
+from qir.ir.node import Form, Kernel, Node, Op, require
+from qir.ir.rounding import Rounding, round_real
+from qir.ir.types import BIPOLAR, F32, TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    """An input of the graph.
+
+    `range` declares the reals that a float input can take. An integer input can take all that
+    its type stores; callers who hold reals get there by `rounding` and saturating.
+    """
+
+    name = "input"
+    letter = ""
+    form = Form.SOURCE
+
+    shape: tuple[int, ...]
+    range: tuple[float, float] | None = None
+    rounding: Rounding = "half_even"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(not operands, "it takes no operands")
+        if self.range:
+            lo, hi = self.range
+            require(-np.inf < lo < hi < np.inf, "its range must be finite and rise")
+        return TensorType(F32, self.shape)
+
+    def admit(self, node: Node, reals: Array) -> Array:
+        """The values that `node` takes when it is fed `reals`, which are first made float32."""
+        reals = reals.astype(np.float32, copy=False)
+        if node.is_float:
+            return reals
+        if node.type.dtype == BIPOLAR:
+            return np.where(reals >= 0, np.int8(1), np.int8(-1))
+        return saturate(node, round_real(reals / node.type.step, self.rounding), self.bounds(node))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """An immutable array, as it is stored."""
+
+    name = "const"
+    letter = ""
+    form = Form.SOURCE
+
+    stored: Array
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(not operands, "it takes no operands")
+        return TensorType(F32, self.stored.shape)
+
+    def values(self, node: Node) -> Array:
+        return self.stored - node.type.zero if node.type.zero.any() else self.stored
+
+    def compute(self, *operands: Array) -> Array:
+        return self.stored[None]
+
+    def kernel(self, node: Node) -> Kernel:
+        values = np.asarray(self.values(node))[None]
+        return lambda: values
+
+    def bounds(self, node: Node) -> Bounds:
+        values = np.asarray(self.values(node))
+        return Bounds(values, values)
+
+    def check(self, node: Node) -> None:
+        dtype = node.type.dtype
+        require(self.stored.dtype == dtype.storage, f"{dtype} is stored as {dtype.storage}")
+        if dtype.is_float:
+            require(not np.isnan(self.stored).any(), "it holds NaN")
+        elif dtype == BIPOLAR:
+            require((np.abs(self.stored) == 1).all(), "a bipolar element is -1 or 1")
+
+
+def saturate(node: Node, whole: Array, bounds: Bounds) -> Array:
+    """Clamp whole floats to `bounds`, as integers."""
+    if node.type.dtype.bits > 16:
+        # The limits themselves may be no floats, so the last step is taken in integers.
+        wide = np.clip(whole, -(2.0**62), 2.0**62).astype(np.int64)
+        return np.asarray(np.clip(wide, bounds.lo.astype(np.int64), bounds.hi.astype(np.int64)))
+    lo, hi = bounds.lo.astype(whole.dtype), bounds.hi.astype(whole.dtype)
+    return np.asarray(np.clip(whole, lo, hi)).astype(np.int32)

@@ -1,0 +1,56 @@
+"""The verifier, which runs on every loaded graph and after every pass."""
+
+from qir.errors import GraphError
+from qir.ir.bounds import Bounds
+from qir.ir.graph import Graph
+from qir.ir.node import Form, Node, require
+from qir.ir.types import BIPOLAR
+
+
+def verify(graph: Graph) -> None:
+    """Raise `GraphError` unless `graph` is well typed and no integer in it can overflow."""
+    require(graph.inputs, "the graph has no input")
+    require(graph.outputs, "the graph has no output")
+    for name, node in graph.outputs.items():
+        require(node in graph, f"output {name!r} is not in the graph")
+    for node in graph.nodes:
+        verify_node(node)
+
+
+def verify_node(node: Node) -> None:
+    try:
+        shape = node.op.infer(*(operand.type for operand in node.inputs)).shape
+        require(shape == node.shape, f"its shape is {list(shape)}, not {list(node.shape)}")
+        _check_form(node)
+        node.op.check(node)
+        if not node.is_float:
+            _check_range(node)
+    except GraphError as error:
+        named = str(error).startswith(f"{node}: ")
+        raise GraphError(str(error) if named else f"{node}: {error}") from None
+
+
+def _check_form(node: Node) -> None:
+    form = node.op.form
+    if node.is_float:
+        require(form not in (Form.QUANTIZER, Form.INTEGER), "it needs an integer type")
+        return
+    require(form is not Form.REAL, "it has no integer form")
+    if form in (Form.EXACT, Form.INTEGER):
+        for operand in node.inputs:
+            require(not operand.is_float, f"it is integer, but its operand {operand} is float")
+    if node.type.dtype == BIPOLAR:
+        require(node.op.can_be_bipolar or form in (Form.SOURCE, Form.SELECT), "it is never bipolar")
+        require(not node.type.zero.any(), "a bipolar tensor has no zero point")
+
+
+def _check_range(node: Node) -> None:
+    # Bounds are per channel, so they say nothing of a zero point that varies on another axis.
+    # Only an exact op could overflow there: all the others saturate or copy.
+    if node.type.zero.ndim > 1 and node.op.form is not Form.EXACT:
+        return
+    stored = node.op.working_bounds(node).exact() + Bounds(node.type.zero, node.type.zero)
+    require(
+        node.type.dtype.holds(stored.least, stored.greatest),
+        f"it can reach {stored.least} to {stored.greatest}, which does not fit {node.type.dtype}",
+    )

@@ -1,0 +1,100 @@
+"""The built-in ops. Each is defined once: attributes, letter, type rule, meaning and range."""
+
+from qir.ir import Op
+from qir.ir.sources import Constant, Input
+from qir.ops.arithmetic import Add, Binary, Div, Maximum, Minimum, Mul, Sub
+from qir.ops.composite import BatchNorm, Resample, Softmax
+from qir.ops.integer import IntThreshold, Rescale, SpacedThreshold, Table
+from qir.ops.linear import Conv, Dense, Linear
+from qir.ops.movement import Concat, Move, Pad, Reshape, Slice, Take, Transpose
+from qir.ops.pointwise import (
+    Abs,
+    Ceil,
+    Clip,
+    Cos,
+    Elu,
+    Erf,
+    Exp,
+    Floor,
+    Gelu,
+    HardSwish,
+    LeakyRelu,
+    Log,
+    Pointwise,
+    Power,
+    Relu,
+    Round,
+    Sigmoid,
+    Silu,
+    Sin,
+    Softplus,
+    Tanh,
+)
+from qir.ops.pooling import AvgPool, Max, MaxPool, Mean, Pool, Reduce, Sum, SumPool
+from qir.ops.quantizers import Quantize, Staircase, Threshold
+
+__all__ = [
+    "BUILT_IN",
+    "Abs",
+    "Add",
+    "AvgPool",
+    "BatchNorm",
+    "Binary",
+    "Ceil",
+    "Clip",
+    "Concat",
+    "Constant",
+    "Conv",
+    "Cos",
+    "Dense",
+    "Div",
+    "Elu",
+    "Erf",
+    "Exp",
+    "Floor",
+    "Gelu",
+    "HardSwish",
+    "Input",
+    "IntThreshold",
+    "LeakyRelu",
+    "Linear",
+    "Log",
+    "Max",
+    "MaxPool",
+    "Maximum",
+    "Mean",
+    "Minimum",
+    "Move",
+    "Mul",
+    "Pad",
+    "Pointwise",
+    "Pool",
+    "Power",
+    "Quantize",
+    "Reduce",
+    "Relu",
+    "Resample",
+    "Rescale",
+    "Reshape",
+    "Round",
+    "Sigmoid",
+    "Silu",
+    "Sin",
+    "Slice",
+    "Softmax",
+    "Softplus",
+    "SpacedThreshold",
+    "Staircase",
+    "Sub",
+    "Sum",
+    "SumPool",
+    "Table",
+    "Take",
+    "Tanh",
+    "Threshold",
+    "Transpose",
+]
+
+BUILT_IN: tuple[type[Op], ...] = tuple(
+    op for op in globals().values() if isinstance(op, type) and "name" in vars(op)
+)

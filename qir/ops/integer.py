@@ -1,0 +1,179 @@
+"""The ops that exist only in integers. Steps say what their results mean, and take no part."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qir.ir import Array, Bounds, Form, Ints, Kernel, Node, Op, TensorType
+from qir.ir.arrays import aligned, broadcasts_to, unbounded
+from qir.ir.node import default, require, working_type
+from qir.ir.rounding import ShiftRounding, rounding_term, shift_right
+from qir.ops.arithmetic import broadcast_type
+from qir.ops.quantizers import Saturating, Staircase
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(Saturating):
+    """The one rescaling rule: `(sum of x[i] * multipliers[i] + bias) / 2**shift`, exact in 64
+    bits, rounded once and clamped.
+
+    With several operands it is a residual add; with `lo` and `hi`, a ReLU too. The multipliers,
+    the bias and the shift broadcast to the result.
+    """
+
+    name = "rescale"
+    letter = "R"
+    form = Form.INTEGER
+
+    multipliers: tuple[Ints, ...]
+    shift: Ints = default(0)
+    bias: Ints = default(0)
+    rounding: ShiftRounding = "half_up"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(len(operands) == len(self.multipliers) > 0, "it needs a multiplier per operand")
+        shape = broadcast_type(*operands).shape
+        arrays = (*self.multipliers, self.shift, self.bias)
+        result = broadcast_type(
+            *operands, *(TensorType(operands[0].dtype, a.shape) for a in arrays)
+        )
+        require(len(result.shape) == len(shape), "its attributes have more axes than its operands")
+        require(((self.shift >= 0) & (self.shift <= 62)).all(), "shift must be 0 to 62")
+        return result
+
+    def terms(self, node: Node) -> list[Bounds]:
+        """The range of each product, and of the bias."""
+        pairs = zip(node.inputs, self.multipliers, strict=True)
+        products = [x.bounds.exact() * Bounds(m, m).exact() for x, m in pairs]
+        return [*products, Bounds(self.bias, self.bias).exact()]
+
+    def sum_bounds(self, node: Node) -> Bounds:
+        """The range of every partial sum before the shift, the rounding term included."""
+        half = rounding_term(unbounded(self.shift), self.rounding)
+        return sum((term.with_zero() for term in self.terms(node)), Bounds(0 * half, half))
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        bits = self.sum_bounds(node).signed_bits
+        require(bits <= 64, f"its sum can need {bits} bits, and 64 is the most")
+
+    def bounds(self, node: Node) -> Bounds:
+        first, *others = self.terms(node)
+        total, limits = sum(others, first), self.limits(node).exact()
+        ends = (shift_right(x, unbounded(self.shift), self.rounding) for x in (total.lo, total.hi))
+        return Bounds(*(np.minimum(np.maximum(x, limits.lo), limits.hi) for x in ends))
+
+    def kernel(self, node: Node) -> Kernel:
+        limits = self.limits(node)
+        wide = working_type(self.sum_bounds(node), limits, *(x.bounds for x in node.inputs))
+        result = working_type(node.bounds)
+        multipliers = [m.astype(wide) for m in self.multipliers]
+        shift, lo, hi = (a.astype(wide) for a in (self.shift, limits.lo, limits.hi))
+        ignores_ties = self.rounding in ("half_up", "floor")
+        bias = (self.bias + rounding_term(self.shift, self.rounding) * ignores_ties).astype(wide)
+
+        def run(*operands: Array) -> Array:
+            total = np.empty((max(map(len, operands)), *node.shape), wide)
+            first, *others = aligned(*operands, total)[:-1]
+            np.multiply(first, multipliers[0], out=total, dtype=wide)
+            for x, multiplier in zip(others, multipliers[1:], strict=True):
+                total += np.multiply(x, multiplier, dtype=wide)
+            total += bias
+            if ignores_ties:
+                total >>= shift
+            else:
+                total = shift_right(total, shift, self.rounding)
+            return np.asarray(np.clip(total, lo, hi, out=total), result)
+
+        return run
+
+
+@dataclass(frozen=True, eq=False)
+class IntThreshold(Staircase):
+    """Counts the integer thresholds `at` that `sign * x` reaches."""
+
+    name = "int_threshold"
+    form = Form.INTEGER
+
+    at: Ints
+
+    def thresholds(self) -> Array:
+        return self.at
+
+
+@dataclass(frozen=True, eq=False)
+class SpacedThreshold(Staircase):
+    """An `int_threshold` whose thresholds are `(ratios[i] * gamma[c] + delta[c]) >> shift`."""
+
+    name = "spaced_threshold"
+    form = Form.INTEGER
+
+    ratios: Ints
+    gamma: Ints
+    delta: Ints
+    shift: int = 0
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        lists = self.ratios.ndim == self.gamma.ndim == 1 and self.gamma.shape == self.delta.shape
+        require(lists, "ratios must be a list, and gamma and delta lists of one length")
+        require(self.ratios.size and self.gamma.size, "it needs a ratio and a gamma")
+        largest = [abs(unbounded(a)).max() for a in (self.ratios, self.gamma, self.delta)]
+        require(largest[0] * largest[1] + largest[2] < 2**31, "its sums must fit 32 bits")
+        require(0 <= self.shift < 31, "shift must be 0 to 30")
+        return super().infer(*operands)
+
+    def thresholds(self) -> Array:
+        return (self.ratios * self.gamma[:, None] + self.delta[:, None]) >> self.shift
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Op):
+    """A lookup in `entries`, [count] or [channels, count]. Entry `i` is the result for the value
+    `start + (i << shift)`.
+
+    Values between entries are interpolated, rounding half up; values outside take the nearest end.
+    """
+
+    name = "table"
+    letter = "A"
+    form = Form.INTEGER
+
+    entries: Ints
+    start: int = 0
+    shift: int = 0
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        result = super().infer(*operands)
+        shape = self.entries.shape
+        fits = len(shape) in (1, 2) and shape[-1] and broadcasts_to(shape[:-1], (result.channels,))
+        require(fits, f"its entries must be [count] or [{result.channels}, count]")
+        require(0 <= self.shift <= 24, "shift must be 0 to 24")
+        largest = max(abs(unbounded(self.entries)).max(), abs(self.start), self.span)
+        require(largest < 2**31, "its entries and their positions must fit 32 bits")
+        return result
+
+    @property
+    def span(self) -> int:
+        """How far the last entry is from the first."""
+        return int(self.entries.shape[-1] - 1) << self.shift
+
+    def bounds(self, node: Node) -> Bounds:
+        return Bounds(np.asarray(self.entries.min(-1)), np.asarray(self.entries.max(-1)))
+
+    def kernel(self, node: Node) -> Kernel:
+        count = self.entries.shape[-1]
+        rows = np.arange(self.entries.size // count) * count
+        entries = self.entries.ravel().astype(working_type(node.bounds))
+        rises = np.diff(self.entries, append=self.entries[..., -1:]).ravel()
+        shift = np.asarray(self.shift)
+
+        def run(x: Array) -> Array:
+            position = np.clip(x.astype(np.int64), self.start, self.start + self.span) - self.start
+            index = (position >> shift if shift else position) + rows
+            if not shift:
+                return np.asarray(entries.take(index))
+            fraction = position & ((1 << self.shift) - 1)
+            between = shift_right(rises.take(index) * fraction, shift, "half_up")
+            return np.asarray(entries.take(index) + between, entries.dtype)
+
+        return run

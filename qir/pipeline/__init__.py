@@ -1,0 +1,1 @@
+"""Pipelines: their text and TOML forms, and running them."""

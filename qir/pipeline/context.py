@@ -1,0 +1,89 @@
+"""What a pass can see and use besides its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeVar
+
+from qir.data import Dataset
+from qir.errors import DataError
+from qir.ir import Graph, Node
+from qir.patterns import matches
+from qir.plugins.components import Target
+from qir.plugins.registry import Registry
+from qir.runner import Runner
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Override:
+    """Options for some layers only: those with a name that matches the glob `name`, or else
+    those within a match of the letter `pattern`."""
+
+    options: Mapping[str, Any]
+    name: str | None = None
+    pattern: str | None = None
+
+    def layers(self, graph: Graph) -> list[Node]:
+        if self.name is None:
+            return [node for match in matches(graph, self.pattern or "") for node in match]
+        name = self.name
+        return [node for node in graph.nodes if node.name == name or fnmatchcase(node.name, name)]
+
+
+class Reporter:
+    """Where a compilation tells of its progress. This one is silent."""
+
+    def progress(
+        self, items: Iterable[T], description: str, total: int | None = None
+    ) -> Iterable[T]:
+        return items
+
+    def note(self, text: str) -> None:
+        """Tell the user a fact about the result."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """Vary it with `dataclasses.replace`."""
+
+    registry: Registry
+    target: Target
+    calib: Dataset | None = None
+    eval: Dataset | None = None
+    overrides: tuple[Override, ...] = ()
+    reporter: Reporter = field(default_factory=Reporter)
+    # Findings for the report, by topic and then by layer name, such as "contribution".
+    findings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Files that a pass wants written. They appear, atomically, if the whole compilation succeeds.
+    files: dict[Path, bytes] = field(default_factory=dict)
+
+    def calibration(self, needed_by: str) -> Dataset:
+        if self.calib is None:
+            raise DataError(
+                f"{needed_by} needs sample inputs: give a .npy or .npz file or a folder of images "
+                "with --calib (from Python, calib=)"
+            )
+        return self.calib
+
+    def build(self, graph: Graph, backend: str = "numpy", threads: int = 1) -> Runner:
+        runner: Runner = self.registry.create("backend", backend).build(graph, self.target, threads)
+        return runner
+
+    def run(self, graph: Graph, pipeline: str) -> Graph:
+        """The result of another pipeline on a copy of `graph`."""
+        from qir.pipeline.run import run_pipeline
+
+        return run_pipeline(graph, pipeline, self)
+
+    def layer_options(self, graph: Graph) -> dict[Node, dict[str, Any]]:
+        """The overridden options of each layer that has any. Later overrides win."""
+        options: dict[Node, dict[str, Any]] = {}
+        for override in self.overrides:
+            for node in override.layers(graph):
+                options.setdefault(node, {}).update(override.options)
+        return options

@@ -1,0 +1,1 @@
+"""What plugins provide, the hooks for it, and the registry that finds them."""

@@ -1,0 +1,121 @@
+"""The base classes of everything that a plugin can provide, ops apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from qir.errors import UnsupportedError
+from qir.ir import Graph, Node, Stage
+
+if TYPE_CHECKING:
+    from qir.pipeline.context import Context
+    from qir.runner import Runner
+
+
+@dataclass(frozen=True)
+class Component:
+    """Something that users name, as `name` or `name(option=value)`.
+
+    A subclass is a frozen dataclass: its fields are its options, and its docstring is its help.
+    """
+
+    name: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Pass(Component):
+    """One step of a pipeline."""
+
+    needs: ClassVar[tuple[Stage, ...]] = tuple(Stage)  # the stages that it accepts
+    leaves: ClassVar[Stage | None] = None  # the stage after it, if that is another one
+
+    def run(self, graph: Graph, context: Context) -> Graph | None:
+        """Edit `graph`, which is the pipeline's own, or return another to take its place."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    ops: Mapping[str, Any]  # every registered op class, by name
+    example_inputs: Any = None  # for a model that is a Python object
+    outputs: tuple[str, ...] = ()  # cut the model at these values; what follows need not load
+    dims: Mapping[str, int] = field(default_factory=dict)  # sizes for named dynamic dimensions
+
+
+@dataclass(frozen=True)
+class Frontend(Component):
+    """Reads a model."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+
+    def accepts(self, source: object) -> bool:
+        return isinstance(source, Path) and source.suffix.lower() in self.suffixes
+
+    def load(self, source: Any, options: LoadOptions) -> Graph:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Backend(Component):
+    """Runs a graph, writes it to files with one of `suffixes`, or both."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+
+    def build(self, graph: Graph, target: Target, threads: int) -> Runner:
+        raise UnsupportedError(f"the {self.name} backend writes files, and cannot run a model")
+
+    def export(self, graph: Graph, path: Path, target: Target | None) -> dict[Path, bytes]:
+        """The contents of `path` and of any files beside it. `target` is None unless named."""
+        raise UnsupportedError(f"the {self.name} backend runs models, and writes no files")
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    weight_bytes: int = 0  # weights, as packed
+    flash_bytes: int = 0  # every constant, weights included
+    arena_bytes: int = 0  # in use while the layer runs
+    operations: int = 0  # multiply-accumulates, or elements for a layer without weights
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What an integer program takes on a target, by node name and in all."""
+
+    layers: Mapping[str, LayerCost]
+    arena_bytes: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(layer.weight_bytes for layer in self.layers.values())
+
+    @property
+    def flash_bytes(self) -> int:
+        return sum(layer.flash_bytes for layer in self.layers.values())
+
+
+@dataclass(frozen=True)
+class WeightLimit:
+    """Weights that keep to this get a faster kernel: in each filter, flattened, every `run`
+    neighbours must have positive weights, and negative ones, that sum to at most `total`."""
+
+    run: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Target(Component):
+    """A device. Passes ask it about costs without importing its backend."""
+
+    def cost(self, graph: Graph) -> Cost:
+        raise NotImplementedError
+
+    def weight_limit(self, layer: Node) -> WeightLimit | None:
+        """What rounding can do for the speed of a layer whose operands are already quantizers."""
+        return None
+
+    def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
+        """Measure an integer program: JSON totals, and `layers`, a list of rows with a `name`."""
+        raise UnsupportedError(f"target {self.name} cannot be measured on this machine")
