@@ -71,5 +71,5 @@ def _centre_crop(file: Path) -> Array:
     from PIL import Image
 
     with Image.open(file) as photo:
-        left, top = (round((side - SIDE) / 2) for side in photo.size)
+        left, top = ((side - SIDE) // 2 for side in photo.size)
         return np.asarray(photo.convert("RGB").crop((left, top, left + SIDE, top + SIDE)))

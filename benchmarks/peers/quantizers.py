@@ -57,6 +57,7 @@ def _onnxruntime_job(model: Model, method: str, weights: str) -> Job:
 
 def _nncf_job(model: Model, mixed: bool) -> Job:
     import nncf
+    import nncf.onnx.quantization.quantize_model  # or the timed job would import it
     import onnx
 
     nncf.set_log_level(logging.ERROR)
