@@ -25,7 +25,7 @@ _STROKES = (
     "63 34 03 01 30 61 64 57 28",
 )
 _GLYPHS = np.array(
-    [[complex(int(x) - 3, int(y) - 4) for x, y in stroke.split()] for stroke in _STROKES]
+    [[complex(int(xy[0]) - 3, int(xy[1]) - 4) for xy in stroke.split()] for stroke in _STROKES]
 )
 _CHUNK = 100  # images drawn at once; their temporaries stay in the cache
 
