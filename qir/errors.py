@@ -36,6 +36,10 @@ class PluginError(QirError):
     """A plugin is broken, or clashes with another."""
 
 
+class PluginWarning(UserWarning):
+    """An installed plugin, or a part of one, was left out."""
+
+
 class ToolError(QirError):
     """An outside program or optional package is missing, or failed."""
 
@@ -46,8 +50,10 @@ class OutputError(QirError):
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Say that `name` is no known `kind`, and offer the nearest one or else a list."""
-    names = sorted(known)
-    if nearest := get_close_matches(name, names, n=1):
+    names, name = sorted(set(known)), str(name)[:200]
+    if nearest := get_close_matches(name, names, n=1) or get_close_matches(
+        name.lower(), names, n=1
+    ):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return f"unknown {kind} {name!r}; " + (f"choose from {listed}" if names else "there are none")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -61,6 +61,9 @@ class Context:
     findings: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Files that a pass wants written. They appear, atomically, if the whole compilation succeeds.
     files: dict[Path, bytes] = field(default_factory=dict)
+    # A Python caller's own measures, for search passes: a score to keep high, a loss to train on.
+    metric: Callable[..., float] | None = None
+    loss: Callable[..., Any] | None = None
 
     def calibration(self, needed_by: str) -> Dataset:
         if self.calib is None:

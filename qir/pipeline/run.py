@@ -1,18 +1,67 @@
-"""Runs a pipeline."""
+"""Runs a pipeline, and verifies the graph after every pass."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
+from dataclasses import replace
 
+from qir.errors import GraphError, PluginError, QirError, unknown
 from qir.ir import Graph
 from qir.ir.verify import verify
+from qir.patterns import letters
 from qir.pipeline.context import Context
+from qir.pipeline.plan import Pipeline, Step, check_stage, plan
 from qir.plugins.components import Pass
 
+Observer = Callable[[Pass, Graph, float], None]  # a pass, its result and its seconds
 
-def run_pipeline(graph: Graph, pipeline: str | Sequence[Pass], context: Context) -> Graph:
-    if isinstance(pipeline, str):
-        pipeline = [context.registry.create("pass", name) for name in pipeline.split(",") if name]
+
+def run_pipeline(
+    graph: Graph, pipeline: Pipeline, context: Context, observe: Observer | None = None
+) -> Graph:
+    """The result of `pipeline` on a copy of `graph`."""
+    steps = plan(pipeline, context.registry, graph.stage)
     graph = graph.copy()
-    for step in pipeline:
-        graph = step.run(graph, context) or graph
-        verify(graph)
+    done: list[str] = []
+    for step in steps:
+        check_stage(step, graph.stage, f"{done[-1]} left it" if done else "the model is")
+        _check_overrides(step, graph)
+        started = time.perf_counter()
+        graph = _run(step, graph, replace(context, overrides=step.overrides + context.overrides))
+        try:
+            verify(graph)
+        except GraphError as error:
+            after = f" (after {', '.join(done)})" if done else ""
+            raise GraphError(f"pass {step.action.name}{after} broke the graph: {error}") from error
+        done.append(step.action.name)
+        if observe:
+            observe(step.action, graph, time.perf_counter() - started)
     return graph
+
+
+def _run(step: Step, graph: Graph, context: Context) -> Graph:
+    action = step.action
+    try:
+        result = action.run(graph, context)
+    except GraphError as error:
+        raise GraphError(f"in pass {action.name}: {error}") from error
+    except (QirError, MemoryError):
+        raise
+    except Exception as error:
+        if plugin := context.registry.outside_provider(type(action)):
+            raise PluginError(f"pass {action.name} of plugin {plugin} failed: {error!r}") from error
+        raise
+    if result is not None and not isinstance(result, Graph):
+        raise PluginError(f"pass {action.name} must return a graph or None, not {result!r}")
+    return result or graph
+
+
+def _check_overrides(step: Step, graph: Graph) -> None:
+    for override, at in step.expects:
+        if override.layers(graph):
+            continue
+        if override.name is None:
+            raise at.error(
+                f"no layers match this pattern; {step.action.name} sees {letters(graph)[:200]}"
+            )
+        layers = [node.name for node in graph.nodes if not node.is_constant]
+        raise at.error(unknown("layer", override.name, layers))
