@@ -12,4 +12,10 @@ if TYPE_CHECKING:
 
 @hookimpl
 def qir_passes() -> list[type[Pass]]:
-    return []
+    from qir_passes.fixpoint import Fixpoint
+    from qir_passes.folding.compact import Compact
+    from qir_passes.folding.fold import Fold
+    from qir_passes.lowering import Lower
+    from qir_passes.pruning import Prune
+
+    return [Fold, Prune, Compact, Fixpoint, Lower]

@@ -71,7 +71,7 @@ class Op:
     lowerings: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
     def __post_init__(self) -> None:
-        for name, convert in _conversions(type(self)):
+        for name, convert in _conversions(type(self)):  # type: ignore[arg-type]
             object.__setattr__(self, name, convert(getattr(self, name)))
 
     def attributes(self) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Threshold folding: `fold` finds thresholds, and `compact` stores them in less space."""

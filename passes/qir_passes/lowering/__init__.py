@@ -1,0 +1,38 @@
+"""From the quantized stage to the integer one. `quantize` and `fixpoint` both end here."""
+
+from dataclasses import dataclass, field
+
+from qir.ir import Graph, Stage
+from qir.pipeline.context import Context
+from qir.plugins.components import Pass
+from qir_passes.lowering.precision import Precision
+from qir_passes.lowering.rules import lower_graph
+
+# A quarter of a step at full scale is lost in the half step that the result is rounded by.
+_MULTIPLIER_TOLERANCE = 0.25
+
+
+def lower(graph: Graph, accumulator: int | None = None) -> Graph:
+    """The integer program of a graph whose quantizers qir placed."""
+    return lower_graph(graph, Precision(tolerance=_MULTIPLIER_TOLERANCE, accumulator=accumulator))
+
+
+@dataclass(frozen=True)
+class Lower(Pass):
+    """Turn a graph with quantizers into an integer program.
+
+    Everything from integers to the next quantizer (bias, scales, residual adds, averages, ReLU)
+    becomes one rescale, with one rounding. Other functions become tables.
+    """
+
+    name = "lower"
+    needs = (Stage.QUANTIZED, Stage.INTEGER)
+    leaves = Stage.INTEGER
+
+    accumulator: int | None = field(
+        default=None,
+        metadata={"help": "bits of the accumulator; products lose low bits until every sum fits"},
+    )
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        return lower(graph, self.accumulator)

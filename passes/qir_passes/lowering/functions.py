@@ -1,0 +1,146 @@
+"""The integer form of pointwise functions."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from qir.errors import UnsupportedError
+from qir.integer_forms import Affine, Grid, add_rescale, add_table
+from qir.integer_forms.tables import DIRECT_ENTRIES
+from qir.ir import Array, DType, Node
+from qir.ops import Maximum, Mul, Pointwise, Quantize
+from qir_passes.lowering.precision import I16, fraction_bits
+from qir_passes.lowering.quantizers import quantizer_grid
+from qir_passes.lowering.state import Lowering
+
+Function = Callable[[Array], Array]
+
+_GATE_BITS = 12
+_FINE_BITS = 4  # how much finer than its result a hard-swish is computed
+_WIDE_DOMAIN = 64.0  # past this, a table is too coarse for a bend near zero
+_TAIL_ERROR = 2.0**-17
+_INDEX = DType.integer(24, signed=True)
+
+
+def lower_table(op: Pointwise, node: Node, state: Lowering) -> Affine:
+    """Any function: a table, between straight tails if the operand's range is wide."""
+    value = state.value(node.inputs[0])
+    term = value.single if all(array.ndim == 0 for array in value.arrays) else None
+    if term and term[0].bounds.greatest - term[0].bounds.least < DIRECT_ENTRIES:
+        return _direct_table(op.function, node, state, value)
+
+    lo, hi = value.extremes()
+    if (seen := state.precision.magnitudes.get(node.inputs[0].name)) is not None:
+        lo, hi = (min(max(end, -2 * seen), 2 * seen) for end in (lo, hi))
+    below = above = 0.0
+    is_quantized = value.single and value.terms[0][0].type.dtype.bits <= 16
+    if max(-lo, hi) > _WIDE_DOMAIN and (tails := _straight_tails(op.function)):
+        below, above, bend = tails
+        lo, hi = (min(max(end, -bend), bend) for end in (lo, hi))
+
+    elif max(-lo, hi) > _WIDE_DOMAIN and seen is None and not is_quantized:
+        raise UnsupportedError(
+            f"{node} needs a table, but its operand can be anything from {lo:.3g} to {hi:.3g}; "
+            "give sample inputs with --calib"
+        )
+
+    def bent(x: Array) -> Array:
+        return np.asarray(op.function(x) - np.where(x < 0, below, above) * x)
+
+    if not (term and value.proportional and term[1] > 0 and term[0].bounds.signed_bits <= 17):
+        step = np.asarray(2.0 ** -fraction_bits(max(-lo, hi), _INDEX.bits))
+        index = add_rescale(state.graph, value, Grid(_INDEX, step), f"{node.name}.index")
+        term = index, step
+    index, step = term
+    domain = math.floor(lo / step), math.ceil(hi / step)
+    places = np.linspace(*domain, 4097)
+    grid = _result_grid(bent, places * step, state.source.sole_reader(node))
+    table = add_table(state.graph, index, lambda v: bent(v * step), grid, node.name, 4.0, domain)
+    if not (below or above):
+        return Affine.of(table)
+    return Affine.of(table).plus(two_slopes(node, state, np.asarray(below), np.asarray(above)))
+
+
+def _direct_table(function: Function, node: Node, state: Lowering, value: Affine) -> Affine:
+    """An entry for each value of the operand: if a quantizer follows, its very result."""
+    ((x, coefficient),) = value.terms
+
+    def of_values(v: Array) -> Array:
+        return function(np.clip(v * coefficient + value.offset, value.lo, value.hi))
+
+    reader = state.source.sole_reader(node)
+    grid = reader and quantizer_grid(reader, state)
+    if not grid or grid.step.ndim or grid.zero.ndim or grid.dtype.bits > 24:
+        places = np.arange(x.bounds.least, x.bounds.greatest + 1.0)
+        grid = _result_grid(of_values, places, reader)
+    return Affine.of(add_table(state.graph, x, of_values, grid, node.name))
+
+
+def _result_grid(function: Function, places: Array, reader: Node | None) -> Grid:
+    """16 bits for what `function` gives at `places`, as far as its reader can tell them apart."""
+    with np.errstate(all="ignore"):
+        results = np.abs(function(places))
+    magnitude = float(results.max(where=np.isfinite(results), initial=0))
+    if reader and isinstance(reader.op, Quantize):
+        magnitude = min(magnitude, max(map(abs, Affine.of(reader).extremes())))
+    # Results this large come from a range that no real input fills: keep the small ones.
+    if magnitude > _WIDE_DOMAIN:
+        q = max(fraction_bits(magnitude, 31), 8)
+        return Grid(DType.integer(31, signed=True), np.asarray(2.0**-q))
+    return Grid(I16, np.asarray(2.0 ** -fraction_bits(magnitude, 16)))
+
+
+def _straight_tails(function: Function) -> tuple[float, float, float] | None:
+    """The slopes of a function far below and above zero, and the distance at which they start."""
+    distances = np.arange(1.0, _WIDE_DOMAIN + 1)
+    slopes, bend = [], 1.0
+    for x in (-distances, distances):
+        with np.errstate(all="ignore"):
+            y = function(np.append(x, 2 * x[-1]))
+            slope = (y[-1] - y[-2]) / x[-1]
+            curved = ~(np.abs(y[:-1] - y[-2] - slope * (x - x[-1])) <= _TAIL_ERROR)
+        if curved[len(x) // 2 :].any():
+            return None
+        slopes.append(round(float(slope), 9))
+        bend = max(bend, distances[curved].max(initial=0) + 1)
+    return slopes[0], slopes[1], bend
+
+
+def two_slopes(node: Node, state: Lowering, below: Array, above: Array) -> Affine:
+    """The operand of `node` times one slope where it is negative, and another elsewhere."""
+    (source,) = node.inputs
+    if not state.value(source).proportional:
+        state.stored(source)
+    value = state.rising(state.value(source), node.name)
+    ((x, _),) = value.terms
+    zero = state.constant(np.zeros((), np.int64), f"{node.name}.zero", np.ones(()))
+    positive = state.graph.add_exact(Maximum(), x, zero, name=f"{node.name}.max", step=x.type.step)
+    result = value.with_integers(positive).scaled(above - below)
+    return result.plus(value.scaled(below)) if below.any() else result
+
+
+def lower_hard_swish(op: Pointwise, node: Node, state: Lowering) -> Affine:
+    """As a product, since a vector unit multiplies faster than it looks up."""
+    value = state.value(node.inputs[0])
+    reader = state.source.sole_reader(node)
+    is_narrow = value.single and value.terms[0][0].type.dtype.bits <= 8
+    if is_narrow or not (
+        reader and isinstance(reader.op, Quantize) and reader.type.dtype.bits <= 8
+    ):
+        return lower_table(op, node, state)
+
+    # The operand, on a grid that is the result's times a power of two, so that a shift ends it.
+    reach = np.maximum(2 * reader.bounds.magnitude * reader.type.step, 3)
+    finer = np.minimum(15 - np.frexp(reach / reader.type.step)[1], _FINE_BITS)
+    fine = Grid(I16, reader.type.step * 2.0**-finer)
+    fine = replace(
+        fine, lo=int(fine.stored(np.asarray(-3.0)).min()), hi=int(fine.stored(reach).max())
+    )
+    x = add_rescale(state.graph, value, fine, f"{node.name}.x", tolerance=2**_FINE_BITS / 4)
+    unit = Grid(DType.integer(_GATE_BITS + 1, signed=False), np.asarray(2.0**-_GATE_BITS))
+    opening = Affine.of(x).scaled(np.asarray(1 / 6)).shifted(np.asarray(0.5)).clipped(0, 1)
+    gate = add_rescale(state.graph, opening, unit, f"{node.name}.gate", tolerance=1.0)
+    step = fine.step * unit.step
+    return Affine.of(state.graph.add_exact(Mul(), x, gate, name=node.name, step=step))

@@ -1,0 +1,129 @@
+"""What lowering knows of each float value, and how it comes to store one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qir.integer_forms import Affine, Grid, add_rescale
+from qir.ir import Array, Bounds, Floats, Form, Graph, Node
+from qir.ir.evaluate import constant_reals, constant_values
+from qir.ops import Rescale
+from qir_passes.lowering.precision import Precision
+
+_MAX_TERMS = 4  # of one rescale
+
+
+class Lowering:
+    """Builds `graph`, the integer form of `source`, one node at a time."""
+
+    def __init__(self, source: Graph, precision: Precision) -> None:
+        self.source, self.precision = source, precision
+        self.graph = Graph(source.name)
+        self.graph.meta = dict(source.meta)
+        self._values: dict[Node, Affine] = {}
+        self._twins: dict[Node, Node] = {}
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._values
+
+    def define(self, node: Node, result: Affine | Node) -> None:
+        """Record what a source node has become: for an integer one, a node of its very type."""
+        if isinstance(result, Node):
+            self._twins[node] = result
+            result = Affine.of(result)
+        self._values[node] = result
+        if len(result.terms) > _MAX_TERMS:
+            self.stored(node)
+
+    def value(self, node: Node) -> Affine:
+        if node.is_constant:
+            return Affine(node.shape).shifted(constant_reals(node))
+        return self._values[node]
+
+    def twin(self, node: Node) -> Node:
+        """The counterpart of an integer source node."""
+        if node not in self._twins:  # a constant, perhaps behind its quantizer
+            root, kind = node, node.type
+            while root.inputs:
+                root = root.inputs[0]
+            stored = kind.stored(np.asarray(constant_values(node)))
+            self._twins[node] = self.graph.constant(
+                stored, root.name, kind.dtype, kind.step, kind.zero
+            )
+        return self._twins[node]
+
+    def constant(self, values: Array, name: str, step: Array) -> Node:
+        return self.graph.constant(values, name, Bounds(values, values).dtype, step)
+
+    def rescale(self, value: Affine, grid: Grid, name: str) -> Node:
+        if not value.terms:
+            stored = grid.stored(
+                np.broadcast_to(np.clip(value.offset, value.lo, value.hi), value.shape)
+            )
+            return self.graph.constant(stored, name, grid.dtype, grid.step, grid.zero)
+        return add_rescale(self.graph, value, grid, name, self.precision.tolerance)
+
+    def grid(self, node: Node) -> Grid:
+        """The fixed-point format for a source node."""
+        value = self.value(node)
+        lo, hi = value.extremes()
+        is_tight = not value.terms or bool(np.isfinite(value.hi - value.lo).all())
+        return self.precision.grid(node, max(-lo, hi), is_tight=is_tight)
+
+    def stored(self, node: Node) -> Node:
+        """A source node as one integer tensor with one step, which is what it means."""
+        value = self.value(node)
+        if (term := value.proportional) and term[1].ndim == 0 and _means(*term):
+            return term[0]
+        grid = self._exact_grid(value) or self.grid(node)
+        result = self.rescale(value, grid, f"{node.name}.fixed")
+        if node.is_float and not node.is_constant:
+            self._values[node] = Affine.of(result)
+        return result
+
+    def _exact_grid(self, value: Affine) -> Grid | None:
+        """A grid that loses nothing, for whole multiples of one step such as `2 * level - 1`."""
+        factors = np.concatenate([np.abs(a[np.isfinite(a)]).ravel() for a in value.arrays])
+        if not value.terms or not factors.any():
+            return None
+        step = factors[factors > 0].min()
+        lo, hi = (round(end / step) for end in value.extremes())
+        if max(-lo, hi) >= 2**15 or not np.allclose(
+            factors / step, np.rint(factors / step), 1e-9, 0
+        ):
+            return None
+        return Grid(Bounds(np.asarray(lo), np.asarray(hi)).dtype, np.asarray(step))
+
+    def narrow(self, node: Node) -> tuple[Node, Floats]:
+        """A source node as a factor times integers that are narrow enough to multiply."""
+        term = self.value(node).proportional
+        if not term:
+            stored = self.stored(node)
+            term = stored, stored.type.step
+        if node.is_float and self.is_wide(term[0]):
+            stored = self.rescale(self.value(node), self.grid(node), f"{node.name}.fixed")
+            self._values[node] = Affine.of(stored)
+            return stored, stored.type.step
+        return term
+
+    @staticmethod
+    def is_wide(integers: Node) -> bool:
+        """Whether this is the raw result of sums and products, rather than a rounded value."""
+        return integers.op.form is Form.EXACT and integers.bounds.signed_bits > 16
+
+    def unclipped(self, node: Node) -> Affine:
+        value = self.value(node)
+        return Affine.of(self.stored(node)) if value.is_clipped else value
+
+    def rising(self, value: Affine, name: str) -> Affine:
+        """A value of one term, with no negative coefficient."""
+        ((integers, coefficient),) = value.terms
+        if (coefficient >= 0).all():
+            return value
+        op = Rescale((np.where(coefficient < 0, -1, 1),))
+        signed = self.graph.add_exact(op, integers, name=f"{name}.signed", step=integers.type.step)
+        return replace(value, terms=((signed, np.abs(coefficient)),))
+
+
+def _means(integers: Node, coefficient: Floats) -> bool:
+    return np.array_equal(coefficient, integers.type.step)

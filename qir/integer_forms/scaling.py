@@ -1,0 +1,161 @@
+"""From real factors to the integer multipliers and shift of a rescale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from qir.errors import UnsupportedError
+from qir.integer_forms.affine import Affine
+from qir.ir import Array, Bounds, DType, Floats, Graph, Ints, Node
+from qir.ir.arrays import collapsed
+from qir.ir.node import default
+from qir.ir.rounding import ShiftRounding, round_real
+from qir.ops import Maximum, Minimum, Rescale, Reshape
+from qir.ops.quantizers import Saturating
+
+_MULTIPLIER_BITS = 31
+_SUM_BITS = 62
+_LANE_BITS = 30  # a clamped sum this narrow can be rescaled in 32-bit vector lanes
+_WIDEST_OPERAND = 40  # wider ones leave too few bits for a multiplier
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The integers that a result may take, and what they mean. `lo` and `hi` are as stored."""
+
+    dtype: DType
+    step: Floats
+    zero: Ints = default(np.zeros((), np.int64))
+    lo: int | None = None
+    hi: int | None = None
+    rounding: ShiftRounding = "half_up"
+
+    @staticmethod
+    def of(node: Node) -> Grid:
+        """The grid of an integer node, or of a quantizer."""
+        grid = Grid(node.type.dtype, node.type.step, node.type.zero)
+        if isinstance(node.op, Saturating):
+            return replace(grid, lo=node.op.lo, hi=node.op.hi)
+        return grid
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return (
+            self.dtype.lo if self.lo is None else self.lo,
+            self.dtype.hi if self.hi is None else self.hi,
+        )
+
+    def stored(self, reals: Array) -> Ints:
+        """The nearest stored integers to `reals`."""
+        whole = round_real(np.clip(reals / self.step, -(2.0**62), 2.0**62), self.rounding)
+        return np.asarray(np.clip(np.asarray(whole).astype(np.int64) + self.zero, *self.limits))
+
+
+def add_rescale(
+    graph: Graph, value: Affine, grid: Grid, name: str, tolerance: float | None = None
+) -> Node:
+    """Put `value` on `grid` with one rounding.
+
+    Multipliers get 31 bits, unless a `tolerance`, in steps at full scale, lets them be shorter.
+    Short ones are faster on vector units, and smaller in flash.
+    """
+    if not all(np.isfinite(array).all() for array in value.arrays[:-2]):
+        raise UnsupportedError(f"{name!r} scales by infinity or NaN, which integers cannot")
+    lo, hi = grid.stored(value.lo), grid.stored(value.hi)
+    grid = replace(grid, lo=int(lo.min()), hi=int(hi.max()))
+    in_steps = value.unclipped().scaled(1 / grid.step)
+    terms = [_narrowed(graph, node, ratio, name) for node, ratio in in_steps.terms]
+    op = _fit(terms, in_steps.offset, grid, tolerance)
+    operands = [_with_rank(graph, node, len(value.shape)) for node, _ in terms]
+    shape = np.broadcast_shapes(*(x.shape for x in (*operands, op.bias, *op.multipliers)))
+    if shape != value.shape:  # only a constant, since collapsed, had the full shape
+        op = replace(op, bias=np.broadcast_to(op.bias, value.shape))
+    node = graph.add(op, *operands, name=name, dtype=grid.dtype, step=grid.step, zero=grid.zero)
+    # A rescale has one clamp for all channels. What is left of per-channel ones comes after it.
+    for clamp, limit in ((Maximum(), lo - grid.zero), (Minimum(), hi - grid.zero)):
+        reach = node.bounds
+        if (reach.lo < limit if isinstance(clamp, Maximum) else reach.hi > limit).any():
+            graph.rename(node, f"{name}.unclamped")
+            limits = graph.constant(limit, f"{name}.limit", Bounds(limit, limit).dtype)
+            node = graph.add(
+                clamp, node, limits, name=name, dtype=grid.dtype, step=grid.step, zero=grid.zero
+            )
+    return node
+
+
+def _with_rank(graph: Graph, node: Node, rank: int) -> Node:
+    if len(node.shape) == rank:
+        return node
+    return graph.add(Reshape((1,) * (rank - len(node.shape)) + node.shape), node)
+
+
+def _magnitudes(node: Node) -> Floats:
+    bounds = node.bounds
+    return collapsed(np.maximum(-bounds.lo.astype(np.float64), bounds.hi))
+
+
+def _narrowed(graph: Graph, node: Node, ratio: Floats, name: str) -> tuple[Node, Floats]:
+    """Drop the low bits of a very wide operand, which lie far below a step of the result."""
+    if node.bounds.signed_bits <= _WIDEST_OPERAND or (np.frexp(np.abs(ratio))[0] == 0.5).all():
+        return node, ratio
+    per_channel = np.abs(np.atleast_1d(ratio))
+    per_channel = per_channel.max(tuple(range(per_channel.ndim - 1)))
+    if per_channel.size > node.type.channels:
+        per_channel = per_channel.max()
+    shift = collapsed(np.clip(-np.frexp(per_channel)[1] - 5, 0, 62))
+    op = Rescale((np.asarray(1),), shift)
+    dtype = DType.integer(_WIDEST_OPERAND, signed=True)
+    step = node.type.step * 2.0**shift
+    return graph.add(op, node, name=f"{name}.high", dtype=dtype, step=step), ratio * 2.0**shift
+
+
+def _fit(
+    terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid, tolerance: float | None
+) -> Rescale:
+    lo, hi = grid.limits
+    reach = np.maximum(np.abs(lo - grid.zero), np.abs(hi - grid.zero)).astype(np.float64) + 1
+    # A factor or an offset beyond these saturates the result just the same.
+    ratios = [
+        np.clip(ratio, -(2.0**_MULTIPLIER_BITS - 1), 2.0**_MULTIPLIER_BITS - 1)
+        for _, ratio in terms
+    ]
+    sizes = [_magnitudes(node) for node, _ in terms]
+    spread = sum(np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True))
+    offset = np.clip(offset, -(spread + reach), spread + reach)
+
+    largest = reduce(np.maximum, map(np.abs, ratios))
+    shift = np.minimum(
+        _MULTIPLIER_BITS - np.frexp(largest * (1 + 2.0**-30))[1],
+        _SUM_BITS - np.frexp(spread + np.abs(offset) + 1)[1],
+    )
+    if tolerance is not None:
+        # Rounding a multiplier errs by half the operand, which matters only until it saturates.
+        with np.errstate(divide="ignore", over="ignore"):
+            unsaturated = [(reach + np.abs(offset)) / np.abs(ratio) for ratio in ratios]
+        error = sum(map(np.minimum, sizes, unsaturated)) / 2
+        preferred = min(_LANE_BITS - (hi - lo).bit_length(), _LANE_BITS - 8)
+        shift = np.minimum(shift, np.maximum(np.frexp(error / tolerance)[1], preferred))
+        if (np.abs(offset) < tolerance / 8).all():
+            offset = np.zeros(())
+    # One shift per channel at most: factors that vary by position share theirs.
+    shift = np.atleast_1d(np.clip(shift, 0, _SUM_BITS)).astype(np.int64)
+    shift = shift.min(tuple(range(shift.ndim - 1)))
+    *multipliers, bias = (np.rint(x * 2.0**shift).astype(np.int64) for x in (*ratios, offset))
+
+    # Powers of two need no multiplier, and whole factors no shift.
+    used = reduce(np.bitwise_or, (*multipliers, bias, 1 << shift))
+    used = np.bitwise_or.reduce(used, tuple(range(used.ndim - 1)))
+    spare = np.bitwise_count((used & -used) - 1).astype(np.int64)
+    if any((np.bitwise_count(m) > 1).any() for m in multipliers):
+        spare = spare.min()
+    return Rescale(
+        tuple(collapsed(m >> spare) for m in multipliers),
+        collapsed(shift - spare),
+        collapsed(bias >> spare),
+        grid.rounding,
+        lo=None if lo == grid.dtype.lo else lo,
+        hi=None if hi == grid.dtype.hi else hi,
+    )
