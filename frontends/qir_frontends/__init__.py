@@ -12,4 +12,6 @@ if TYPE_CHECKING:
 
 @hookimpl
 def qir_frontends() -> list[type[Frontend]]:
-    return []
+    from qir_frontends.onnx import OnnxFrontend
+
+    return [OnnxFrontend]

@@ -1,0 +1,15 @@
+"""The lowering that every frontend shares. A frontend calls `lower` with a body that turns each
+source layer into calls of the functions here, on values that keep the source's shapes and axes.
+
+| Module | Its job |
+|---|---|
+| `values`, `layout` | constants, and tensors as views of nodes |
+| `core` | the graph, names, batch, and the transposes that cannot be avoided |
+| `elementwise`, `movement`, `layers`, `pooling`, `reductions`, `resize`, `quantizers` | the ops |
+| `idioms` | finds what a source spells with several ops, once the graph is whole |
+"""
+
+from qir_frontends.builder.core import Builder, SourceInput, lower
+from qir_frontends.builder.values import Const, Tensor, Value
+
+__all__ = ["Builder", "Const", "SourceInput", "Tensor", "Value", "lower"]

@@ -1,0 +1,219 @@
+"""The builder: it owns the graph, names its nodes, and moves data only when an op needs that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qir import ops
+from qir.errors import ModelError, QirError, UnsupportedError
+from qir.ir import F32, DType, Graph, Node, Op, Shape
+from qir.ir.evaluate import constant_reals
+from qir_frontends.builder.idioms import recognise
+from qir_frontends.builder.layout import Walk, inverse, permuted
+from qir_frontends.builder.values import BatchLost, Const, Tensor, Value
+
+_LISTED_LAYERS = 8  # per kind of problem
+
+
+@dataclass(frozen=True)
+class SourceInput:
+    """An input as the source declares it. A first axis of None is a dynamic batch."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: DType = F32
+    step: ArrayLike = 1.0
+    zero: ArrayLike = 0
+
+
+class _InputMoved(Exception):
+    """An input is better transposed at once than after the ops that were already lowered."""
+
+
+class Builder:
+    """One attempt at lowering a model. `lower` makes it."""
+
+    def __init__(self, name: str, batch: int, input_orders: dict[str, Shape]) -> None:
+        self.graph = Graph(name)
+        self.problems: dict[str, list[str]] = {}  # what is unsupported -> the layers that have it
+        self._batch = batch
+        self._drops_batch = False
+        self._layer = ""
+        self._input_orders = input_orders
+        self._early: dict[Node, frozenset[Node]] = {}  # nodes that still lie as these inputs do
+        self._moved: dict[tuple[Node, Walk, Shape], Node] = {}
+
+    @contextmanager
+    def layer(self, name: str, kind: str) -> Iterator[None]:
+        """Name the nodes added inside after a source layer. If that is unsupported, note it and
+        carry on, so that every problem is reported at once."""
+        self._layer = name
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except UnsupportedError as error:
+            self.problems.setdefault(f"{kind}: {error}", []).append(name)
+        except (QirError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # NumPy is the first to notice most operands that do not fit each other.
+            self._report_problems()
+            raise ModelError(f"{kind} {name!r} is malformed: {error}") from error
+
+    def emit(self, op: Op, *inputs: Node, role: str = "", **declared: Any) -> Node:
+        """Add a node under the current layer's name, or that and `role` if it is only a part."""
+        name = f"{self._layer}.{role}" if role else self._layer
+        node = self.graph.add(op, *inputs, name=name, **declared)
+        if not isinstance(op, ops.Transpose | ops.Reshape | ops.Linear | ops.Pool):
+            sources = [self._early.get(x, frozenset()) for x in node.variables]
+            if sources and all(sources):
+                self._early[node] = frozenset().union(*sources)
+        return node
+
+    def constant(self, value: Const, role: str = "const") -> Node:
+        name = value.name or f"{self._layer}.{role}"
+        if value.dtype is None:
+            return self.graph.constant(value.stored, name)
+        return self.graph.constant(value.stored, name, value.dtype, value.step, value.zero)
+
+    def tensor(self, value: Value) -> Tensor:
+        """`value` as a node, for an op that has no rule of its own for constants."""
+        if isinstance(value, Tensor):
+            return value
+        axes = tuple(range(value.rank))
+        return Tensor(self.constant(value), value.shape, Walk.over(value.shape, axes), axes)
+
+    def folded(self, value: Value) -> Value:
+        """`value` as a constant, if it depends on no input."""
+        if isinstance(value, Const) or not value.node.is_constant:
+            return value
+        return Const(constant_reals(self.shaped(value, value.shape), np.float32))
+
+    def shaped(self, x: Tensor, shape: Shape) -> Node:
+        """A node of `shape` that holds the elements of one sample of `x` in their source order."""
+        node, key = x.node, (x.node, x.walk, shape)
+        if key not in self._moved:
+            if not x.walk.is_straight:
+                stored, order = x.walk.as_transpose(node.shape, shape)
+                if stored == node.shape:
+                    self._move_inputs(node, order)
+                node = self.emit(ops.Transpose(order), self.reshaped(node, stored), role="layout")
+            self._moved[key] = self.reshaped(node, shape)
+        return self._moved[key]
+
+    def reshaped(self, node: Node, shape: Shape) -> Node:
+        if isinstance(node.op, ops.Reshape) and node.shape != shape:
+            node = node.inputs[0]
+        return node if node.shape == shape else self.emit(ops.Reshape(shape), node, role="shape")
+
+    def transposed(self, x: Tensor, order: Shape) -> Tensor:
+        if x.batch > 1 and order[0]:
+            raise BatchLost
+        walk = x.walk.transposed(x.sample_shape, order)
+        if walk is None:
+            x = x.holding(self.shaped(x, x.sample_shape))
+            walk = Walk.over(x.sample_shape, order)
+        layout = permuted(inverse(order), x.layout)
+        dynamic = x.dynamic and order[0] == 0
+        return Tensor(x.node, permuted(x.shape, order), walk, layout, x.batch, dynamic)
+
+    def arranged(self, x: Tensor, layout: Shape, least_rank: int = 0) -> Node:
+        """A node with the axes of `x` in the order `layout`, counted from the last: leading axes
+        of length one may come or go, but `least_rank` axes remain."""
+        moved = self.transposed(x, layout)
+        shape, stored = moved.sample_shape, x.node.shape
+        if moved.walk.is_straight and len(stored) >= least_rank and _core(stored) == _core(shape):
+            return x.node
+        if shape[:1] == (1,) and len(shape) > least_rank:
+            shape = shape[1:]
+        return self.shaped(moved, (1,) * (least_rank - len(shape)) + shape)
+
+    def _move_inputs(self, node: Node, order: Shape) -> None:
+        sources = self._early.get(node, frozenset())
+        if node in sources:
+            return
+        fresh = [x for x in sources if x.name not in self._input_orders]
+        if orders := {x.name: order for x in fresh if len(x.shape) == len(order)}:
+            self._input_orders.update(orders)
+            raise _InputMoved
+
+    def input(self, source: SourceInput) -> Tensor:
+        shape = tuple(1 if length is None else length for length in source.shape)
+        dynamic = source.shape[:1] == (None,)
+        drops = dynamic or (len(shape) > 1 and shape[0] == self._batch)
+        self._drops_batch |= drops
+        node = self.graph.input(source.name, shape[drops:], source.dtype, source.step, source.zero)
+        layout = tuple(range(len(shape)))
+        if order := self._input_orders.get(source.name):
+            node = self.graph.add(ops.Transpose(order), node, name=f"{source.name}.layout")
+            layout = (*layout[:drops], *(axis + drops for axis in order))
+        else:
+            self._early[node] = frozenset([node])
+        return Tensor(node, shape, Walk(()), layout, self._batch, dynamic).laid_out(node, layout)
+
+    def _output(self, name: str, value: Value) -> Node:
+        self._layer = name
+        x = self.tensor(value)
+        if self._batch > 1 and (x.batch, *x.shape[:1]) != (self._batch, self._batch):
+            raise BatchLost
+        shape = x.sample_shape
+        return self.shaped(x, shape[1:] if self._drops_batch and shape[:1] == (1,) else shape)
+
+    def finish(self, outputs: Mapping[str, Value | None]) -> Graph:
+        self._report_problems()
+        self._early.clear()
+        self.graph.set_outputs({k: self._output(k, x) for k, x in outputs.items() if x is not None})
+        self.graph.remove_dead()
+        with np.errstate(all="ignore"):
+            recognise(self.graph)
+        return self.graph
+
+    def _report_problems(self) -> None:
+        lines = []
+        for problem, layers in self.problems.items():
+            listed = ", ".join(map(repr, layers[:_LISTED_LAYERS]))
+            more = len(layers) - _LISTED_LAYERS
+            lines.append(f"  {problem} (in {listed}{f' and {more} more' if more > 0 else ''})")
+        if lines:
+            raise UnsupportedError(
+                "\n".join(["the model has layers that qir cannot import:", *lines])
+                + "\nIf they come last, as post-processing does, cut them off with --outputs."
+            )
+
+
+def _core(shape: Shape) -> Shape:
+    """`shape` without its leading axes of length one."""
+    return next((shape[i:] for i, length in enumerate(shape) if length > 1), ())
+
+
+Body = Callable[[Builder, list[Tensor]], Mapping[str, Value | None]]
+
+
+def lower(name: str, inputs: Sequence[SourceInput], body: Body) -> Graph:
+    """The graph that `body` builds from the inputs. It returns the outputs by name, and may be
+    called again when an early guess about the batch or a layout proves wrong."""
+    firsts = {x.shape[0] if len(x.shape) > 1 else 1 for x in inputs}
+    batch = (firsts.pop() or 1) if len(firsts) == 1 else 1
+    orders: dict[str, Shape] = {}
+    while True:
+        builder = Builder(name, batch, orders)
+        try:
+            return builder.finish(body(builder, [builder.input(x) for x in inputs]))
+        except BatchLost:
+            batch, orders = 1, {}
+        except _InputMoved:
+            pass
+
+
+def flattened(b: Builder, x: Tensor, features: Const) -> tuple[Node, Const]:
+    """`x` as a vector in the order in which it lies, and the last axis of `features` to match."""
+    size = math.prod(x.sample_shape)
+    if not x.walk.is_straight:
+        order = x.walk.stored(np.arange(size), (size,))
+        features = features.moved(lambda array: array.take(order, -1))
+    return b.reshaped(x.node, (size,)), features

@@ -1,0 +1,54 @@
+"""Ops over whole axes: reductions and softmax."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from qir import ops
+from qir.errors import UnsupportedError
+from qir.ir import Array
+from qir_frontends.builder import elementwise, movement
+from qir_frontends.builder.core import Builder
+from qir_frontends.builder.values import Const, Value, checked_axis
+
+Reduction: TypeAlias = Literal["sum", "mean", "max", "min", "prod"]
+
+_OPS: dict[str, type[ops.Reduce]] = {"sum": ops.Sum, "mean": ops.Mean, "max": ops.Max}
+
+
+def reduce(b: Builder, kind: Reduction, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    axes = sorted({checked_axis(axis, x.rank) for axis in axes})
+    if isinstance(x, Const):
+        function: Callable[..., Array] = getattr(np, kind)
+        return Const(np.asarray(function(x.array, tuple(axes), keepdims=keep), x.array.dtype))
+    if kind == "prod":
+        raise UnsupportedError("a product over an axis is covered for constants only")
+    if kind == "min":
+        return elementwise.negative(b, reduce(b, "max", elementwise.negative(b, x), axes, keep))
+    x.leave_batch(*axes)
+    if any(x.shape[axis] > 1 for axis in axes):
+        node, positions = movement.along(b, x, axes)
+        x = x.laid_out(b.emit(_OPS[kind](tuple(sorted(positions))), node), x.layout)
+    return x if keep else movement.squeeze(x, axes)
+
+
+def norm(b: Builder, x: Value, p: float, axes: Sequence[int], keep: bool = True) -> Value:
+    if p % 2:
+        x = elementwise.apply(b, ops.Abs(), x)
+    if p == 1:
+        return reduce(b, "sum", x, axes, keep)
+    total = reduce(b, "sum", elementwise.apply(b, ops.Power(p), x), axes, keep)
+    return elementwise.apply(b, ops.Power(1 / p), total)
+
+
+def softmax(b: Builder, value: Value, axis: int) -> Value:
+    x = b.tensor(value)
+    node, (position,) = movement.along(b, x, [checked_axis(axis, x.rank)])
+    return x.laid_out(b.emit(ops.Softmax(position), node), x.layout)
+
+
+def log_softmax(b: Builder, x: Value, axis: int) -> Value:
+    shifted = elementwise.sub(b, x, reduce(b, "max", x, [axis]))
+    total = reduce(b, "sum", elementwise.apply(b, ops.Exp(), shifted), [axis])
+    return elementwise.sub(b, shifted, elementwise.apply(b, ops.Log(), total))

@@ -1,0 +1,74 @@
+"""Reading a model file and its tensors, none of which is trusted."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from qir.errors import ModelError, UnsupportedError
+from qir.ir import Array, DType
+from qir_frontends.builder.values import checked_size
+
+INTEGER_TYPES: dict[int, DType] = {
+    number: DType.integer(int(name.partition("INT")[2]), signed=name[0] != "U")
+    for name, number in TensorProto.DataType.items()
+    if "INT" in name
+} | {TensorProto.BOOL: DType("u", 1), TensorProto.UINT64: DType("u", 63)}
+FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read it: {error.strerror}") from None
+    except (DecodeError, UnicodeDecodeError):
+        raise ModelError("it is truncated, damaged or not ONNX; export or copy it again") from None
+    if not model.graph.output or not model.opset_import:
+        raise ModelError("it holds no complete ONNX graph; export or copy it again")
+    return model
+
+
+def check_numeric(element_type: int) -> None:
+    if element_type not in INTEGER_TYPES and element_type not in FLOAT_TYPES:
+        name = dict(map(reversed, TensorProto.DataType.items())).get(element_type, element_type)  # type: ignore[arg-type,var-annotated]
+        raise UnsupportedError(f"elements of type {name} are not covered")
+
+
+def read_tensor(tensor: TensorProto, folder: Path) -> Array:
+    """Floats come as float32, and integers of under 8 bits in bytes."""
+    check_numeric(tensor.data_type)
+    checked_size(tensor.dims)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        data = _external_bytes(tensor, folder)
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+    array = numpy_helper.to_array(tensor)
+    if tensor.data_type in FLOAT_TYPES:
+        return array.astype(np.float32, copy=False)
+    dtype = INTEGER_TYPES[tensor.data_type]
+    return array.astype(dtype.storage) if 1 < dtype.bits < 8 else array
+
+
+def _external_bytes(tensor: TensorProto, folder: Path) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    path = (folder / location).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise ModelError(f"its data file {location!r} lies outside the model's folder")
+    if not path.is_file():
+        raise ModelError(f"its data file {location!r} is missing; put it beside the model")
+    bits = 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    if tensor.data_type in INTEGER_TYPES and 1 < INTEGER_TYPES[tensor.data_type].bits < 8:
+        bits = INTEGER_TYPES[tensor.data_type].bits
+    offset, size = int(entries.get("offset", 0)), -(-math.prod(tensor.dims) * bits // 8)
+    if offset < 0 or offset + size > path.stat().st_size:
+        raise ModelError(f"its data file {location!r} is truncated; copy it again")
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+    except OSError as error:
+        raise ModelError(f"cannot read its data file {location!r}: {error.strerror}") from None

@@ -1,0 +1,79 @@
+"""QONNX's quantizers, as Brevitas, QKeras and FINN export them."""
+
+import numpy as np
+
+from qir.errors import UnsupportedError
+from qir.ir import Array
+from qir.ir.rounding import Rounding
+from qir_frontends.builder import Value, quantizers
+from qir_frontends.builder.elementwise import scaled
+from qir_frontends.builder.quantizers import Levels
+from qir_frontends.builder.values import fixed
+from qir_frontends.onnx.table import QONNX, Site, rule
+
+_ROUNDINGS: dict[str, Rounding] = {
+    "ROUND": "half_even",
+    "HALF_EVEN": "half_even",
+    "HALF_UP": "half_away",
+    "HALF_DOWN": "half_zero",
+    "CEIL": "ceil",
+    "FLOOR": "floor",
+    "UP": "away",
+    "DOWN": "zero",
+    "ROUND_TO_ZERO": "zero",
+}
+
+
+def _rounding(mode: str) -> Rounding:
+    if mode.upper() not in _ROUNDINGS:
+        raise UnsupportedError(f"rounding_mode={mode!r} not covered")
+    return _ROUNDINGS[mode.upper()]
+
+
+def _bits(width: Array) -> int:
+    if np.ptp(width) or width.flat[0] % 1:
+        raise UnsupportedError("its bit width must be one whole number")
+    return int(width.flat[0])
+
+
+def _arrays(parameters: tuple[Value, ...]) -> list[Array]:
+    return [fixed(x, "scale, zero point and width").array.astype(np.float32) for x in parameters]
+
+
+@rule("Quant", "IntQuant", domain=QONNX)
+def _quant(
+    site: Site,
+    x: Value,
+    *parameters: Value,
+    signed: int = 1,
+    narrow: int = 1,
+    rounding_mode: str = "ROUND",
+) -> Value:
+    scale, zero, width = _arrays(parameters)
+    if _bits(width) == 1 and signed:
+        signs = quantizers.bipolar(site.b, scaled(site.b, x, shift=zero * scale), scale)
+        return scaled(site.b, signs, shift=-zero * scale)
+    levels = Levels.of(_bits(width), signed=bool(signed), narrow=bool(narrow))
+    return quantizers.quantize_shifted(site.b, x, scale, zero, levels, _rounding(rounding_mode))
+
+
+@rule("BipolarQuant", domain=QONNX)
+def _bipolar_quant(site: Site, x: Value, scale: Value) -> Value:
+    return quantizers.bipolar(site.b, x, fixed(scale, "scale").array)
+
+
+@rule("MultiThreshold", domain=QONNX)
+def _multi_threshold(
+    site: Site,
+    x: Value,
+    thresholds: Value,
+    *,
+    out_dtype: str = "",
+    out_scale: float = 1.0,
+    out_bias: float = 0.0,
+    data_layout: str = "NCHW",
+) -> Value:
+    layout = data_layout or ("NWC" if x.rank == 3 else "NC")
+    axis = min(layout.index("C"), x.rank - 1) if "C" in layout else 1
+    counts = quantizers.count_thresholds(site.b, x, fixed(thresholds, "thresholds").array, axis)
+    return scaled(site.b, counts, out_scale, out_bias)

@@ -1,0 +1,190 @@
+"""Constants, shape arithmetic, and the ops that rearrange elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from qir.ir import Array
+from qir_frontends.builder import Const, Value, movement, quantizers
+from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
+from qir_frontends.onnx.files import INTEGER_TYPES, check_numeric
+from qir_frontends.onnx.table import Site, rule
+
+
+@rule("Constant")
+def _constant(
+    site: Site,
+    *,
+    value: Array | None = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Value:
+    floats = [np.array(x, np.float32) for x in (value_float, value_floats) if x is not None]
+    whole = [np.array(x, np.int64) for x in (value_int, value_ints) if x is not None]
+    return Const(value if value is not None else (floats + whole)[0])
+
+
+@rule("ConstantOfShape")
+def _constant_of_shape(site: Site, shape: Value, *, value: Array | None = None) -> Value:
+    fill = np.float32(0) if value is None else value.reshape(())
+    return Const(np.broadcast_to(fill, checked_size(integers(shape, "shape"))))
+
+
+@rule("Range")
+def _range(site: Site, *limits: Value, stash_type: int = 1) -> Value:
+    start, stop, step = (fixed(x, "limits").array.reshape(()) for x in limits)
+    (count,) = checked_size([max(math.ceil((stop.item() - start.item()) / step.item()), 0)])
+    return Const((start + np.arange(count) * step).astype(start.dtype))
+
+
+@rule("Shape", keeps_codes=True)
+def _shape(site: Site, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return Const(np.array(x.shape[start:end], np.int64))
+
+
+@rule("Size", keeps_codes=True)
+def _size(site: Site, x: Value) -> Value:
+    return Const(np.array(math.prod(x.shape), np.int64))
+
+
+@rule("Identity", keeps_codes=True)
+def _identity(site: Site, x: Value) -> Value:
+    return x
+
+
+@rule("Cast")
+def _cast(site: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    check_numeric(to)
+    dtype = INTEGER_TYPES.get(to)
+    if isinstance(x, Const):
+        if dtype is None:
+            return x if x.dtype else Const(x.array.astype(np.float32), x.name)
+        return Const(x.array.astype(bool if dtype.bits == 1 else dtype.storage), x.name)
+    if dtype is None or x.node.type.dtype == dtype:
+        return x
+    if dtype.bits == 1:
+        return quantizers.logical_not(site.b, quantizers.equal(site.b, x, 0.0))
+    return quantizers.truncate(site.b, x)
+
+
+@rule("Reshape", keeps_codes=True)
+def _reshape(site: Site, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    lengths = integers(shape, "shape")
+    return movement.reshape(x, [n if n or allowzero else x.shape[i] for i, n in enumerate(lengths)])
+
+
+@rule("Flatten", keeps_codes=True)
+def _flatten(site: Site, x: Value, *, axis: int = 1) -> Value:
+    return movement.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@rule("Squeeze", keeps_codes=True)
+def _squeeze(
+    site: Site, x: Value, given: Value | None = None, *, axes: Sequence[int] | None = None
+) -> Value:
+    return movement.squeeze(x, (integers(given, "axes") if given else axes) or None)
+
+
+@rule("Unsqueeze", keeps_codes=True)
+def _unsqueeze(
+    site: Site, x: Value, given: Value | None = None, *, axes: Sequence[int] = ()
+) -> Value:
+    return movement.unsqueeze(x, integers(given, "axes") if given else axes)
+
+
+@rule("Transpose", keeps_codes=True)
+def _transpose(site: Site, x: Value, *, perm: Sequence[int] = ()) -> Value:
+    return movement.transpose(site.b, x, perm or range(x.rank)[::-1])
+
+
+@rule("Concat")
+def concat(site: Site, *parts: Value, axis: int) -> Value:
+    return movement.concat(site.b, parts, axis)
+
+
+@rule("Split", keeps_codes=True)
+def _split(
+    site: Site,
+    x: Value,
+    given: Value | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[int] = (),
+    num_outputs: int = 0,
+) -> list[Value]:
+    length = x.shape[checked_axis(axis, x.rank)]
+    each = -(-length // site.outputs)
+    even = [max(min(each, length - i * each), 0) for i in range(site.outputs)]
+    return movement.split(site.b, x, axis, (integers(given, "split") if given else split) or even)
+
+
+@rule("Slice", keeps_codes=True)
+def _slice(
+    site: Site,
+    x: Value,
+    *given: Value | None,
+    starts: Sequence[int] = (),
+    ends: Sequence[int] = (),
+    axes: Sequence[int] = (),
+) -> Value:
+    steps: Sequence[int] = ()
+    if given:
+        starts, ends, axes, steps = (
+            integers(v, "limits") if v else () for v in (*given, None, None)[:4]
+        )
+    parts = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
+    # Unlike Python's, a start before the first element is the first when stepping backwards.
+    slices = {k: slice(max(start, -x.shape[k]), end, step) for k, start, end, step in parts}
+    return movement.strided_slice(site.b, x, slices)
+
+
+@rule("Gather", keeps_codes=True)
+def _gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return movement.take(site.b, x, axis, fixed(indices, "indices").array)
+
+
+@rule("Expand", keeps_codes=True)
+def _expand(site: Site, x: Value, shape: Value) -> Value:
+    return movement.expand(site.b, x, integers(shape, "shape"))
+
+
+@rule("Tile", keeps_codes=True)
+def _tile(site: Site, x: Value, repeats: Value) -> Value:
+    return movement.tile(site.b, x, integers(repeats, "repeats"))
+
+
+@rule("Pad")
+def _pad(
+    site: Site,
+    x: Value,
+    amounts: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    pads: Sequence[int] = (),
+    value: float = 0.0,
+) -> Value:
+    pads = integers(amounts, "pads") if amounts else pads
+    value = fixed(fill, "value").array.item() if fill else value
+    which = integers(axes, "axes") if axes else range(x.rank)
+    pairs = zip(pads[: len(which)], pads[len(which) :], strict=True)
+    return movement.pad(site.b, x, dict(zip(which, pairs, strict=True)), mode, float(value))
+
+
+@rule("DepthToSpace", keeps_codes=True)
+def _depth_to_space(
+    site: Site, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Value:
+    return movement.depth_to_space(site.b, x, blocksize, channels_first=mode == "CRD")
+
+
+@rule("SpaceToDepth", keeps_codes=True)
+def _space_to_depth(
+    site: Site, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Value:
+    return movement.space_to_depth(site.b, x, blocksize, channels_first=mode == "CRD")
