@@ -67,7 +67,7 @@ def add_rescale(
     lo, hi = grid.stored(value.lo), grid.stored(value.hi)
     grid = replace(grid, lo=int(lo.min()), hi=int(hi.max()))
     in_steps = value.unclipped().scaled(1 / grid.step)
-    terms = [_narrowed(graph, node, ratio, name) for node, ratio in in_steps.terms]
+    terms = [_narrowed(graph, node, ratio, grid, name) for node, ratio in in_steps.terms]
     op = _fit(terms, in_steps.offset, grid, tolerance)
     operands = [_with_rank(graph, node, len(value.shape)) for node, _ in terms]
     shape = np.broadcast_shapes(*(x.shape for x in (*operands, op.bias, *op.multipliers)))
@@ -97,15 +97,19 @@ def _magnitudes(node: Node) -> Floats:
     return collapsed(np.maximum(-bounds.lo.astype(np.float64), bounds.hi))
 
 
-def _narrowed(graph: Graph, node: Node, ratio: Floats, name: str) -> tuple[Node, Floats]:
+def _narrowed(
+    graph: Graph, node: Node, ratio: Floats, grid: Grid, name: str
+) -> tuple[Node, Floats]:
     """Drop the low bits of a very wide operand, which lie far below a step of the result."""
-    if node.bounds.signed_bits <= _WIDEST_OPERAND or (np.frexp(np.abs(ratio))[0] == 0.5).all():
+    only_shifts = ratio.size == 1 and np.frexp(np.abs(ratio))[0] == 0.5
+    if node.bounds.signed_bits <= (_SUM_BITS - 2 if only_shifts else _WIDEST_OPERAND):
         return node, ratio
     per_channel = np.abs(np.atleast_1d(ratio))
     per_channel = per_channel.max(tuple(range(per_channel.ndim - 1)))
     if per_channel.size > node.type.channels:
         per_channel = per_channel.max()
-    shift = collapsed(np.clip(-np.frexp(per_channel)[1] - 5, 0, 62))
+    finer = min(max(_WIDEST_OPERAND - grid.dtype.bits - 4, 4), 20)
+    shift = collapsed(np.clip(-np.frexp(per_channel)[1] - finer, 0, 62))
     op = Rescale((np.asarray(1),), shift)
     dtype = DType.integer(_WIDEST_OPERAND, signed=True)
     step = node.type.step * 2.0**shift

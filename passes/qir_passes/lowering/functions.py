@@ -56,8 +56,9 @@ def lower_table(op: Pointwise, node: Node, state: Lowering) -> Affine:
     index, step = term
     domain = math.floor(lo / step), math.ceil(hi / step)
     places = np.linspace(*domain, 4097)
-    grid = _result_grid(bent, places * step, state.source.sole_reader(node))
-    table = add_table(state.graph, index, lambda v: bent(v * step), grid, node.name, 4.0, domain)
+    reader = None if below or above else state.source.sole_reader(node)
+    grid = _result_grid(bent, places * step, reader)
+    table = add_table(state.graph, index, lambda v: bent(v * step), grid, node.name, domain=domain)
     if not (below or above):
         return Affine.of(table)
     return Affine.of(table).plus(two_slopes(node, state, np.asarray(below), np.asarray(above)))
@@ -84,7 +85,7 @@ def _result_grid(function: Function, places: Array, reader: Node | None) -> Grid
         results = np.abs(function(places))
     magnitude = float(results.max(where=np.isfinite(results), initial=0))
     if reader and isinstance(reader.op, Quantize):
-        magnitude = min(magnitude, max(map(abs, Affine.of(reader).extremes())))
+        magnitude = min(magnitude, 4 * max(map(abs, Affine.of(reader).extremes())))
     # Results this large come from a range that no real input fills: keep the small ones.
     if magnitude > _WIDE_DOMAIN:
         q = max(fraction_bits(magnitude, 31), 8)
@@ -126,9 +127,8 @@ def lower_hard_swish(op: Pointwise, node: Node, state: Lowering) -> Affine:
     value = state.value(node.inputs[0])
     reader = state.source.sole_reader(node)
     is_narrow = value.single and value.terms[0][0].type.dtype.bits <= 8
-    if is_narrow or not (
-        reader and isinstance(reader.op, Quantize) and reader.type.dtype.bits <= 8
-    ):
+    into_bytes = reader and isinstance(reader.op, Quantize) and reader.type.dtype.bits <= 8
+    if is_narrow or not (reader and into_bytes and state.precision.tolerance):
         return lower_table(op, node, state)
 
     # The operand, on a grid that is the result's times a power of two, so that a shift ends it.

@@ -40,11 +40,13 @@ def quantizer_grid(node: Node, state: Lowering) -> Grid | None:
 def lower_quantizer(node: Node, state: Lowering) -> Node:
     (source,) = node.inputs
     value = state.value(source)
-    if isinstance(node.op, Quantize) and (term := value.proportional):
-        x, limits = term[0], node.bounds
+    term = value.proportional
+    if isinstance(node.op, Quantize) and term and np.array_equal(term[1], node.type.step):
+        x, limits = term[0], node.bounds  # already on the grid, so there is nothing to round
         within = (x.bounds.lo >= limits.lo).all() and (x.bounds.hi <= limits.hi).all()
-        if x.type == node.type and np.array_equal(term[1], node.type.step) and within:
-            return x
+        return (
+            x if within and x.type == node.type else state.rescale(value, Grid.of(node), node.name)
+        )
     if grid := quantizer_grid(node, state):
         return state.rescale(value, grid, node.name)
     if isinstance(node.op, Quantize) and not foldable(node):
