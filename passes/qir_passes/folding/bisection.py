@@ -13,7 +13,7 @@ from qir.ops import IntThreshold, Staircase, Threshold
 Monotone = Callable[[Array], Array]
 
 MAX_THRESHOLDS = 255
-_LARGEST_FLOAT = np.float64(np.finfo(np.float32).max).view(np.int64)
+_LARGEST_FLOAT = np.asarray(np.finfo(np.float32).max, np.float64).view(np.int64)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def compact(graph: Graph, node: Node) -> None:
             return
 
 
-def _bytes(*attributes: object) -> int:
+def _bytes(*attributes: Any) -> int:
     arrays: list[Array] = []
     for value in attributes:
         arrays += [a for a in (value if isinstance(value, tuple) else [value]) if np.ndim(a)]
