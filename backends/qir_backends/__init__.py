@@ -12,9 +12,11 @@ if TYPE_CHECKING:
 
 @hookimpl
 def qir_backends() -> list[type[Backend]]:
+    from qir_backends.onnx import OnnxBackend, OnnxRuntimeBackend
     from qir_backends.reference import NumpyBackend
+    from qir_backends.torch import TorchBackend
 
-    return [NumpyBackend]
+    return [NumpyBackend, OnnxBackend, OnnxRuntimeBackend, TorchBackend]
 
 
 @hookimpl

@@ -1,0 +1,182 @@
+"""The rules for integer layers, in standard ops that give the reference's integers.
+
+Values are int64. Only products are narrower: of ONNX's integer products, uint8 by uint8 alone is
+exact in onnxruntime on every processor, so wider operands are split into bytes.
+"""
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from qir import ops
+from qir.ir import Array, Bounds, Node, Op
+from qir.ir.evaluate import constant_values
+from qir.ir.rounding import ShiftRounding, rounding_term
+from qir_backends.onnx.model import Model, ints
+from qir_backends.onnx.real_ops import BINARY, NCHW, filters_first, reduced, sliding
+from qir_backends.onnx.select_ops import taps
+from qir_backends.onnx.writer import Held, Order, Rule, Value, Writer, channels_last, laid_out
+
+_MOST_BYTE_PRODUCTS = 2**31 // 255**2  # that an int32 can sum
+
+
+def i64(value: int | Array) -> Array:
+    return np.asarray(value, np.int64)
+
+
+def _operand(writer: Writer, node: Node, order: Order | None = None) -> Value:
+    order = writer.order_for(node) if order is None else order
+    return Value(writer.read(node.inputs[0], order, Held.INT), order, Held.INT)
+
+
+def _floor_divided(model: Model, x: str, divisor: Array) -> str:
+    # Div rounds towards zero, and BitShift takes no signed type.
+    return model.emit("Div", model.emit("Sub", x, model.emit("Mod", x, divisor)), divisor)
+
+
+def shifted(model: Model, x: str, shift: Array, rounding: ShiftRounding) -> str:
+    """`x / 2**shift`, as `qir.ir.rounding.shift_right` rounds it."""
+    if not shift.any():
+        return x
+    divisor = i64(1 << shift)
+    total = model.emit("Add", x, i64(rounding_term(shift, rounding)))
+    if rounding in ("half_away", "half_even"):
+        if rounding == "half_away":
+            tie_falls = model.emit("Less", x, i64(0))
+        else:
+            parity = model.emit("Mod", _floor_divided(model, x, divisor), i64(2))
+            tie_falls = model.emit("Equal", parity, i64(0))
+        total = model.emit("Sub", total, model.emit("Where", tie_falls, i64(shift > 0), i64(0)))
+    return _floor_divided(model, total, divisor)
+
+
+def rescale(writer: Writer, op: ops.Rescale, node: Node) -> Value:
+    order, model, limits = writer.order_for(node), writer.model, op.limits(node)
+    terms: list[str | Array] = [
+        model.emit("Mul", writer.read(x, order, Held.INT), laid_out(multiplier, order))
+        for x, multiplier in zip(node.inputs, op.multipliers, strict=True)
+    ]
+    terms += [laid_out(op.bias, order)] if op.bias.any() or op.bias.size > 1 else []
+    total = str(reduce(partial(model.emit, "Add"), terms))
+    y = shifted(model, total, laid_out(op.shift, order), op.rounding)
+    lo, hi = (laid_out(end, order, np.int64) for end in (limits.lo, limits.hi))
+    return Value(model.clip(y, lo, hi), order, Held.INT)
+
+
+def table(writer: Writer, op: ops.Table, node: Node) -> Value:
+    x, model, count = _operand(writer, node), writer.model, op.entries.shape[-1]
+    within = model.clip(x.name, i64(op.start), i64(op.start + op.span))
+    position = model.emit("Sub", within, i64(op.start))
+    index = model.emit("Div", position, i64(1 << op.shift)) if op.shift else position
+    if op.entries.size > count:
+        index = model.emit("Add", index, laid_out(np.arange(0, op.entries.size, count), x.order))
+    y = model.emit("Gather", op.entries.ravel(), index)
+    if op.shift:
+        rises = np.diff(op.entries, append=op.entries[..., -1:]).ravel()
+        fraction = model.emit("Mod", position, i64(1 << op.shift))
+        product = model.emit("Mul", model.emit("Gather", rises, index), fraction)
+        y = model.emit("Add", y, shifted(model, product, i64(op.shift), "half_up"))
+    return Value(y, x.order, Held.INT)
+
+
+def binary(writer: Writer, op: ops.Binary, node: Node) -> Value:
+    order, model = writer.order_for(node), writer.model
+    a, b = (writer.read(x, order, Held.INT) for x in node.inputs)
+    divisors = node.inputs[1].bounds
+    if isinstance(op, ops.Div) and divisors.least <= 0 <= divisors.greatest:
+        is_zero = model.emit("Equal", b, i64(0))
+        a, b = model.emit("Where", is_zero, i64(0), a), model.emit("Where", is_zero, i64(1), b)
+    return Value(model.emit(BINARY[type(op)], a, b), order, Held.INT)
+
+
+def sum_pool(writer: Writer, op: ops.SumPool, node: Node) -> Value:
+    x, model = _operand(writer, node), writer.model
+    total = reduce(partial(model.emit, "Add"), taps(model, op, node, x, op.window))
+    return Value(total, x.order, Held.INT)
+
+
+def sum_(writer: Writer, op: ops.Sum, node: Node) -> Value:
+    return reduced(writer.model, "ReduceSum", op, _operand(writer, node))
+
+
+def _byte_zeros(bounds: Bounds) -> list[int]:
+    """The zero point of each byte, lowest first, in which values within `bounds` are written.
+
+    The value 0, which pads, has each byte at its zero point.
+    """
+    lo, hi, zeros = min(bounds.least, 0), max(bounds.greatest, 0), []
+    while hi - lo > 255:
+        lo, hi = lo >> 8, hi >> 8
+        zeros.append(0)
+    return [*zeros, -lo]
+
+
+def _bytes(model: Model, x: str, zeros: list[int]) -> list[str]:
+    parts = []
+    for _ in zeros[1:]:
+        parts.append(model.emit("Mod", x, i64(256)))
+        x = model.emit("Div", model.emit("Sub", x, parts[-1]), i64(256))
+    parts.append(model.emit("Add", x, i64(zeros[-1])) if zeros[-1] else x)
+    return [model.cast(part, np.uint8) for part in parts]
+
+
+def _byte_products(writer: Writer, op: ops.Linear, node: Node) -> Value:
+    model, weights = writer.model, i64(constant_values(node.inputs[1]))
+    if isinstance(op, ops.Conv):
+        attributes = {"group": op.groups, **sliding(op, weights.shape[1:3])}
+        multiply = partial(model.emit, "ConvInteger", **attributes)
+        x, weights = _operand(writer, node, NCHW), filters_first(weights)
+    else:
+        multiply = partial(model.emit, "MatMulInteger")
+        x, weights = _operand(writer, node, channels_last(node)), weights.T
+    x_zeros, w_zeros = (_byte_zeros(operand.bounds) for operand in node.inputs[:2])
+    x_bytes, terms = _bytes(model, x.name, x_zeros), []
+    for j, w_zero in enumerate(w_zeros):
+        w_byte = model.constant(((weights >> 8 * j) + w_zero) & 255, np.uint8)
+        for i, (x_byte, x_zero) in enumerate(zip(x_bytes, x_zeros, strict=True)):
+            zeros = (np.asarray(zero, np.uint8) for zero in (x_zero, w_zero))
+            term = model.cast(multiply(x_byte, w_byte, *zeros), np.int64)
+            terms.append(model.emit("Mul", term, i64(256 ** (i + j))) if i + j else term)
+    return Value(reduce(partial(model.emit, "Add"), terms), x.order, Held.INT)
+
+
+def _single_products(writer: Writer, op: ops.Linear, node: Node) -> Value:
+    """Every product on its own, for layers that shift them or that have too many to sum."""
+    model, weights = writer.model, i64(constant_values(node.inputs[1]))
+    x, groups, depth = (
+        _operand(writer, node, channels_last(node)),
+        op.group_count,
+        weights.shape[-1],
+    )
+    pixels = taps(model, op, node, x, weights.shape[1:3]) if isinstance(op, ops.Conv) else [x.name]
+    filters = weights.reshape(groups, len(weights) // groups, -1, depth)
+    terms = []
+    for tap, pixel in enumerate(pixels):
+        rows = model.reshape(pixel, (math.prod(node.shape[:-1]), groups, 1, depth))
+        products = model.emit("Mul", rows, filters[:, :, tap])
+        products = shifted(model, products, i64(op.product_shift), "half_up")
+        terms.append(model.emit("ReduceSum", products, ints(-1)))
+    total = reduce(partial(model.emit, "Add"), terms)
+    return Value(model.reshape(total, node.shape), x.order, Held.INT)
+
+
+def linear(writer: Writer, op: ops.Linear, node: Node) -> Value:
+    one_by_one = op.product_shift or math.prod(node.inputs[1].shape[1:]) > _MOST_BYTE_PRODUCTS
+    y = (_single_products if one_by_one else _byte_products)(writer, op, node)
+    if len(node.inputs) == 2:
+        return y
+    return Value(
+        writer.model.emit("Add", y.name, laid_out(op.bias(node), y.order)), y.order, y.held
+    )
+
+
+INTEGER_RULES: dict[type[Op], Rule] = {
+    **dict.fromkeys(BINARY, binary),
+    ops.Rescale: rescale,
+    ops.Table: table,
+    ops.Conv: linear,
+    ops.Dense: linear,
+    ops.SumPool: sum_pool,
+    ops.Sum: sum_,
+}

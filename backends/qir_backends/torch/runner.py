@@ -1,0 +1,136 @@
+"""A graph running in PyTorch. It implements `qir.differentiable.Differentiable`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qir import ops
+from qir.errors import ToolError, UnsupportedError
+from qir.ir import Array, Form, Graph, Node
+from qir.ir.decompose import decompose
+from qir.ir.evaluate import constant_reals
+from qir.runner import Runner
+from qir_backends.torch.layers import LAYERS
+from qir_backends.torch.rounding import ROUNDING_LAYERS, on_grid, rounded
+
+_RULES = LAYERS | ROUNDING_LAYERS
+_RECTIFIERS = (ops.Clip, ops.LeakyRelu, ops.Elu, ops.HardSwish, ops.Silu, ops.Gelu, ops.Softplus)
+_GROUP_ELEMENTS = 1 << 22  # `run` takes samples in groups whose largest tensor has about this many
+
+
+def _can_run(node: Node) -> bool:
+    return node.op.form is Form.SOURCE or type(node.op) in _RULES or "torch" in node.op.lowerings
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).splitlines()[0]
+        raise ToolError(f"torch cannot use device {name!r} ({reason}); try device=cpu") from None
+
+
+class TorchRunner(Runner):
+    def __init__(self, graph: Graph, device: str, double: bool, threads: int) -> None:
+        super().__init__(graph.copy())
+        if stuck := decompose(self.graph, _can_run):
+            raise UnsupportedError(
+                f"torch has no form for {', '.join(map(str, stuck))}: "
+                "give the op a `decompose` method, or an entry 'torch' in its `lowerings`"
+            )
+        self.device, self._threads = _device(device), threads
+        self._dtype = torch.float64 if double else torch.float32
+        nodes = self.graph.live_nodes
+        self.parameters = {
+            node.name: self._tensor(constant_reals(node))
+            for node in nodes
+            if isinstance(node.op, ops.Constant)
+        }
+        self._steps = [(node, self._function(node)) for node in nodes]
+        self._last_reader = {operand: node for node in nodes for operand in node.inputs}
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.tensor(
+            np.ascontiguousarray(array), dtype=self._dtype, device=self.device
+        ).view(np.shape(array))
+
+    def _function(self, node: Node) -> Callable[..., Tensor]:
+        """From the reals of the operands of `node` (of a source, its own) to its reals."""
+        if node.op.form is Form.SOURCE:
+            return (lambda x: x) if node.is_float else on_grid(node, self._tensor)
+        lowering = node.op.lowerings.get("torch")
+        rule = _RULES.get(type(node.op))
+        function = rule(node.op, node, self._tensor) if rule else partial(lowering, node)  # type: ignore[arg-type]
+        if node.is_float or node.op.form is Form.SELECT:
+            return function
+        step = self._tensor(node.type.step)
+        if node.op.form is Form.QUANTIZER:
+            return lambda x: function(x) * step
+        steps = [self._tensor(operand.type.step) for operand in node.inputs]
+
+        def on_values(*operands: Tensor) -> Tensor:
+            return function(*(rounded(x / s) for x, s in zip(operands, steps, strict=True))) * step
+
+        return on_values
+
+    @contextmanager
+    def _settings(self) -> Iterator[None]:
+        """torch's settings are global, so they are put back."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            # A GPU would otherwise convolve with 10-bit mantissas.
+            with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def forward(
+        self,
+        inputs: Mapping[str, Array | Tensor],
+        wanted: Iterable[str] | None = None,
+        *,
+        guided: bool = False,
+    ) -> dict[str, Tensor]:
+        nodes = {name: self.graph[name] for name in (wanted or self.graph.outputs)}
+        kept, tensors = set(nodes.values()), dict[Node, Tensor]()
+        with self._settings():
+            for node, function in self._steps:
+                operands = [tensors[x] for x in node.inputs] or [self._source(node, inputs)]
+                y = function(*operands)
+                if guided and y.requires_grad and isinstance(node.op, _RECTIFIERS):
+                    y.register_hook(torch.relu)  # type: ignore[no-untyped-call]
+                    y = y.view_as(y)  # whose own gradient is not yet rectified
+                tensors[node] = y
+                for operand in node.inputs:
+                    if self._last_reader[operand] is node and operand not in kept:
+                        tensors.pop(operand, None)
+        return {name: tensors[node] for name, node in nodes.items()}
+
+    def _source(self, node: Node, inputs: Mapping[str, Array | Tensor]) -> Tensor:
+        if node.is_constant:
+            return self.parameters[node.name][None]
+        given = inputs[node.name]
+        x = given.to(self.device, self._dtype) if isinstance(given, Tensor) else self._tensor(given)
+        return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        samples = len(next(iter(inputs.values())))
+        largest = max(node.type.size for node, _ in self._steps if not node.is_constant)
+        group = max(1, _GROUP_ELEMENTS // largest)
+        outputs = {
+            name: np.empty((samples, *node.shape), np.float32)
+            for name, node in self.graph.outputs.items()
+        }
+        for start in range(0, samples, group):
+            with torch.no_grad():
+                results = self.forward({k: x[start : start + group] for k, x in inputs.items()})
+            for name, y in results.items():
+                outputs[name][start : start + group] = y.detach().cpu().numpy()
+        return outputs
