@@ -5,11 +5,12 @@ source layer into calls of the functions here, on values that keep the source's 
 |---|---|
 | `values`, `layout` | constants, and tensors as views of nodes |
 | `core` | the graph, names, batch, and the transposes that cannot be avoided |
-| `elementwise`, `movement`, `layers`, `pooling`, `reductions`, `resize`, `quantizers` | the ops |
+| `elementwise`, `movement`, `layers`, `pooling`, `reductions`, `resize` | float ops |
+| `logic`, `quantizers`, `codes` | comparisons, quantizers, and integers as QDQ holds them |
 | `idioms` | finds what a source spells with several ops, once the graph is whole |
 """
 
-from qir_frontends.builder.core import Builder, SourceInput, lower
+from qir_frontends.builder.core import Builder, SourceInput, lower, naming
 from qir_frontends.builder.values import Const, Tensor, Value
 
-__all__ = ["Builder", "Const", "SourceInput", "Tensor", "Value", "lower"]
+__all__ = ["Builder", "Const", "SourceInput", "Tensor", "Value", "lower", "naming"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,14 @@ from qir import ops
 from qir.errors import ModelError, QirError, UnsupportedError
 from qir.ir import F32, DType, Graph, Node, Op, Shape
 from qir.ir.evaluate import constant_reals
+from qir.ir.types import MAX_ELEMENTS
 from qir_frontends.builder.idioms import recognise
 from qir_frontends.builder.layout import Walk, inverse, permuted
 from qir_frontends.builder.values import BatchLost, Const, Tensor, Value
 
 _LISTED_LAYERS = 8  # per kind of problem
+# Python or NumPy is the first to notice most operands that are missing or do not fit each other.
+_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Builder:
         self._batch = batch
         self._drops_batch = False
         self._layer = ""
+        self._parts: list[Node] = []
         self._input_orders = input_orders
         self._early: dict[Node, frozenset[Node]] = {}  # nodes that still lie as these inputs do
         self._moved: dict[tuple[Node, Walk, Shape], Node] = {}
@@ -54,21 +58,25 @@ class Builder:
     def layer(self, name: str, kind: str) -> Iterator[None]:
         """Name the nodes added inside after a source layer. If that is unsupported, note it and
         carry on, so that every problem is reported at once."""
-        self._layer = name
+        self._layer, self._parts = name, []
         try:
             with np.errstate(all="ignore"):
                 yield
+            if self._parts:  # the name itself goes to the part with the weights, or to the last
+                weighted = (node for node in self._parts if isinstance(node.op, ops.Linear))
+                self.graph.rename(next(weighted, self._parts[-1]), name)
+                self._parts = []
         except UnsupportedError as error:
             self.problems.setdefault(f"{kind}: {error}", []).append(name)
-        except (QirError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-            # NumPy is the first to notice most operands that do not fit each other.
+        except (QirError, *_MISFITS) as error:
             self._report_problems()
             raise ModelError(f"{kind} {name!r} is malformed: {error}") from error
 
     def emit(self, op: Op, *inputs: Node, role: str = "", **declared: Any) -> Node:
-        """Add a node under the current layer's name, or that and `role` if it is only a part."""
-        name = f"{self._layer}.{role}" if role else self._layer
-        node = self.graph.add(op, *inputs, name=name, **declared)
+        """Add a part of the current layer. One with a `role` never takes the layer's own name."""
+        node = self.graph.add(op, *inputs, name=f"{self._layer}.{role or op.name}", **declared)
+        if not role:
+            self._parts.append(node)
         if not isinstance(op, ops.Transpose | ops.Reshape | ops.Linear | ops.Pool):
             sources = [self._early.get(x, frozenset()) for x in node.variables]
             if sources and all(sources):
@@ -120,7 +128,7 @@ class Builder:
             walk = Walk.over(x.sample_shape, order)
         layout = permuted(inverse(order), x.layout)
         dynamic = x.dynamic and order[0] == 0
-        return Tensor(x.node, permuted(x.shape, order), walk, layout, x.batch, dynamic)
+        return replace(x, shape=permuted(x.shape, order), walk=walk, layout=layout, dynamic=dynamic)
 
     def arranged(self, x: Tensor, layout: Shape, least_rank: int = 0) -> Node:
         """A node with the axes of `x` in the order `layout`, counted from the last: leading axes
@@ -144,6 +152,8 @@ class Builder:
 
     def input(self, source: SourceInput) -> Tensor:
         shape = tuple(1 if length is None else length for length in source.shape)
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ModelError(f"input {source.name!r} is past the limit of {MAX_ELEMENTS} elements")
         dynamic = source.shape[:1] == (None,)
         drops = dynamic or (len(shape) > 1 and shape[0] == self._batch)
         self._drops_batch |= drops
@@ -189,6 +199,16 @@ class Builder:
 def _core(shape: Shape) -> Shape:
     """`shape` without its leading axes of length one."""
     return next((shape[i:] for i, length in enumerate(shape) if length > 1), ())
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Say which model an error is about."""
+    try:
+        yield
+    except QirError as error:
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelError
+        raise kind(f"{source}: {error}") from error.__cause__
 
 
 Body = Callable[[Builder, list[Tensor]], Mapping[str, Value | None]]

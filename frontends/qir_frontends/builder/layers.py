@@ -4,17 +4,19 @@ a source with channels last wraps the call in two transposes, which cost nothing
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from qir import ops
 from qir.errors import ModelError, UnsupportedError
-from qir.ir import Node, Shape
+from qir.ir import Array, Node, Shape
 from qir_frontends.builder import elementwise, movement
 from qir_frontends.builder.core import Builder, flattened
 from qir_frontends.builder.layout import channels_last
 from qir_frontends.builder.reductions import reduce
-from qir_frontends.builder.values import Const, Value, checked_axis, fixed
+from qir_frontends.builder.resize import resample
+from qir_frontends.builder.values import Const, Value, axis_indices, checked_axis, fixed
 
 _MAX_IMAGES = 256  # in one sample, since each gets a layer of its own
 
@@ -60,7 +62,7 @@ class Window:
         return Window((1, *self.size), (1, *self.strides), (1, *self.dilations), pads)
 
     @property
-    def attributes(self) -> dict[str, Shape]:
+    def attributes(self) -> dict[str, Any]:
         flat = self.planar()
         return {name: tuple(getattr(flat, name)) for name in ("strides", "pads", "dilations")}
 
@@ -104,7 +106,7 @@ def conv(
 ) -> Value:
     """Weights are [outputs, inputs / groups, ...]."""
     parameters = _parameters(b, _filters(fixed(weights, "weights")), bias)
-    op = ops.Conv(groups=groups, **window.attributes)  # type: ignore[arg-type]
+    op = ops.Conv(groups=groups, **window.attributes)
     return on_images(b, x, window, lambda image: b.emit(op, image, *parameters))
 
 
@@ -114,7 +116,7 @@ def conv_transpose(
     """Weights are [inputs, outputs / groups, ...]. `window.pads` are taken off the full result,
     so output padding is a negative amount at the end."""
 
-    def flipped(w: np.ndarray) -> np.ndarray:
+    def flipped(w: Array) -> Array:
         grouped = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
         return np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, w.ndim)))
 
@@ -202,6 +204,19 @@ def group_normalize(b: Builder, x: Value, groups: int, epsilon: float) -> Value:
         return normalize(b, x, range(1 if groups == 1 else 2, x.rank), epsilon)
     grouped = movement.reshape(x, (x.shape[0], groups, -1, *x.shape[2:]))
     return movement.reshape(normalize(b, grouped, range(2, grouped.rank), epsilon), x.shape)
+
+
+def local_response_norm(
+    b: Builder, x: Value, before: int, after: int, alpha: float, beta: float, bias: float
+) -> Value:
+    """Divide by a power of the mean square of each channel and its neighbours."""
+    channels = x.shape[1]
+    neighbours = axis_indices(before + 1 + after) - before + np.arange(channels)[:, None]
+    inside = neighbours.clip(0, channels - 1)
+    weights = (inside == neighbours) * alpha / neighbours.shape[1]
+    energy = resample(b, elementwise.apply(b, ops.Power(2), x), 1, inside, weights)
+    factor = elementwise.apply(b, ops.Power(-beta), elementwise.scaled(b, energy, shift=bias))
+    return elementwise.mul(b, x, factor)
 
 
 def affine(b: Builder, x: Value, scale: Value | None, shift: Value | None, axis: int = -1) -> Value:

@@ -16,6 +16,7 @@ from qir_frontends.builder.values import (
     Const,
     Tensor,
     Value,
+    axis_indices,
     checked_axis,
     checked_size,
 )
@@ -118,7 +119,7 @@ def split(b: Builder, x: Value, axis: int, lengths: Sequence[int]) -> list[Value
 
 def take(b: Builder, x: Value, axis: int, indices: Array) -> Value:
     """As `numpy.take`: the axes of `indices` replace `axis`."""
-    axis = checked_axis(axis, x.rank)
+    axis, indices = checked_axis(axis, x.rank), indices.astype(np.int64, casting="same_kind")
     shape, length = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.shape[axis]
     if isinstance(x, Const):
         checked_size(shape)
@@ -132,10 +133,10 @@ def take(b: Builder, x: Value, axis: int, indices: Array) -> Value:
 
 def tile(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
     x = with_rank(x, len(repeats))
+    checked_size([*x.shape, *repeats])
     for axis, count in enumerate(repeats, x.rank - len(repeats)):
         if count != 1:
-            (length,) = checked_size([x.shape[axis] * count])
-            x = take(b, x, axis, np.arange(length) % x.shape[axis])
+            x = take(b, x, axis, axis_indices(x.shape[axis] * count) % x.shape[axis])
     return x
 
 
@@ -196,6 +197,7 @@ def pad(
     checked_size([length + sum(sides.get(axis, ())) for axis, length in enumerate(x.shape)])
     if mode != "constant":
         for axis, pair in sides.items():
+            axis_indices(x.shape[axis] + sum(pair))
             x = take(b, x, axis, np.pad(np.arange(x.shape[axis]), pair, mode))
         return x
     if isinstance(x, Const):

@@ -1,5 +1,6 @@
 """Pools over the last one or two axes of [N, C, ...]."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from qir import ops
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.layers import Window, on_images
+from qir_frontends.builder.movement import take
 from qir_frontends.builder.reductions import reduce
-from qir_frontends.builder.values import Value
+from qir_frontends.builder.resize import resample
+from qir_frontends.builder.values import Value, axis_indices
 
 
 def _rounded_up(window: Window, x: Value) -> Window:
@@ -24,6 +27,26 @@ def _rounded_up(window: Window, x: Value) -> Window:
 
 def _is_global(window: Window, x: Value) -> bool:
     return tuple(window.size) == window.spans == x.shape[2:] and not any(window.pads)
+
+
+def adaptive_pool(b: Builder, x: Value, sizes: Sequence[int], *, greatest: bool = False) -> Value:
+    """Pool to the given `sizes`, over windows that may overlap and differ in length."""
+    if max(sizes) == 1:
+        return reduce(b, "max" if greatest else "mean", x, range(2, x.rank))
+    if not np.mod(x.shape[2:], sizes).any():
+        size = np.floor_divide(x.shape[2:], sizes).tolist()
+        pool = max_pool if greatest else avg_pool
+        return x if max(size) == 1 else pool(b, x, Window(size, size))
+    for axis, count in enumerate(sizes, 2):
+        edges = axis_indices(count + 1)[:, None] * x.shape[axis]
+        starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+        wanted = starts + np.arange((stops - starts).max())
+        indices = np.minimum(wanted, stops - 1)
+        if greatest:
+            x = reduce(b, "max", take(b, x, axis, indices), [axis + 1], keep=False)
+        else:
+            x = resample(b, x, axis, indices, (wanted < stops) / (stops - starts))
+    return x
 
 
 def max_pool(b: Builder, x: Value, window: Window, *, ceil: bool = False) -> Value:

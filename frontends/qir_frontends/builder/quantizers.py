@@ -1,4 +1,4 @@
-"""Quantizers and comparisons. A quantized value means reals, so nothing dequantizes it."""
+"""Quantizers. A quantized value means reals, so nothing dequantizes it."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,11 @@ from numpy.typing import ArrayLike
 from qir import ops
 from qir.errors import ModelError, UnsupportedError
 from qir.ir import BIPOLAR, Array, DType
-from qir.ir.arrays import broadcasts_to
 from qir.ir.rounding import Rounding, round_real
 from qir_frontends.builder import elementwise
 from qir_frontends.builder.core import Builder
-from qir_frontends.builder.elementwise import Operand
-from qir_frontends.builder.idioms.rounding import MAX_THRESHOLDS, boundaries
-from qir_frontends.builder.values import Const, Tensor, Value, checked_axis, checked_size, const
-
-_BIT = DType("u", 1)
+from qir_frontends.builder.idioms.rounding import MAX_THRESHOLDS, boundaries, ignores_shift
+from qir_frontends.builder.values import Const, Tensor, Value, checked_axis
 
 
 @dataclass(frozen=True)
@@ -36,6 +32,10 @@ class Levels:
     @property
     def dtype(self) -> DType:
         return DType.holding(self.lo, self.hi)
+
+    def quantizer(self, rounding: Rounding) -> ops.Quantize:
+        lo = None if self.lo == self.dtype.lo else self.lo
+        return ops.Quantize(rounding, lo=lo, hi=None if self.hi == self.dtype.hi else self.hi)
 
 
 def _checked_step(step: ArrayLike) -> Array:
@@ -58,12 +58,11 @@ def quantize(
     if isinstance(x, Const):
         whole = round_real(x.array / step, rounding).astype(np.float64) + zero
         return _stored(x, whole, step, zero, levels)
-    op = ops.Quantize(
-        rounding,
-        lo=None if levels.lo == dtype.lo else levels.lo,
-        hi=None if levels.hi == dtype.hi else levels.hi,
-    )
-    return x.holding(b.emit(op, x.node, dtype=dtype, step=x.spread(step), zero=x.spread(zero)))
+    step, zero, kind = x.spread(step), x.spread(zero), x.node.type
+    fits = not kind.is_float and levels.lo <= kind.dtype.lo and kind.dtype.hi <= levels.hi
+    if fits and (kind.step == step).all() and (kind.zero == zero).all():
+        return x  # it is on this grid already, as after a pool or a reshape in a QDQ model
+    return x.holding(b.emit(levels.quantizer(rounding), x.node, dtype=dtype, step=step, zero=zero))
 
 
 def _stored(x: Const, whole: Array, step: Array, zero: Array, levels: Levels) -> Const:
@@ -81,26 +80,56 @@ def quantize_shifted(
     need not be whole, then has a say in how ties go."""
     step, zero = _checked_step(step), np.asarray(zero, np.float32)
     whole = np.rint(zero).astype(np.int64)
-    if (whole != zero).any():
-        shifted = elementwise.scaled(b, x, shift=zero * step)
-        return elementwise.scaled(
-            b, quantize(b, shifted, step, 0, levels, rounding), 1, -zero * step
-        )
-    if isinstance(x, Const):
-        return _stored(x, round_real(x.array / step + zero, rounding), step, whole, levels)
-    period = {"half_even": 2, "floor": 1, "ceil": 1, "half_up": 1}.get(rounding)
-    if not (whole % period if period else whole).any():
-        return quantize(b, x, step, whole, levels, rounding)
-    steps = x.spread(step)
-    if levels.hi - levels.lo > MAX_THRESHOLDS or np.ptp(whole) or steps.ndim > 1:
-        shifted = elementwise.scaled(b, x, shift=zero * step)
-        return elementwise.scaled(
-            b, quantize(b, shifted, step, 0, levels, rounding), 1, -zero * step
-        )
-    offset = int(whole.flat[0])
+    if (whole == zero).all():
+        if isinstance(x, Const):
+            return _stored(x, round_real(x.array / step + zero, rounding), step, whole, levels)
+        if ignores_shift(rounding, whole):
+            return quantize(b, x, step, whole, levels, rounding)
+        if (
+            levels.hi - levels.lo <= MAX_THRESHOLDS
+            and not np.ptp(whole)
+            and x.spread(step).ndim < 2
+        ):
+            at, strict = boundaries(levels.lo, levels.hi, rounding)
+            offset = int(whole.flat[0])
+            return _staircase(b, x, at - offset, strict, step, levels, step, offset)
+    shifted = quantize(b, elementwise.scaled(b, x, shift=zero * step), step, 0, levels, rounding)
+    return elementwise.scaled(b, shifted, shift=-zero * step)
+
+
+def _staircase(
+    b: Builder,
+    x: Tensor,
+    at: Array,
+    strict: Array,
+    unit: Array,
+    levels: Levels,
+    step: Array,
+    zero: int = 0,
+) -> Value:
+    """Store one of `levels`, going up at each of `at`, which is in multiples of `unit`."""
+    op = ops.Threshold(at * x.spread(unit)[..., None], strict, base=levels.lo - zero)
+    return x.holding(b.emit(op, x.node, dtype=levels.dtype, step=x.spread(step), zero=zero))
+
+
+def drop_bits(
+    b: Builder,
+    x: Value,
+    unit: Array,
+    zero: float,
+    shift: int,
+    levels: Levels,
+    rounding: Rounding,
+    step: Array,
+) -> Value:
+    """Round `x / unit + zero` to even, divide by `2**shift` with `rounding`, and clamp to `levels`,
+    each of which means `step`. One threshold does both roundings."""
+    if levels.hi - levels.lo >= 2**17 or shift < 0:
+        raise UnsupportedError("it keeps over 16 bits, or adds bits")
     at, strict = boundaries(levels.lo, levels.hi, rounding)
-    op = ops.Threshold((at - offset) * steps[..., None], strict, base=levels.lo - offset)
-    return x.holding(b.emit(op, x.node, dtype=levels.dtype, step=steps, zero=offset))
+    least = np.where(strict, np.floor(at * 2**shift) + 1, np.ceil(at * 2**shift))
+    unit, step = _checked_step(unit), _checked_step(step)
+    return _staircase(b, b.tensor(x), least - 0.5 - zero, least % 2 == 1, unit, levels, step)
 
 
 def bipolar(b: Builder, x: Value, step: ArrayLike = 1.0) -> Value:
@@ -124,67 +153,3 @@ def count_thresholds(b: Builder, value: Value, thresholds: Array, axis: int) -> 
     x.leave_batch(axis)
     layout = (*(i for i in x.layout if i != axis), axis)
     return x.laid_out(b.emit(ops.Threshold(at), b.arranged(x, layout, 1), dtype=dtype), layout)
-
-
-def greater(b: Builder, left: Operand, right: Operand, *, strict: bool = True) -> Value:
-    """1 where `left` exceeds `right` or, unless `strict`, equals it; else 0."""
-    x, y, sign = const(left), const(right), 1
-    if isinstance(x, Const) and isinstance(y, Const):
-        checked_size(np.broadcast_shapes(x.shape, y.shape))
-        return Const(np.asarray(x.array > y.array if strict else x.array >= y.array), x.name)
-    if isinstance(x, Const):
-        x, y, sign = y, x, -1
-    if isinstance(x, Tensor) and isinstance(y, Const) and broadcasts_to(y.shape, x.shape):
-        at = x.spread(y.array).astype(np.float64)
-        if at.ndim <= 1:
-            op = ops.Threshold(sign * at[..., None], np.asarray(strict), sign=np.asarray(sign))
-            return x.holding(b.emit(op, x.node, dtype=_BIT))
-    return greater(b, elementwise.sub(b, left, right), 0.0, strict=strict)
-
-
-def logical_not(b: Builder, x: Value) -> Value:
-    return Const(np.asarray(x.array == 0)) if isinstance(x, Const) else elementwise.sub(b, 1.0, x)
-
-
-def equal(b: Builder, x: Operand, y: Operand) -> Value:
-    return elementwise.mul(b, greater(b, x, y, strict=False), greater(b, y, x, strict=False))
-
-
-def logical_or(b: Builder, x: Value, y: Value) -> Value:
-    return logical_not(b, elementwise.mul(b, logical_not(b, x), logical_not(b, y)))
-
-
-def sign(b: Builder, x: Value) -> Value:
-    if isinstance(x, Const):
-        return Const(np.asarray(np.sign(x.array)), x.name)
-    op = ops.Threshold(np.zeros(2), np.array([False, True]), base=-1)
-    return x.holding(b.emit(op, x.node, dtype=DType("i", 2)))
-
-
-def truncate(b: Builder, x: Value) -> Value:
-    """Round towards zero."""
-    if isinstance(x, Const):
-        return Const(np.asarray(np.trunc(x.array)), x.name)
-    if not x.node.is_float and (x.node.type.step % 1 == 0).all():
-        return x
-    if isinstance(x.node.op, ops.Round | ops.Floor | ops.Ceil):
-        return x
-    below = elementwise.apply(b, ops.Floor(), elementwise.clip(b, x, lo=0.0))
-    return elementwise.add(
-        b, below, elementwise.apply(b, ops.Ceil(), elementwise.clip(b, x, hi=0.0))
-    )
-
-
-def where(b: Builder, condition: Value, chosen: Operand, other: Operand) -> Value:
-    values = [condition, const(chosen), const(other)]
-    known = [v for v in values if isinstance(v, Const)]
-    if len(known) == 3:
-        checked_size(np.broadcast_shapes(*(v.shape for v in known)))
-        return Const(np.where(*(v.array for v in known)), condition.name)  # type: ignore[union-attr]
-    if not all(np.isfinite(v.array).all() for v in known):
-        raise UnsupportedError("it selects an infinite value")
-    return elementwise.add(
-        b,
-        elementwise.mul(b, condition, chosen),
-        elementwise.mul(b, logical_not(b, condition), other),
-    )

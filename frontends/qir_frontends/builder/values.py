@@ -17,6 +17,7 @@ from qir.ir.arrays import collapsed
 from qir_frontends.builder.layout import Walk, inverse, permuted
 
 MAX_CONSTANT_ELEMENTS = 2**28
+MAX_AXIS_LENGTH = 2**24  # of an axis that is resized, repeated or padded by reflection
 
 
 class BatchLost(Exception):  # not a QirError: the model is lowered again, as one sample
@@ -73,6 +74,7 @@ class Tensor:
     layout: Shape  # the order of its axes that needs the least moving
     batch: int = 1
     dynamic: bool = False  # whether the first axis is known to be a dynamic batch
+    coded: bool = False  # whether the source sees the node's stored integers, not their meaning
 
     @property
     def rank(self) -> int:
@@ -96,7 +98,7 @@ class Tensor:
         shape = permuted(stored, order)
         if self.batch > 1:
             shape = (shape[0] * self.batch, *shape[1:])
-        return Tensor(node, shape, Walk.over(stored, order), layout, self.batch, self.dynamic)
+        return replace(self, node=node, shape=shape, walk=Walk.over(stored, order), layout=layout)
 
     def leave_batch(self, *axes: int) -> None:
         """Make sure that an op which mixes elements along `axes` keeps samples apart."""
@@ -146,11 +148,16 @@ def checked_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def axis_indices(length: int) -> Array:
+    if not 0 < length <= MAX_AXIS_LENGTH:
+        raise ModelError(f"an axis of {length} is outside the limits of 1 to {MAX_AXIS_LENGTH}")
+    return np.arange(length)
+
+
 def checked_size(shape: Sequence[int]) -> Shape:
     """Refuse an absurd constant before anything is allocated for it."""
     if math.prod(map(int, shape)) > MAX_CONSTANT_ELEMENTS or min(shape, default=0) < 0:
         raise ModelError(
-            f"a constant of shape {list(shape)} is past the limit of "
-            f"{MAX_CONSTANT_ELEMENTS} elements"
+            f"a tensor of shape {list(shape)} is past the limit of {MAX_CONSTANT_ELEMENTS} elements"
         )
     return tuple(shape)

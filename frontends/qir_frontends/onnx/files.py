@@ -19,6 +19,9 @@ INTEGER_TYPES: dict[int, DType] = {
 } | {TensorProto.BOOL: DType("u", 1), TensorProto.UINT64: DType("u", 63)}
 FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 
+_MAX_FUNCTION_DEPTH = 32
+_MAX_NODES = 1_000_000
+
 
 def read_model(path: Path) -> onnx.ModelProto:
     try:
@@ -29,12 +32,38 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise ModelError("it is truncated, damaged or not ONNX; export or copy it again") from None
     if not model.graph.output or not model.opset_import:
         raise ModelError("it holds no complete ONNX graph; export or copy it again")
+    if model.functions:
+        model = _inlined(model)
     return model
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model without its own functions, which some exporters write for each module."""
+    from onnx import inliner
+
+    bodies = {(f.domain, f.name): f.node for f in model.functions}
+    sizes: dict[tuple[str, str], int] = {}
+    for _ in range(_MAX_FUNCTION_DEPTH):
+        previous = sizes
+        sizes = {
+            key: min(sum(previous.get((n.domain, n.op_type), 1) for n in body) + 1, _MAX_NODES)
+            for key, body in bodies.items()
+        }
+    total = sum(sizes.get((node.domain, node.op_type), 1) for node in model.graph.node)
+    if sizes != previous or total >= _MAX_NODES:
+        raise ModelError(
+            f"its functions nest over {_MAX_FUNCTION_DEPTH} deep or make over {_MAX_NODES} nodes"
+        )
+    try:
+        return inliner.inline_local_functions(model)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"its functions are malformed: {error}") from None
 
 
 def check_numeric(element_type: int) -> None:
     if element_type not in INTEGER_TYPES and element_type not in FLOAT_TYPES:
-        name = dict(map(reversed, TensorProto.DataType.items())).get(element_type, element_type)  # type: ignore[arg-type,var-annotated]
+        names = {number: name for name, number in TensorProto.DataType.items()}
+        name = names.get(element_type, element_type)
         raise UnsupportedError(f"elements of type {name} are not covered")
 
 

@@ -4,12 +4,13 @@ the values that an attribute may take."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from qir.errors import UnsupportedError
+from qir.ir import DType
 from qir_frontends.builder import Builder, Value
+from qir_frontends.builder.layers import Window
 
 STANDARD, MICROSOFT, QONNX = "ai.onnx", "com.microsoft", "qonnx"
 
@@ -23,32 +24,45 @@ class Site:
     b: Builder
     opset: int
     outputs: int
-    element_types: Sequence[int]  # of the inputs: ONNX's number, or 0 where that is float
+    inputs: Sequence[Value | None]
+    types: Sequence[DType | None]  # of the inputs; None for a float
+
+    def type_of(self, value: Value) -> DType | None:
+        return self.types[self.inputs.index(value)]
+
+    def at_opset(self, opset: int) -> "Site":
+        return replace(self, opset=opset or self.opset)
+
+
+Choices = dict[str, tuple[Any, ...]]  # the values that each attribute may take; empty for any
 
 
 @dataclass(frozen=True)
 class Rule:
     function: Callable[..., Value | Sequence[Value]]
-    # Whether the op's first input may be a quantizer's integers, as they are stored.
-    keeps_codes: bool = field(default=False)
-
-    @cached_property
-    def attributes(self) -> dict[str, tuple[Any, ...]]:
-        parameters = inspect.signature(self.function).parameters.values()
-        return {
-            p.name: get_args(p.annotation) if get_origin(p.annotation) is Literal else ()
-            for p in parameters
-            if p.kind is p.KEYWORD_ONLY
-        }
+    attributes: Choices
+    keeps_codes: bool  # whether its inputs may be a quantizer's integers, as they are stored
 
     def check(self, attributes: Mapping[str, Any]) -> None:
+        """Needs no operand, so it also finds faults that come after an unsupported node."""
         faults = [
             f"{name}={value!r}" if name in self.attributes else f"attribute {name!r}"
             for name, value in attributes.items()
-            if name not in self.attributes or value not in (self.attributes[name] or [value])
+            if name not in self.attributes
+            or (self.attributes[name] and value not in self.attributes[name])
         ]
         if faults:
             raise UnsupportedError(f"{' and '.join(faults)} not covered")
+        if size := attributes.get("kernel_shape"):
+            Window(size)
+
+
+def _choices(function: Callable[..., Any]) -> Choices:
+    return {
+        p.name: get_args(p.annotation) if get_origin(p.annotation) is Literal else ()
+        for p in inspect.signature(function).parameters.values()
+        if p.kind is p.KEYWORD_ONLY
+    }
 
 
 RULES: dict[tuple[str, str], Rule] = {}
@@ -57,10 +71,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def rule(
-    *names: str, domain: str = STANDARD, keeps_codes: bool = False
+    *names: str,
+    domain: str = STANDARD,
+    keeps_codes: bool = False,
+    attributes: Choices | None = None,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        RULES.update({(domain, name): Rule(function, keeps_codes) for name in names})
+        entry = Rule(function, attributes or _choices(function), keeps_codes)
+        RULES.update({(domain, name): entry for name in names})
         return function
 
     return register

@@ -1,12 +1,19 @@
 """Recognise what sources spell with several ops, in a graph that is otherwise complete."""
 
 from qir.ir import Graph
-from qir_frontends.builder.idioms.linear import attach_biases
+from qir_frontends.builder.idioms.activations import merge_activations, soften_gates
+from qir_frontends.builder.idioms.linear import absorb_moves, attach_biases, drop_straight_through
+from qir_frontends.builder.idioms.rounding import merge_roundings
 from qir_frontends.builder.idioms.staircases import merge_staircases
 from qir_frontends.builder.idioms.weights import find_integer_weights
 
 
 def recognise(graph: Graph) -> None:
+    drop_straight_through(graph)
+    merge_activations(graph)
+    merge_roundings(graph)
     merge_staircases(graph)
+    soften_gates(graph)
     attach_biases(graph)
+    absorb_moves(graph)
     find_integer_weights(graph)

@@ -11,7 +11,7 @@ TOLERANCE = 1e-6
 
 
 def with_constant(node: Node) -> tuple[Node, Node] | None:
-    """The variable and the constant of an arithmetic op that has one of each and keeps its shape."""
+    """The variable and the constant of an arithmetic op with one of each, if it keeps its shape."""
     if not isinstance(node.op, ops.Binary) or len(node.variables) != 1:
         return None
     x, constant = sorted(node.inputs, key=lambda operand: operand.is_constant)

@@ -122,6 +122,6 @@ def merge_staircases(graph: Graph) -> None:
             known[node] = stairs
     # From the end, so that each spelling is replaced whole and its parts fall away.
     for node, stairs in reversed(known.items()):
-        if node in graph and not isinstance(node.op, ops.Threshold):
-            if stairs.source in graph and (new := stairs.build(graph)):
-                substitute(graph, node, new)
+        spelled = node in graph and not isinstance(node.op, ops.Threshold)
+        if spelled and (new := stairs.build(graph)):
+            substitute(graph, node, new)

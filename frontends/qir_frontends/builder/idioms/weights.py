@@ -7,24 +7,24 @@ from qir.ir import BIPOLAR, Array, DType, Form, Graph, Node
 from qir_frontends.builder.idioms.matching import TOLERANCE
 
 _MOST_LEVELS = 255  # the largest integer looked for, in a model that has quantizers
-_FEW_LEVELS = 8  # and in a model that has none
+_FEW_LEVELS = 16  # and in a model that has none
 _EVIDENCE = 256  # how many weights must be unexplained by chance or symmetry in such a model
 _PROBE = 32  # the weights of a filter that candidate steps are tried on first
 
 
 def _misfit(ratios: Array) -> Array:
     """Whether each row of weights, in steps, is not whole numbers up to float32 rounding."""
-    whole = np.rint(ratios)
-    return np.asarray((np.abs(ratios - whole) > TOLERANCE / 2 * np.abs(whole)).any(-1))
+    slack = 2 * TOLERANCE * np.abs(ratios).max(-1, keepdims=True)
+    return np.asarray((np.abs(ratios - np.rint(ratios)) > slack).any(-1))
 
 
 def _step(weights: Array, most: int) -> float | None:
     """The largest step of which all `weights` are multiples, by at most `most`."""
     peak = float(np.abs(weights).max())
-    if peak == 0:
-        return 0.0
+    if peak == 0 or not np.isfinite(peak):
+        return None if peak else 0.0
     steps = peak / np.arange(1, most + 1)
-    likely = steps[~_misfit(weights[:_PROBE] / steps[:, None])]
+    likely = steps[~_misfit(np.append(weights[:_PROBE], peak) / steps[:, None])]
     return next((step for step in likely if not _misfit(weights / step)), None)
 
 
@@ -56,16 +56,14 @@ def _is_unmistakable(levels: Array) -> bool:
 
 
 def find_integer_weights(graph: Graph) -> None:
-    quantized = any(
-        node.op.form is Form.QUANTIZER and _feeds_on(graph, node) for node in graph.nodes
-    )
+    quantized = any(node.op.form is Form.QUANTIZER for node in graph.nodes)
     layers = [node for node in graph.nodes if isinstance(node.op, ops.Linear)]
     found: dict[Node, tuple[Array, Array]] = {}
     for weights in {layer.inputs[1]: None for layer in layers}:
         if weights.is_float and isinstance(weights.op, ops.Constant):
             filters = weights.op.stored.reshape(weights.shape[0], -1)
             steps = _steps(filters, _MOST_LEVELS if quantized else _FEW_LEVELS)
-            if steps is not None and np.isfinite(steps).all():
+            if steps is not None:
                 found[weights] = np.rint(filters / steps[:, None]).astype(np.int16), steps
     if not quantized:
         # One odd layer does not make a model few-bit: such layers must hold most of its weights.
@@ -79,7 +77,3 @@ def find_integer_weights(graph: Graph) -> None:
         new = graph.constant(levels.reshape(weights.shape), dtype=dtype, step=step)
         graph.replace(weights, new)
         graph.rename(new, weights.name)
-
-
-def _feeds_on(graph: Graph, node: Node) -> bool:
-    return bool(graph.readers(node))

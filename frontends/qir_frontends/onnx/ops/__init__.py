@@ -1,5 +1,5 @@
 """The rule for each ONNX op. Importing a module enters its rules in the table."""
 
-from qir_frontends.onnx.ops import arithmetic, layers, qonnx, shapes
+from qir_frontends.onnx.ops import arithmetic, layers, qonnx, quantized, resize, shapes
 
-__all__ = ["arithmetic", "layers", "qonnx", "shapes"]
+__all__ = ["arithmetic", "layers", "qonnx", "quantized", "resize", "shapes"]

@@ -9,10 +9,19 @@ import numpy as np
 from qir import ops
 from qir.errors import UnsupportedError
 from qir.ir import Op
-from qir_frontends.builder import Builder, Const, Value, elementwise, quantizers, reductions
+from qir_frontends.builder import (
+    Builder,
+    Const,
+    Tensor,
+    Value,
+    codes,
+    elementwise,
+    logic,
+    reductions,
+)
 from qir_frontends.builder.elementwise import add, apply, clip, div, mul, scaled, sub
-from qir_frontends.builder.quantizers import greater, logical_not, where
-from qir_frontends.builder.values import const, integers
+from qir_frontends.builder.logic import greater, logical_not, where
+from qir_frontends.builder.values import const, fixed, integers
 from qir_frontends.onnx.table import MICROSOFT, Site, rule
 
 _POINTWISE: dict[str, Op] = {
@@ -40,7 +49,6 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "Add": add,
     "Sub": sub,
     "Mul": mul,
-    "Div": div,
     "Pow": elementwise.power,
     "Neg": elementwise.negative,
     "Mish": elementwise.mish,
@@ -50,16 +58,16 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "Mean": lambda b, *xs: scaled(b, _PLAIN["Sum"](b, *xs), 1 / len(xs)),
     "Max": lambda b, *xs: _extremum(b, xs, greatest=True),
     "Min": lambda b, *xs: _extremum(b, xs, greatest=False),
-    "Sign": quantizers.sign,
+    "Sign": logic.sign,
     "Greater": greater,
     "GreaterOrEqual": lambda b, x, y: greater(b, x, y, strict=False),
     "Less": lambda b, x, y: greater(b, y, x),
     "LessOrEqual": lambda b, x, y: greater(b, y, x, strict=False),
-    "Equal": quantizers.equal,
+    "Equal": logic.equal,
     "Not": logical_not,
     "And": mul,
-    "Or": quantizers.logical_or,
-    "Xor": lambda b, x, y: logical_not(b, quantizers.equal(b, x, y)),
+    "Or": logic.logical_or,
+    "Xor": logic.unequal,
     "Where": where,
 }
 
@@ -76,7 +84,16 @@ for _name, _function in _PLAIN.items():
     rule(_name)(_plain(_function))
 
 
-@rule("Clip")
+@rule("Div")
+def _div(site: Site, x: Value, y: Value) -> Value:
+    quotient = div(site.b, x, y)
+    whole = site.types[0]
+    if whole and isinstance(quotient, Tensor):
+        return logic.truncate(site.b, quotient, signed=whole.signed)
+    return quotient
+
+
+@rule("Clip", keeps_codes=True)
 def _clip(
     site: Site,
     x: Value,
@@ -86,11 +103,15 @@ def _clip(
     min: float | None = None,
     max: float | None = None,
 ) -> Value:
-    return clip(site.b, x, lo or min, hi or max)
+    if isinstance(x, Tensor) and x.coded:
+        least = fixed(lo, "limits").array.item() if lo else -np.inf
+        return codes.clip(site.b, x, least, fixed(hi, "limits").array.item() if hi else np.inf)
+    limits = [limit and codes.as_numbers(site.b, limit) for limit in (lo, hi)]
+    return clip(site.b, x, limits[0] or min, limits[1] or max)
 
 
 @rule("LeakyRelu")
-def leaky_relu(site: Site, x: Value, *, alpha: float = 0.01) -> Value:
+def _leaky_relu(site: Site, x: Value, *, alpha: float = 0.01) -> Value:
     return elementwise.leaky_relu(site.b, x, const(alpha))
 
 
@@ -128,6 +149,13 @@ def _swish(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
 @rule("ThresholdedRelu")
 def _thresholded_relu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
     return mul(site.b, x, greater(site.b, x, alpha))
+
+
+@rule("Shrink")
+def _shrink(site: Site, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    b = site.b
+    low = where(b, greater(b, -lambd, x), scaled(b, x, shift=bias), 0.0)
+    return where(b, greater(b, x, lambd), scaled(b, x, shift=-bias), low)
 
 
 @rule("Mod")

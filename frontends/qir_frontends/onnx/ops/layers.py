@@ -88,7 +88,7 @@ def _max_pool(
 
 
 @rule("AveragePool")
-def average_pool(
+def _average_pool(
     site: Site,
     x: Value,
     *,
@@ -107,7 +107,7 @@ def average_pool(
 
 
 @rule("GlobalAveragePool")
-def global_average_pool(site: Site, x: Value) -> Value:
+def _global_average_pool(site: Site, x: Value) -> Value:
     return reductions.reduce(site.b, "mean", x, range(2, x.rank))
 
 
@@ -205,6 +205,27 @@ def _layer_norm(
     return layers.affine(site.b, normal, scale, shift)
 
 
+@rule("RMSNormalization")
+def _rms_norm(
+    site: Site,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    normal = layers.rms_normalize(site.b, x, range(checked_axis(axis, x.rank), x.rank), epsilon)
+    return layers.affine(site.b, normal, scale, None)
+
+
+@rule("LRN")
+def _local_response_norm(
+    site: Site, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    return layers.local_response_norm(site.b, x, (size - 1) // 2, size // 2, alpha, beta, bias)
+
+
 @rule("LpNormalization")
 def _lp_norm(site: Site, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     return div(site.b, x, clip(site.b, reductions.norm(site.b, x, p, [axis]), lo=1e-30))
@@ -221,7 +242,7 @@ def _over_axis(
 
 
 @rule("Softmax")
-def softmax(site: Site, x: Value, *, axis: int | None = None) -> Value:
+def _softmax(site: Site, x: Value, *, axis: int | None = None) -> Value:
     return _over_axis(reductions.softmax, site, x, axis)
 
 

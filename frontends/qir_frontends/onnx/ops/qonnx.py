@@ -57,6 +57,32 @@ def _quant(
     return quantizers.quantize_shifted(site.b, x, scale, zero, levels, _rounding(rounding_mode))
 
 
+@rule("Trunc", domain=QONNX)
+def _trunc(
+    site: Site,
+    x: Value,
+    *parameters: Value,
+    signed: int = 1,
+    narrow: int = 0,
+    rounding_mode: str = "FLOOR",
+) -> Value:
+    scale, zero, given_width, *rest, width = _arrays(parameters)
+    bits, rounding = _bits(width), _rounding(rounding_mode)
+    if rest:
+        (step,) = rest
+        shift = _bits(np.rint(np.log2(step / scale)))
+        levels = Levels.of(bits, signed=bool(signed), narrow=bool(narrow))
+        offset = zero / 2**shift
+    else:
+        # The first version keeps the scale, and clamps nothing: its input may be of either sign.
+        step, shift, offset = scale, _bits(given_width) - bits, zero
+        levels = Levels(Levels.of(bits, signed=True).lo, 2**bits - (rounding == "floor"))
+    if np.ptp(zero):
+        raise UnsupportedError("its zero point must be one number")
+    y = quantizers.drop_bits(site.b, x, scale, zero.flat[0], shift, levels, rounding, step)
+    return scaled(site.b, y, shift=-offset * step)
+
+
 @rule("BipolarQuant", domain=QONNX)
 def _bipolar_quant(site: Site, x: Value, scale: Value) -> Value:
     return quantizers.bipolar(site.b, x, fixed(scale, "scale").array)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+from onnx import TensorProto
 
-from qir.ir import Array
-from qir_frontends.builder import Const, Value, movement, quantizers
+from qir.ir import Array, DType
+from qir_frontends.builder import Const, Tensor, Value, codes, logic, movement
 from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
 from qir_frontends.onnx.files import INTEGER_TYPES, check_numeric
 from qir_frontends.onnx.table import Site, rule
@@ -59,16 +60,24 @@ def _identity(site: Site, x: Value) -> Value:
 @rule("Cast")
 def _cast(site: Site, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     check_numeric(to)
-    dtype = INTEGER_TYPES.get(to)
-    if isinstance(x, Const):
-        if dtype is None:
-            return x if x.dtype else Const(x.array.astype(np.float32), x.name)
-        return Const(x.array.astype(bool if dtype.bits == 1 else dtype.storage), x.name)
-    if dtype is None or x.node.type.dtype == dtype:
+    if isinstance(x, Const) and to == TensorProto.FLOAT16:
+        x = Const(x.array.astype(np.float16), x.name)
+    return _converted(site, x, INTEGER_TYPES.get(to))
+
+
+@rule("CastLike")
+def _cast_like(
+    site: Site, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
+    return _converted(site, x, site.types[1])
+
+
+def _converted(site: Site, x: Value, dtype: DType | None) -> Value:
+    if isinstance(x, Const) and dtype is None and x.dtype is None:
+        return Const(x.array.astype(np.float32), x.name)
+    if dtype is None or (isinstance(x, Tensor) and site.types[0] and dtype.bits > 1):
         return x
-    if dtype.bits == 1:
-        return quantizers.logical_not(site.b, quantizers.equal(site.b, x, 0.0))
-    return quantizers.truncate(site.b, x)
+    return logic.cast(site.b, x, dtype)
 
 
 @rule("Reshape", keeps_codes=True)
@@ -101,8 +110,10 @@ def _transpose(site: Site, x: Value, *, perm: Sequence[int] = ()) -> Value:
     return movement.transpose(site.b, x, perm or range(x.rank)[::-1])
 
 
-@rule("Concat")
-def concat(site: Site, *parts: Value, axis: int) -> Value:
+@rule("Concat", keeps_codes=True)
+def _concat(site: Site, *parts: Value, axis: int) -> Value:
+    if not all(isinstance(x, Tensor) and x.coded for x in parts):
+        parts = tuple(codes.as_numbers(site.b, x) for x in parts)
     return movement.concat(site.b, parts, axis)
 
 
@@ -157,7 +168,7 @@ def _tile(site: Site, x: Value, repeats: Value) -> Value:
     return movement.tile(site.b, x, integers(repeats, "repeats"))
 
 
-@rule("Pad")
+@rule("Pad", keeps_codes=True)
 def _pad(
     site: Site,
     x: Value,
@@ -171,6 +182,12 @@ def _pad(
 ) -> Value:
     pads = integers(amounts, "pads") if amounts else pads
     value = fixed(fill, "value").array.item() if fill else value
+    if isinstance(x, Tensor) and x.coded:
+        kind = x.node.type
+        if kind.step.ndim or kind.zero.ndim:
+            x = codes.as_numbers(site.b, x)
+        else:
+            value = float((value - kind.zero) * kind.step)
     which = integers(axes, "axes") if axes else range(x.rank)
     pairs = zip(pads[: len(which)], pads[len(which) :], strict=True)
     return movement.pad(site.b, x, dict(zip(which, pairs, strict=True)), mode, float(value))

@@ -1,0 +1,25 @@
+"""Ops that have no place in the IR, but that exporters use on constants."""
+
+import numpy as np
+import onnx
+
+from qir.ir import Array
+from qir_frontends.builder import Const
+
+# Each gives results no larger than a few times its operands, in about linear time.
+CONSTANT_ONLY = {
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan", "IsInf", "IsNaN"),
+    *("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "ArgMax", "ArgMin", "Hardmax", "TopK"),
+    *("Compress", "CumSum", "EyeLike", "GatherElements", "NonZero", "Trilu"),
+    *("ScatterElements", "ScatterND"),
+}
+
+
+def evaluate(node: onnx.NodeProto, operands: dict[str, Array], opset: int) -> list[Const]:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        results = ReferenceEvaluator(node, opsets={"": opset}).run(None, operands)
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(str(error)) from error
+    return [Const(np.asarray(result)) for result in results]
