@@ -1,33 +1,149 @@
-"""The Python interface."""
+"""The Python interface. See docs/python.md.
 
+Every function takes `plugins`: paths of one-file plugins, or modules, beside the installed ones.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from qir.data import ArrayDataset
+from qir import compiler, evaluation
+from qir.compiler import Compilation, Settings
+from qir.data import open_data
+from qir.errors import PipelineError
+from qir.files import write_files
 from qir.ir import Graph
-from qir.ir.verify import verify
 from qir.pipeline.context import Context
-from qir.pipeline.run import run_pipeline
-from qir.plugins.components import LoadOptions
+from qir.plugins.components import Pass
 from qir.plugins.registry import Registry
 from qir.runner import Runner
+from qir.summary import summarize
+
+StrPath = str | os.PathLike[str]
+Numbers = float | Sequence[float] | None
 
 
-def load(source: Any, example_inputs: Any = None) -> Graph:
-    registry = Registry()
-    source = Path(source) if isinstance(source, str) else source
-    frontend = next(f() for f in registry.classes("frontend").values() if f().accepts(source))
-    graph: Graph = frontend.load(source, LoadOptions(registry.classes("op"), example_inputs))
-    verify(graph)
-    return graph
+def load(
+    source: Any,
+    example_inputs: Any = None,
+    *,
+    scale: Numbers = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    input_range: tuple[float, float] | None = None,
+    outputs: Iterable[str] | None = None,
+    dims: Mapping[str, int] | None = None,
+    plugins: Iterable[Any] = (),
+) -> Graph:
+    """Read a model from a file, or from a `torch.nn.Module` and its `example_inputs`.
+
+    `(x * scale - mean) / std` goes in front of it, and `input_range` declares the raw values that
+    it is fed. `outputs` cuts it at named values. `dims` fixes dynamic dimensions, by name.
+    """
+    settings = Settings(None, None, None, scale, mean, std, input_range, outputs)
+    return compiler.load(source, Registry(plugins), settings, example_inputs, dims)
 
 
-def compile(graph: Graph, pipeline: Any, calib: Any = None, target: str = "host") -> Graph:
-    registry = Registry()
-    data = None if calib is None else ArrayDataset({graph.inputs[0].name: calib})
-    return run_pipeline(graph, pipeline, Context(registry, registry.create("target", target), data))
+def compile(
+    graph: Graph,
+    pipeline: StrPath | Pass | Sequence[str | Pass] | None = None,
+    calib: Any = None,
+    target: str | None = None,
+    *,
+    eval: Any = None,
+    scale: Numbers = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    input_range: tuple[float, float] | None = None,
+    outputs: Iterable[str] | None = None,
+    metric: Callable[..., float] | None = None,
+    loss: Callable[..., Any] | None = None,
+    plugins: Iterable[Any] = (),
+) -> Graph:
+    """Run a pipeline on a copy of `graph`: text, the path of a TOML file, or passes.
+
+    With none, a float graph gets `int8` and a quantized one `fold,fixpoint`. `metric` and `loss`
+    are for search passes. The other keywords are as for `load`.
+    """
+    chosen = compiler.read_pipeline(pipeline)
+    settings = Settings(calib, eval, target, scale, mean, std, input_range, outputs).over(chosen)
+    compilation = Compilation.prepare(
+        settings.adapt(graph), chosen, settings, Registry(plugins), metric=metric, loss=loss
+    )
+    result = compilation.run()
+    write_files(compilation.context.files)
+    return result
 
 
-def build(graph: Graph, backend: str = "numpy", threads: int = 1, target: str = "host") -> Runner:
-    registry = Registry()
-    return Context(registry, registry.create("target", target)).build(graph, backend, threads)
+def save(
+    graph: Graph,
+    path: StrPath,
+    *,
+    format: str | None = None,
+    target: str | None = None,
+    plugins: Iterable[Any] = (),
+) -> list[Path]:
+    """Write `graph` by the suffix of `path`, or by a `format` such as `onnx(form=qdq)`.
+
+    Returns the files written: all of them appear, or none.
+    """
+    registry, path = Registry(plugins), Path(path)
+    backend = compiler.exporter(path, registry, [format] if format else [])
+    device = registry.create("target", target) if target else None
+    files = backend.export(compiler.checked(graph), path, device)
+    write_files(files)
+    return list(files)
+
+
+def build(
+    graph: Graph,
+    backend: str = "numpy",
+    threads: int = 1,
+    target: str = "host",
+    *,
+    plugins: Iterable[Any] = (),
+) -> Runner:
+    """A function from real inputs to real outputs, at any batch size."""
+    if not isinstance(threads, int) or threads < 1:
+        raise PipelineError(f"threads must be a whole number from 1 up, not {threads!r}")
+    return _context(plugins, target).build(compiler.checked(graph), backend, threads)
+
+
+def evaluate(
+    graph: Graph,
+    data: Any,
+    against: Graph | None = None,
+    backend: str | None = None,
+    *,
+    plugins: Iterable[Any] = (),
+) -> evaluation.Scores:
+    """Top-1 on labelled `data`; and agreement and SQNR with another model, if one is given."""
+    dataset = open_data(data, compiler.checked(graph))
+    return compiler.score(graph, dataset, _context(plugins), against, backend)
+
+
+def show(graph: Graph, target: str = "host", *, plugins: Iterable[Any] = ()) -> dict[str, Any]:
+    """Layers, widths and sizes, as `qir show --json` prints them."""
+    return asdict(summarize(compiler.checked(graph), _context(plugins, target).target))
+
+
+def parse(text: str, *, plugins: Iterable[Any] = ()) -> Graph:
+    """The graph that `text`, in the text form, spells."""
+    from qir.source import Source
+    from qir.text import parse_graph
+
+    return parse_graph(Source(text, "the text"), Registry(plugins).classes("op"))
+
+
+def to_text(graph: Graph) -> str:
+    """The whole of `graph` in the text form, large arrays included."""
+    from qir.text import format_graph
+
+    return format_graph(compiler.checked(graph))
+
+
+def _context(plugins: Iterable[Any], target: str = "host") -> Context:
+    registry = Registry(plugins)
+    return Context(registry, registry.create("target", target))

@@ -42,8 +42,13 @@ class Option:
     kind: str | None  # for text that names a component of this kind, or is a "pipeline"
 
 
+def options_of(thing: object) -> Mapping[str, Option]:
+    """The options of a dataclass, or of an instance of one."""
+    return _options(thing if isinstance(thing, type) else type(thing))
+
+
 @cache
-def options_of(cls: type) -> Mapping[str, Option]:
+def _options(cls: type) -> Mapping[str, Option]:
     hints = get_type_hints(cls)
     return {
         f.name: Option(

@@ -1,6 +1,5 @@
 """Lark, as both of qir's small languages use it."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,10 @@ from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 from qir.source import Mistake, brief
 
 MAX_NESTING = 32
+_UNCLOSED = {
+    '"': "is never closed",
+    "[": "is never closed, nests too deep, or holds something other than numbers",
+}
 
 
 class Language:
@@ -24,7 +27,7 @@ class Language:
             return self._lark.parse(text)
         except UnexpectedCharacters as error:
             found = error.char
-            problem = "is never closed" if re.match(r"[\"'\[]", found) else "is out of place"
+            problem = _UNCLOSED.get(found, "is out of place")
             raise Mistake(f"this {brief(found)} {problem}", error.pos_in_stream) from None
         except UnexpectedToken as error:
             expected = " or ".join(sorted({self._terms[name] for name in error.expected}))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qir.data.fitting import as_array, by_input, common_length, fitted, reals
 from qir.errors import UnsupportedError
 from qir.ir import Array, Graph
 
@@ -23,8 +24,23 @@ class Runner:
         """As `run`, but giving each layer's tensor as it is stored, by the layer's name."""
         raise UnsupportedError("this backend cannot trace layers; use the numpy backend")
 
-    def __call__(self, *args: Any, **named: Any) -> Any:
-        """One array for each input, in order or by name. Several outputs come as a tuple."""
-        given = dict(zip((node.name for node in self.graph.inputs), args, strict=False)) | named
-        outputs = self.run({name: np.asarray(x, np.float32) for name, x in given.items()})
-        return next(iter(outputs.values())) if len(outputs) == 1 else tuple(outputs.values())
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        """One array for each input: in order, by name or in a dict. Several outputs come as a
+        tuple. A sample without a batch axis gives results without one."""
+        nodes = self.graph.inputs
+        if len(args) == 1 and not named and type(x := args[0]) is np.ndarray and len(nodes) == 1:
+            node = nodes[0]
+            if x.dtype == np.float32 and x.shape[1:] == node.shape and x.size and x.ndim:
+                return _results(self.run({node.name: reals(x, node.name)}), batched=True)
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            args, named = (), {**args[0], **named}
+        given = zip(nodes, by_input(nodes, args, named), strict=True)
+        fit = {node.name: fitted(as_array(x, "the data"), node) for node, x in given}
+        inputs = {name: reals(batch, name) for name, (batch, _) in fit.items()}
+        common_length(inputs)
+        return _results(self.run(inputs), any(batched for _, batched in fit.values()))
+
+
+def _results(outputs: Mapping[str, Array], batched: bool) -> Any:
+    results = tuple(outputs.values() if batched else (y[0] for y in outputs.values()))
+    return results[0] if len(results) == 1 else results

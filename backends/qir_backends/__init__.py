@@ -12,15 +12,19 @@ if TYPE_CHECKING:
 
 @hookimpl
 def qir_backends() -> list[type[Backend]]:
+    from qir_backends.c.backend import CBackend
+    from qir_backends.native.backend import NativeBackend
     from qir_backends.onnx import OnnxBackend, OnnxRuntimeBackend
     from qir_backends.reference import NumpyBackend
+    from qir_backends.text import TextBackend
     from qir_backends.torch import TorchBackend
 
-    return [NumpyBackend, OnnxBackend, OnnxRuntimeBackend, TorchBackend]
+    return [TextBackend, NumpyBackend, OnnxBackend, OnnxRuntimeBackend, TorchBackend]
 
 
 @hookimpl
 def qir_targets() -> list[type[Target]]:
-    from qir.plugins.components import Target
+    from qir_backends.c.host import Host
+    from qir_backends.c.target import Portable
 
-    return [type("Host", (Target,), {"name": "host"})]
+    return [Host, Portable]

@@ -13,5 +13,6 @@ if TYPE_CHECKING:
 @hookimpl
 def qir_frontends() -> list[type[Frontend]]:
     from qir_frontends.onnx import OnnxFrontend
+    from qir_frontends.text import TextFrontend
 
-    return [OnnxFrontend]
+    return [TextFrontend, OnnxFrontend]

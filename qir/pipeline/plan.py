@@ -75,7 +75,7 @@ def spell_component(component: Component) -> str:
     """The text that makes `component`."""
     changed = [
         f"{name}={spell(value)}"
-        for name, option in options_of(type(component)).items()
+        for name, option in options_of(component).items()
         if (value := getattr(component, name)) != option.default
     ]
     return f"{component.name}({', '.join(changed)})" if changed else component.name
@@ -122,7 +122,7 @@ class _Planner:
             pending.append((Override(options, rule.name, rule.pattern), rule.at))
         overrides, ruled = tuple(override for override, _ in pending), []
         for step in steps:
-            own = options_of(type(step.action)).keys()
+            own = options_of(step.action).keys()
             expects = tuple(each for each in pending if by_user and own & each[0].options.keys())
             pending = [each for each in pending if not own & each[0].options.keys()]
             ruled.append(replace(step, overrides=step.overrides + overrides, expects=expects))
@@ -131,10 +131,10 @@ class _Planner:
     def _preset(self, call: Call, config: Config) -> list[Step]:
         """A preset's steps. An option of the preset goes to each of its passes that has it."""
         steps = self.ruled(self.steps(config.calls or ()), config.rules, by_user=False)
-        offered = {n: o for step in steps for n, o in options_of(type(step.action)).items()}
+        offered = {n: o for step in steps for n, o in options_of(step.action).items()}
         values = self._values(call, offered)
         for i, step in enumerate(steps):
-            own = {n: value for n, value in values.items() if n in options_of(type(step.action))}
+            own = {n: value for n, value in values.items() if n in options_of(step.action)}
             try:
                 steps[i] = replace(step, action=replace(step.action, **own), at=call.at)
             except (QirError, ValueError) as error:
@@ -146,7 +146,7 @@ class _Planner:
 
         def walk(steps: list[Step]) -> Iterator[tuple[str, Option]]:
             for step in steps:
-                for name, option in options_of(type(step.action)).items():
+                for name, option in options_of(step.action).items():
                     yield name, option
                     if option.kind == "pipeline":
                         yield from walk(self.item(getattr(step.action, name)))

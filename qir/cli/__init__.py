@@ -1,0 +1,52 @@
+"""The `qir` command. Nothing heavy is imported until the arguments have been read."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from qir.cli.arguments import parse_arguments
+from qir.errors import PluginWarning, QirError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0, with 2 for bad input, with 130 on Ctrl-C, and with 1 for a bug."""
+    args = parse_arguments(sys.argv[1:] if argv is None else argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", PluginWarning)
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            import_module(f"qir.cli.{args.command}").run(args)
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        _say("interrupted")
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        _drop_output()
+        return 141
+    except Exception as error:
+        if args.traceback:
+            raise
+        if isinstance(error, MemoryError):
+            _say(f"error: out of memory. {error}")
+        elif isinstance(error, QirError | OSError):
+            _say(f"error: {error}")
+            if isinstance(error, OSError):
+                _drop_output()
+        else:
+            _say(f"internal error: {error!r}; --traceback shows where")
+            return 1
+        return 2
+    return 0
+
+
+def _say(text: str) -> None:
+    lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.split("\n"))
+    print("qir:", "\n".join(lines), file=sys.stderr)
+
+
+def _drop_output() -> None:
+    """Keep Python from failing again, as it exits, to write what standard output still holds."""
+    if sys.stdout is sys.__stdout__:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,28 @@
+"""`qir bench`."""
+
+from argparse import Namespace
+
+from qir.cli.session import open_model
+from qir.cli.terminal import cell, print_json, table
+from qir.errors import UnsupportedError
+from qir.ir import Stage
+
+
+def run(args: Namespace) -> None:
+    graph, context = open_model(args)
+    if graph.stage is not Stage.INTEGER:
+        raise UnsupportedError(
+            f"{args.model} is at the {graph.stage} stage, and only integer programs are measured; "
+            f"first run: qir compile {args.model} -o model.qir"
+        )
+    measured = context.target.bench(graph, args.threads)
+    if args.json:
+        print_json(measured)
+        return
+    layers = measured.pop("layers", [])
+    keys = list(dict.fromkeys(key for layer in layers for key in layer))
+    rows = [[layer.get(key) for key in keys] for layer in layers]
+    if rows:
+        print(table([key.replace("_", " ") for key in keys], rows), end="\n\n")
+    for key, value in measured.items():
+        print(f"{key.replace('_', ' ')}: {cell(value)}")

@@ -1,0 +1,105 @@
+"""`qir compile`."""
+
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from qir import compiler
+from qir.cli.session import registry_of, settings_of
+from qir.cli.terminal import TerminalReporter, describe_scores, print_json, printable
+from qir.compiler import Compilation, PassRecord
+from qir.errors import OutputError, PipelineError, unknown
+from qir.evaluation import Scores
+from qir.files import check_writable, write_files
+from qir.pipeline.plan import spell_component
+from qir.plugins.components import Backend
+from qir.plugins.registry import Registry
+from qir.summary import Summary, summarize
+
+
+def run(args: Namespace) -> None:
+    registry, reporter = registry_of(args), TerminalReporter()
+    pipeline = compiler.read_pipeline(args.config or args.pipeline)
+    settings = settings_of(args).over(pipeline)
+    exporters = _exporters(args, registry)
+    source = compiler.load(args.model, registry, settings, dims=args.dims)
+    compilation = Compilation.prepare(source, pipeline, settings, registry, reporter=reporter)
+    context = compilation.context
+    printed = _printed(args.print_after, compilation)
+
+    def after(record: PassRecord) -> None:
+        if record.action.name in printed:
+            from qir.text import format_outline
+
+            print(f"# after {record.action.name}\n{format_outline(record.graph)}", file=sys.stderr)
+
+    graph = compilation.run(after)
+    files, named = dict(context.files), context.target if settings.target else None
+    for path, backend in exporters.items():
+        files |= backend.export(graph, path, named)
+    # The sizes are those of the C file if there is one, and that is portable by default.
+    portable = not named and any(backend.name == "c" for backend in exporters.values())
+    summary = summarize(
+        graph, registry.create("target", "portable") if portable else context.target
+    )
+    scores = compiler.score(graph, context.eval, context, source) if context.eval else None
+    if args.report:
+        from qir.report import render_report
+
+        files[args.report] = render_report(compilation, graph, summary, scores).encode()
+    write_files(files)
+
+    if args.json:
+        passes = [
+            {"name": record.action.name, "seconds": record.seconds}
+            for record in compilation.records
+        ]
+        extras = {"passes": passes, "notes": reporter.notes, "files": list(map(str, files))}
+        print_json(asdict(summary) | extras | {"eval": scores and asdict(scores)})
+    elif not exporters:
+        from qir.text import format_graph, format_outline
+
+        sys.stdout.write((format_outline if sys.stdout.isatty() else format_graph)(graph))
+        sys.stdout.flush()
+    print("\n".join(_describe(compilation, summary, scores, list(files))), file=sys.stderr)
+
+
+def _exporters(args: Namespace, registry: Registry) -> dict[Path, Backend]:
+    for path in [*args.output, *filter(None, [args.report])]:
+        check_writable(path)
+    exporters = {path: compiler.exporter(path, registry, args.format) for path in args.output}
+    for text in args.format:
+        if registry.create("backend", text) not in exporters.values():
+            raise OutputError(f"--format {text} fits none of the outputs; name one with -o")
+    return exporters
+
+
+def _printed(wanted: list[str], compilation: Compilation) -> set[str]:
+    names = {step.action.name for step in compilation.steps}
+    for name in (wanted := [name.strip() for text in wanted for name in text.split(",")]):
+        if name != "all" and name not in names:
+            raise PipelineError(f"--print-after: {unknown('pass of this pipeline', name, names)}")
+    return names if "all" in wanted else set(wanted)
+
+
+def _describe(
+    compilation: Compilation, summary: Summary, scores: Scores | None, files: list[Path]
+) -> list[str]:
+    stage = "integer-only" if summary.integer_only else f"{summary.stage} stage"
+    lines = [f"{printable(summary.name)}: {stage}, {len(summary.layers):,} layers"]
+    if compilation.records:
+        timed = (f"{spell_component(r.action)} {r.seconds:.2f} s" for r in compilation.records)
+        lines.append(f"  passes    {', '.join(timed)}")
+    size = f"weights {summary.weight_bytes:,} B"
+    if summary.target:
+        size += (
+            f", flash {summary.flash_bytes:,} B, RAM {summary.arena_bytes:,} B ({summary.target})"
+        )
+    lines.append(f"  size      {size}")
+    if scores:
+        accuracy = ", ".join(describe_scores(scores, "source"))
+        lines.append(f"  accuracy  {accuracy}, on {scores.samples:,} samples")
+    if files:
+        lines.append(f"  wrote     {', '.join(map(str, files))}")
+    return lines

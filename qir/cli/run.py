@@ -1,0 +1,60 @@
+"""`qir run`."""
+
+import io
+import sys
+import zipfile
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from qir import compiler
+from qir.cli.session import open_model
+from qir.cli.terminal import printable
+from qir.data import open_data
+from qir.errors import OutputError
+from qir.evaluation import batches
+from qir.files import check_writable, write_files
+from qir.ir import Array
+
+
+def run(args: Namespace) -> None:
+    graph, context = open_model(args)
+    for path in filter(None, [args.output, args.trace]):
+        check_writable(path)
+    as_archive = args.output and args.output.suffix.lower() == ".npz"
+    if args.output and not as_archive and len(graph.outputs) > 1:
+        raise OutputError(f"the model has {len(graph.outputs)} outputs; write them to a .npz file")
+    data = open_data(args.data, graph)
+    if args.backend or args.trace:
+        runner = context.build(graph, args.backend or "numpy")
+    else:
+        runner = compiler.fastest_runner(graph, context, len(data))
+
+    def collect(call: Callable[..., dict[str, Array]], doing: str) -> dict[str, Array]:
+        parts = [call(batch.x) for batch in batches(data, graph, context.reporter, doing)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    outputs, files = collect(runner.run, "running"), {}
+    if args.output:
+        files[args.output] = _npz(outputs) if as_archive else _npy(*outputs.values())
+    if args.trace:
+        files[args.trace] = _npz(collect(runner.trace, "tracing"))
+    write_files(files)
+    if not args.output:
+        for name, y in outputs.items():
+            print(f"# {printable(name)} {list(y.shape)}, a sample on each line")
+            np.savetxt(sys.stdout, y.reshape(len(y), -1), "%.9g")
+
+
+def _npy(array: Array) -> bytes:
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def _npz(arrays: Mapping[str, Array]) -> bytes:
+    """As `np.savez`, which cannot take a layer called `file`."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            archive.writestr(f"{name}.npy", _npy(array))
+    return buffer.getvalue()

@@ -1,0 +1,194 @@
+"""Loading, compiling, exporting and building: what the API and the commands share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from qir.data import Dataset, open_data
+from qir.errors import ModelError, OutputError, PipelineError, QirError, ToolError, UnsupportedError
+from qir.evaluation import Scores, evaluate
+from qir.ir import Graph, Stage
+from qir.ir.verify import verify
+from qir.pipeline.config import Config, read_config
+from qir.pipeline.context import Context
+from qir.pipeline.plan import Step, plan
+from qir.pipeline.run import run_pipeline
+from qir.plugins.components import Backend, LoadOptions, Pass
+from qir.plugins.registry import Registry
+from qir.preprocessing import Preprocessing, set_input_range
+from qir.runner import Runner
+from qir.summary import operations
+
+_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+# Below this many operations in all, NumPy is done before a C compiler would be.
+_WORTH_BUILDING = 5e9
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a command line, a call or a pipeline file can each say. None says nothing."""
+
+    calib: Any = None
+    eval: Any = None
+    target: str | None = None
+    scale: Any = None
+    mean: Any = None
+    std: Any = None
+    input_range: Any = None
+    outputs: str | Iterable[str] | None = None
+
+    def over(self, pipeline: Any) -> Settings:
+        """These settings, and where they say nothing, those of a pipeline file."""
+        below = pipeline.settings if isinstance(pipeline, Config) else {}
+        return replace(self, **{k: v for k, v in below.items() if getattr(self, k) is None})
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        names = self.outputs.split(",") if isinstance(self.outputs, str) else self.outputs or ()
+        return tuple(name.strip() for name in names)
+
+    def adapt(self, graph: Graph) -> Graph:
+        """A copy of `graph` with these outputs, preprocessing and input range."""
+        graph, names = checked(graph), self.output_names
+        graph = graph.cut(names) if names and names != tuple(graph.outputs) else graph.copy()
+        if names:
+            graph.meta["outputs"] = names
+        Preprocessing.of(self.scale, self.mean, self.std).apply(graph)
+        if self.input_range is not None:
+            set_input_range(graph, self.input_range)
+        return graph
+
+
+def load(
+    source: Any,
+    registry: Registry,
+    settings: Settings,
+    example_inputs: Any = None,
+    dims: Mapping[str, int] | None = None,
+) -> Graph:
+    is_file = isinstance(source, str | os.PathLike)
+    source = Path(source) if is_file else source
+    what = str(source) if is_file else f"the {type(source).__name__}"
+    if is_file and not source.is_file():
+        raise ModelError(f"{what}: there is no such file")
+    frontends = [cls() for cls in registry.classes("frontend").values()]
+    frontend = next((each for each in frontends if each.accepts(source)), None)
+    if frontend is None:
+        suffixes = ", ".join(sorted(suffix for each in frontends for suffix in each.suffixes))
+        if is_file and source.suffix.lower() in _PICKLES:
+            raise ModelError(
+                f"{what} is a pickle, and loading one can run code; load the module yourself and "
+                "call qir.load(module, example_inputs), or export it as .onnx or .pt2"
+            )
+        raise ModelError(f"cannot read {what}: a model is a {suffixes} file, or a torch.nn.Module")
+    options = LoadOptions(registry.classes("op"), example_inputs, settings.output_names, dims or {})
+    try:
+        graph = frontend.load(source, options)
+        verify(graph)
+    except QirError:
+        raise
+    except Exception as error:  # a damaged file can trip a format's library anywhere
+        raise ModelError(f"cannot read {what}, which may be damaged: {error!r}") from error
+    return settings.adapt(graph)
+
+
+def read_pipeline(pipeline: Any) -> Any:
+    """`pipeline` as `plan` takes it: a path is read, and None leaves the choice to the stage."""
+    is_file = isinstance(pipeline, str) and pipeline.lower().endswith(".toml")
+    if is_file or isinstance(pipeline, os.PathLike):
+        return read_config(Path(pipeline))
+    if not isinstance(pipeline, str | Config | Pass | list | tuple | None):
+        raise PipelineError(f"a pipeline is text, a .toml path or passes, not {pipeline!r}")
+    return Config() if pipeline is None else pipeline
+
+
+@dataclass(frozen=True)
+class PassRecord:
+    action: Pass
+    graph: Graph  # after it
+    seconds: float
+
+
+@dataclass
+class Compilation:
+    """One model's way through a pipeline. Making one checks all that can be checked beforehand."""
+
+    source: Graph
+    steps: list[Step]
+    context: Context
+    records: list[PassRecord] = field(default_factory=list)
+
+    @staticmethod
+    def prepare(
+        source: Graph, pipeline: Any, settings: Settings, registry: Registry, **context: Any
+    ) -> Compilation:
+        steps = plan(pipeline, registry, source.stage)
+        target = registry.create("target", settings.target or "host")
+        calib, test = (
+            None if given is None else open_data(given, source, f"the {purpose} data")
+            for purpose, given in (("calibration", settings.calib), ("evaluation", settings.eval))
+        )
+        return Compilation(source, steps, Context(registry, target, calib, test, **context))
+
+    def run(self, after: Any = None) -> Graph:
+        """The result. `after` is called with the record of each pass, which is then kept."""
+
+        def observe(action: Pass, graph: Graph, seconds: float) -> None:
+            self.records.append(PassRecord(action, graph.copy(), seconds))
+            after(self.records[-1])
+
+        return run_pipeline(self.source, self.steps, self.context, after and observe)
+
+
+def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Backend:
+    """The backend that writes `path`: the one of `formats` with its suffix, or else the default."""
+    suffix, classes = path.suffix.lower(), registry.classes("backend").values()
+    named: list[Backend] = [registry.create("backend", text) for text in formats]
+    for backend in [*named, *(cls() for cls in classes if suffix in cls.suffixes)]:
+        if suffix in backend.suffixes:
+            return backend
+    if len(named) == 1:
+        return named[0]
+    suffixes = ", ".join(sorted({each for cls in classes for each in cls.suffixes}))
+    raise OutputError(f"cannot tell the format of {path}; end its name with one of {suffixes}")
+
+
+def fastest_runner(graph: Graph, context: Context, samples: int) -> Runner:
+    """The backend that gets through `samples` soonest, of those that keep every integer exact."""
+    name = {Stage.INTEGER: "native", Stage.FLOAT: "onnxruntime"}.get(graph.stage)
+    work = samples * sum(map(operations, graph.live_nodes))
+    if name and name in context.registry.classes("backend") and work > _WORTH_BUILDING:
+        try:
+            return context.build(graph, name)
+        except (ToolError, UnsupportedError) as error:
+            context.reporter.note(f"using the numpy backend, as {name} cannot be used: {error}")
+    return context.build(graph, "numpy")
+
+
+def score(
+    graph: Graph,
+    data: Dataset,
+    context: Context,
+    against: Graph | None = None,
+    backend: str | None = None,
+) -> Scores:
+    """Evaluate `graph`. If only one of the two models has preprocessing, the other gets it."""
+    other = None
+    if against is not None:
+        graph, against = graph.copy(), checked(against).copy()
+        for model, partner in ((against, graph), (graph, against)):
+            if not Preprocessing.recorded(model):
+                Preprocessing.recorded(partner).apply(model)
+        other = fastest_runner(against, context, len(data))
+    runner = context.build(graph, backend) if backend else fastest_runner(graph, context, len(data))
+    return evaluate(runner, data, other, context.reporter)
+
+
+def checked(graph: Graph) -> Graph:
+    if not isinstance(graph, Graph):
+        raise ModelError(f"expected a graph, not {type(graph).__name__}; call qir.load first")
+    return graph

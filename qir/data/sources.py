@@ -1,0 +1,141 @@
+"""Every kind of data that users can give, as a `Dataset`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qir.data.dataset import Batch, Dataset
+from qir.data.fitting import as_array, by_input, common_length, fitted, labels, reals
+from qir.data.stored import Spool, StoredArray, npz_names, open_npy, open_npz
+from qir.errors import DataError
+from qir.ir import Array, Graph, Ints, Node
+
+_SCAN_ELEMENTS = 1 << 19
+
+
+def open_data(source: Any, graph: Graph, origin: str = "the data") -> Dataset:
+    """`source` as samples for the inputs of `graph`. `origin` is what messages call it."""
+    if isinstance(source, Dataset):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _from_path(Path(source), graph.inputs)
+    if isinstance(source, tuple | Mapping) or _is_array(source):
+        return _Arrays(graph.inputs, *_split(source, graph.inputs, origin), origin)
+    if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
+        return _from_batches(source, graph.inputs, origin)
+    raise DataError(f"{origin} must be a path, arrays or batches, not {type(source).__name__}")
+
+
+class _Arrays(Dataset):
+    """Arrays in their own type and layout, converted a batch at a time."""
+
+    def __init__(self, inputs: Sequence[Node], x: Sequence[Any], y: Any, origin: str) -> None:
+        self._origin = origin
+        self._views = {node: _viewer(each, origin) for node, each in zip(inputs, x, strict=True)}
+        self._count = common_length({n.name: self._batch(n) for n in inputs}, origin)
+        self._y = None if y is None else labels(np.array(_viewer(y, origin)()), len(self), origin)
+        self.labelled = y is not None
+        # Bad values are found now, whichever samples a pass goes on to read.
+        if any(self._batch(node).dtype.kind == "f" for node in inputs):
+            for _ in self.batches(max(1, _SCAN_ELEMENTS // max(n.type.size for n in inputs))):
+                pass
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, indices: Ints) -> Batch:
+        x = {
+            node.name: reals(self._batch(node)[indices], node.name, indices, self._origin)
+            for node in self._views
+        }
+        return Batch(x, None if self._y is None else self._y[indices])
+
+    def _batch(self, node: Node) -> Array:
+        return fitted(self._views[node](), node, self._origin)[0]
+
+
+def _viewer(value: Any, origin: str) -> Callable[[], Array]:
+    if isinstance(value, StoredArray):
+        return value.view
+    array = as_array(value, origin)
+    return lambda: array
+
+
+def _is_array(value: Any) -> bool:
+    """Whether `value` is an array or nested lists of numbers, rather than a list of batches."""
+    if not isinstance(value, list):
+        return hasattr(value, "__array__")
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, Number | list)
+
+
+def _keys(
+    names: Iterable[str], inputs: Sequence[Node], origin: str
+) -> tuple[list[str], str | None]:
+    """Of the `names` of some arrays, the one for each input and the one for the labels."""
+    names, wanted = list(names), [node.name for node in inputs]
+    if len(wanted) == 1 and wanted[0] not in names:
+        wanted = names if len(names) == 1 else ["x"]
+    if not set(wanted) <= set(names):
+        raise DataError(
+            f"{origin} must have arrays named {', '.join(wanted)} (and y, for labels), "
+            f"but has {', '.join(map(str, names)) or 'none'}"
+        )
+    return wanted, "y" if "y" in names and "y" not in wanted else None
+
+
+def _split(item: Any, inputs: Sequence[Node], origin: str) -> tuple[list[Any], Any]:
+    """The value for each input and the labels, from `x`, `(x, y)`, `(x1, x2, y)` or a dict."""
+    if isinstance(item, Mapping):
+        keys, label_key = _keys(item, inputs, origin)
+        return [item[key] for key in keys], item[label_key] if label_key else None
+    if not isinstance(item, tuple | list) or _is_array(item):
+        return by_input(inputs, [item], {}), None
+    if len(item) == 2 and isinstance(item[0], Mapping | tuple):
+        return _split(item[0], inputs, origin)[0], item[1]
+    if len(item) == len(inputs) + 1:
+        return list(item[:-1]), item[-1]
+    return by_input(inputs, item, {}), None
+
+
+def _from_batches(batches: Any, inputs: Sequence[Node], origin: str) -> Dataset:
+    spools, ys = [Spool(node.shape) for node in inputs], []
+    for number, item in enumerate(batches):
+        where = f"batch {number} of {origin}"
+        x, y = _split(item, inputs, where)
+        fit = {
+            n.name: fitted(as_array(v, where), n, where)[0] for n, v in zip(inputs, x, strict=True)
+        }
+        count = common_length(fit, where)
+        for spool, (name, batch) in zip(spools, fit.items(), strict=True):
+            spool.append(reals(batch, name, np.arange(count) + len(spool), origin))
+        if y is not None:
+            ys.append(labels(as_array(y, f"the labels of {where}"), count, where))
+    if len({y.shape[1:] for y in ys}) > 1:
+        raise DataError(f"the labels of {origin} must have one shape in every batch")
+    return _Arrays(inputs, spools, np.concatenate(ys) if ys else None, origin)
+
+
+def _from_path(path: Path, inputs: Sequence[Node]) -> Dataset:
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if not path.exists():
+        raise DataError(f"{path}: there is no such file or folder")
+    if suffix == ".npz":
+        keys, label_key = _keys(npz_names(path), inputs, str(path))
+        y = open_npz(path, label_key) if label_key else None
+        return _Arrays(inputs, [open_npz(path, key) for key in keys], y, str(path))
+    if len(inputs) > 1:
+        names = ", ".join(node.name for node in inputs)
+        raise DataError(f"{path} can feed one input; give a .npz file with arrays named {names}")
+    if suffix == ".npy":
+        return _Arrays(inputs, [open_npy(path)], None, str(path))
+    from qir.data.images import SUFFIXES, ImageDataset
+
+    if not path.is_dir() and suffix not in SUFFIXES:
+        raise DataError(f"{path}: expected a .npy or .npz file, a picture or a folder of pictures")
+    return ImageDataset(path, inputs[0])
