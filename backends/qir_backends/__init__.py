@@ -19,7 +19,8 @@ def qir_backends() -> list[type[Backend]]:
     from qir_backends.text import TextBackend
     from qir_backends.torch import TorchBackend
 
-    return [TextBackend, NumpyBackend, OnnxBackend, OnnxRuntimeBackend, TorchBackend]
+    runners = NumpyBackend, NativeBackend, OnnxRuntimeBackend, TorchBackend
+    return [*runners, TextBackend, CBackend, OnnxBackend]
 
 
 @hookimpl

@@ -1,0 +1,98 @@
+"""Where a tensor lies in the arena. Kernels reach tensors only through this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qir.ir import BIPOLAR, Node
+from qir_backends.c.code import c_type, literal
+from qir_backends.c.position import Position, grid, linear
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The stored integers (value plus zero point) of a node: rows of columns of channels.
+
+    Targets set `margins` when they choose kernels. The planner sets `offset`, and may set `ring`
+    and `packed` if the buffer is not `plain` and every kernel that touches it allows them.
+    """
+
+    node: Node
+    owner: Buffer | None = None  # the buffer whose bytes this one views under another type
+    plain: bool = False  # it must stay one dense array: an input, an output, or a view's bytes
+    offset: int = 0  # of its first byte in the arena
+    margins: tuple[int, ...] = (0, 0, 0, 0)  # pixels of value 0: top, left, bottom, right
+    ring: int = 0  # if not 0, only so many rows exist, and row y is at y % ring
+    packed: bool = False  # `bits` an element, low bits first; each row starts on a byte
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.node.type.dtype.storage
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return grid(self.node.shape)
+
+    @property
+    def bits(self) -> int:
+        """The bits of an element. Packed, it is its stored integer less its type's least, and for
+        a bipolar one 0 or 1; the type must have at most 4 bits."""
+        if self.packed:
+            return next(bits for bits in (1, 2, 4) if self.node.type.dtype.bits <= bits)
+        return 8 * self.dtype.itemsize
+
+    @property
+    def row_elements(self) -> int:
+        _, columns, channels = self.grid
+        return (self.margins[1] + columns + self.margins[3]) * channels
+
+    @property
+    def row_bytes(self) -> int:
+        return -(-self.row_elements * self.bits // 8)
+
+    @property
+    def bytes(self) -> int:
+        return (self.ring or self.margins[0] + self.grid[0] + self.margins[2]) * self.row_bytes
+
+    def row(self, y: str) -> str:
+        """A pointer to column 0 of row `y`: to its element type or, if packed, to bytes."""
+        top, left = self.margins[:2]
+        start = (self.owner or self).offset + top * self.row_bytes
+        start += left * self.grid[2] * self.dtype.itemsize
+        slot = f"(int)((unsigned){y} % {self.ring})" if self.ring else y
+        type = "uint8_t" if self.packed else c_type(self.dtype)
+        return f"(({type} *)(arena + {linear((slot, self.row_bytes), offset=start)}))"
+
+    def index(self, at: Position) -> str:
+        return linear((at.x, self.grid[2]), (at.c, 1))
+
+    def pointer(self, at: Position) -> str:
+        """The address of an element that is not packed."""
+        return f"({self.row(at.y)} + {self.index(at)})"
+
+    def load(self, at: Position) -> str:
+        """The stored integer at `at`."""
+        if not self.packed:
+            cast = "(int64_t)" if self.dtype == np.uint32 else ""  # or C would compute unsigned
+            return f"{cast}{self.row(at.y)}[{self.index(at)}]"
+        byte, shift = self._bit_field(at)
+        code = f"({byte} >> {shift} & {2**self.bits - 1})"
+        dtype = self.node.type.dtype
+        return linear((code, 2 if dtype == BIPOLAR else 1), offset=dtype.lo)
+
+    def store(self, at: Position, stored: str) -> str:
+        """The statement that puts the operand `stored` at `at`."""
+        if not self.packed:
+            return f"{self.row(at.y)}[{self.index(at)}] = ({c_type(self.dtype)}){stored};"
+        byte, shift = self._bit_field(at)
+        dtype = self.node.type.dtype
+        code = f"({stored} > 0)" if dtype == BIPOLAR else f"({stored} - {literal(dtype.lo)})"
+        kept = f"({byte} & ~({2**self.bits - 1} << {shift}))"
+        return f"{byte} = (uint8_t)({kept} | {code} << {shift});"
+
+    def _bit_field(self, at: Position) -> tuple[str, str]:
+        bit = linear((self.index(at), self.bits))
+        return f"{self.row(at.y)}[{bit} >> 3]", f"({bit} & 7)"

@@ -1,0 +1,168 @@
+"""A layer's chain of elementwise nodes, one element at a time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from qir import ops
+from qir.ir import BIPOLAR, Array, Bounds, Node
+from qir_backends.c.code import Code, arithmetic_type, literal, narrowed, string, wrapped
+from qir_backends.c.kernel import Kernel, Tile
+from qir_backends.c.position import Position, linear
+from qir_backends.c.rescaling import Rescaling
+
+_FEW_THRESHOLDS = 7  # up to here, comparing with each is faster than searching
+_NO_OFFSET = np.zeros((), np.int64)
+_FORMULAS = {
+    ops.Add: "{0} + {1}",
+    ops.Sub: "{0} - {1}",
+    ops.Mul: "{0} * {1}",
+    ops.Div: "{1} ? {0} / {1} : 0",
+    ops.Maximum: "{0} > {1} ? {0} : {1}",
+    ops.Minimum: "{0} < {1} ? {0} : {1}",
+}
+
+
+class ScalarKernel(Kernel):
+    """A layer with no head. Subclasses compute a head, and hand its elements to `finish`."""
+
+    streams = packs = True
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        self.finish(code, self.at)
+
+    def finish(self, code: Code, at: Position, head: str | None = None) -> None:
+        """Run the chain on the value `head` (after the pool, if there is one), and store it."""
+        layer = self.layer
+        values: dict[Node, str] = {}
+        if head is not None:
+            first = layer.pool or layer.head
+            assert first
+            values[first] = code.variable(arithmetic_type(first.bounds), head)
+        for node in layer.chain:
+            for x in node.inputs:
+                if x not in values:
+                    value = self.value(code, x, at.within(x.shape))
+                    values[x] = code.variable(arithmetic_type(x.bounds), value)
+            value = self.apply(code, node, [values[x] for x in node.inputs], at)
+            values[node] = code.variable(arithmetic_type(node.bounds), value)
+        for node in layer.nodes[bool(layer.pool) : -1]:
+            tap(code, node, at, values[node])
+        result = layer.result
+        wide = "(int64_t)" * (result.type.dtype.bits > 31 and bool(result.type.zero.any()))
+        code.line(layer.output.store(at, code.plus(wide + values[result], result.type.zero, at)))
+
+    def apply(self, code: Code, node: Node, operands: list[str], at: Position) -> str:
+        """The value of an elementwise node. A target may override this for the ops that it can
+        do better."""
+        match node.op:
+            case ops.Binary():
+                type = arithmetic_type(node.bounds, *(x.bounds for x in node.inputs))
+                return _FORMULAS[node.op.__class__].format(*(f"({type}){x}" for x in operands))
+            case ops.Rescale():
+                return _rescale(code, node, node.op, operands, at)
+            case ops.Staircase():
+                return _staircase(code, node, node.op, operands[0], at)
+            case ops.Table():
+                return _table(code, node, node.op, operands[0], at)
+        return operands[0]
+
+
+def tap(code: Code, node: Node, at: Position, value: str) -> None:
+    """Show a value to the macro `QIR_TAP`, if the user defines it."""
+    zero = node.type.zero
+    if zero.size > 1:  # an array that only taps use must not take flash without them
+        flat = ", ".join(map(str, zero.ravel().tolist()))
+        value = f"{value} + ((const int64_t[]){{{flat}}})[{at.within(zero.shape).flat}]"
+    elif zero:
+        value = f"{value} + {literal(int(zero))}"
+    code.line(f"QIR_TAP({string(node.name)}, {at.flat}, (int64_t){value});")
+
+
+def _clamp(code: Code, value: str, known: Bounds, limits: Bounds, at: Position) -> None:
+    for needed, beyond, limit in (
+        (known.lo < limits.lo, "<", limits.lo),
+        (known.hi > limits.hi, ">", limits.hi),
+    ):
+        if np.any(needed):
+            end = code.variable(arithmetic_type(Bounds(limit, limit)), code.element(limit, at))
+            code.line(f"{value} = {value} {beyond} {end} ? {end} : {value};")
+
+
+def _rescale(code: Code, node: Node, op: ops.Rescale, operands: list[str], at: Position) -> str:
+    rule = Rescaling.of(node, [_NO_OFFSET] * len(operands), _NO_OFFSET)
+    minds_ties = op.rounding in ("half_even", "half_away")
+    narrow = None if minds_ties else rule.in_32_bits()
+    if narrow:
+        rule = narrow
+        if (i := rule.clamped) is not None:
+            operands[i] = code.variable("int32_t", operands[i])
+            _clamp(code, operands[i], node.inputs[i].bounds, rule.operands[i], at)
+    bits = 32 if narrow else 64
+    type, cast = f"int{bits}_t", "(uint32_t)" if narrow else "(int64_t)"
+    terms = [
+        f"{cast}{x} * {cast}{code.element(wrapped(m, bits), at)}"
+        for x, m in zip(operands, rule.multipliers, strict=True)
+    ]
+    terms.append(cast + code.element(wrapped(rule.bias, bits), at))
+    total = code.variable(type, f"({type})({' + '.join(terms)})")
+    shift = code.element(rule.shift, at)
+    shifted = rule.shifted
+    if minds_ties:
+        # The total holds the rounding term, so a tie leaves its low bits zero.
+        tie = f"{shift} > 0 && ({total} & (((int64_t)1 << {shift}) - 1)) == 0"
+        down = f"{total} <= 0" if op.rounding == "half_away" else f"({total} >> {shift} & 1)"
+        code.line(f"{total} -= {tie} && {down};")
+        shifted = replace(shifted, lo=shifted.lo - 1)
+    code.line(f"{total} >>= {shift};")
+    _clamp(code, total, shifted, rule.limits, at)
+    return total
+
+
+def _channel_row(array: Array, at: Position) -> str:
+    """Where the channel's row starts in an array of one row, or of one for each channel."""
+    return linear((at.c, array.shape[-1] * (array.size > array.shape[-1])))
+
+
+def _staircase(code: Code, node: Node, op: ops.Staircase, x: str, at: Position) -> str:
+    reach = node.inputs[0].bounds.magnitude + 1
+    type = "int32_t" if reach < 2**31 else "int64_t"
+    x = code.variable(type, f"({type}){x} * {code.element(op.sign, at)}")
+    count = op.thresholds().shape[-1]
+    if isinstance(op, ops.SpacedThreshold):
+        gamma, delta = code.element(op.gamma, at), code.element(op.delta, at)
+        ratios = code.constant(narrowed(op.ratios))
+        form = f"((int32_t){ratios}[{{}}] * (int32_t){gamma} + (int32_t){delta}) >> {op.shift}"
+    else:
+        reach = min(reach, 2**63 - 1)
+        table = np.clip(op.thresholds(), -reach, reach)
+        form = f"({type}){code.constant(narrowed(table))}[{_channel_row(table, at)} + {{}}]"
+    if count <= _FEW_THRESHOLDS:
+        reached = "(" + " + ".join(f"({x} >= {form.format(i)})" for i in range(count)) + ")"
+    else:
+        reached = code.variable("int", "0")
+        with code.block(f"for (int leap = {1 << count.bit_length() - 1}; leap; leap >>= 1)"):
+            last = f"{reached} + leap - 1"
+            code.line(f"if ({last} < {count} && {x} >= {form.format(last)}) {reached} += leap;")
+    if node.type.dtype == BIPOLAR:
+        return f"2 * {reached} - 1"
+    return f"({arithmetic_type(node.bounds)}){reached} + {literal(op.base)}"
+
+
+def _table(code: Code, node: Node, op: ops.Table, x: str, at: Position) -> str:
+    known, ends = node.inputs[0].bounds, Bounds(np.array(op.start), np.array(op.start + op.span))
+    x = code.variable(arithmetic_type(known, ends), x)
+    _clamp(code, x, known, ends, at)
+    position = code.variable("int32_t", f"(int32_t)({x} - {literal(op.start)})")
+    entries = f"(int32_t){code.constant(narrowed(op.entries))}[{_channel_row(op.entries, at)} + "
+    below = f"{entries}({position} >> {op.shift})]"
+    if not op.shift:
+        return below
+    mask = (1 << op.shift) - 1
+    above = f"{entries}(int32_t)(((uint32_t){position} + {mask}) >> {op.shift})]"
+    steepest = int(abs(np.diff(op.entries)).max(initial=0))
+    type = "int32_t" if (steepest + 1) << op.shift < 2**31 else "int64_t"
+    rise = f"(({type}){above} - {below}) * ({position} & {mask})"
+    return f"{below} + (({rise} + {1 << op.shift >> 1}) >> {op.shift})"

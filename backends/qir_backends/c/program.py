@@ -1,0 +1,141 @@
+"""A whole program in C: the functions of its layers, their constants and their calls."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qir import ops
+from qir.ir import Array, Graph, Node
+from qir.plugins.components import Cost, LayerCost
+from qir_backends.c.code import Code, Unit, c_type, comment, literal, string
+from qir_backends.c.kernel import Kernel
+from qir_backends.c.planner import Plan
+from qir_backends.c.position import Position
+from qir_backends.c.schedule import Schedule, lowered, schedule
+
+if TYPE_CHECKING:
+    from qir_backends.c.target import CTarget
+
+PARAMETERS = "(uint8_t *arena, uint8_t *scratch, int begin, int end)"
+_PRELUDE = """\
+#include <stdint.h>
+#include <string.h>
+
+/* Define QIR_TAP(layer, index, stored) to see each layer's integers as they are computed. */
+#ifdef QIR_TAP
+#define QIR_TAPPED 1
+#else
+#define QIR_TAPPED 0
+#define QIR_TAP(layer, index, stored) (void)0
+#endif
+
+/* Attributes of constant arrays and of layers' functions, such as their linker sections. */
+#ifndef QIR_CONSTANT
+#define QIR_CONSTANT
+#endif
+#ifndef QIR_FUNCTION
+#define QIR_FUNCTION
+#endif
+
+/* Layers stay separate. GCC must not look into them either: version 12 can mistake a loop that it
+ * has rewritten for one that stores nothing, and drop the call. */
+#if defined(__GNUC__) && __GNUC__ >= 8 && !defined(__clang__)
+#define QIR_SEPARATE __attribute__((noipa))
+#elif defined(__GNUC__)
+#define QIR_SEPARATE __attribute__((noinline))
+#else
+#define QIR_SEPARATE
+#endif
+#define QIR_LAYER static QIR_SEPARATE QIR_FUNCTION void
+
+#ifdef __GNUC__
+#define QIR_ALIGNED __attribute__((aligned({alignment})))
+#else
+#define QIR_ALIGNED
+#endif"""
+
+
+@dataclass
+class Program:
+    target: CTarget
+    schedule: Schedule
+    plan: Plan
+    unit: Unit
+    bodies: list[Code]  # of each kernel's function
+
+    @staticmethod
+    def of(graph: Graph, target: CTarget, *, whole_layers: bool = False) -> Program:
+        graph = lowered(graph)
+        target.prepare(graph)
+        fused = schedule(graph)
+        plan, unit = target.plan(fused, target.kernels(fused), whole_layers=whole_layers), Unit()
+        return Program(target, fused, plan, unit, [_body(k, unit) for k in plan.kernels])
+
+    @property
+    def functions(self) -> list[str]:
+        return [f"layer{i}" for i in range(len(self.bodies))]
+
+    def cost(self) -> Cost:
+        layers = {}
+        for kernel, code, live in zip(
+            self.plan.kernels, self.bodies, self.plan.live_bytes, strict=True
+        ):
+            first, *others = kernel.layer.nodes
+            layers[first.name] = LayerCost(
+                code.weight_bytes, code.constant_bytes, live, operations(first)
+            )
+            layers.update((x.name, LayerCost(0, 0, live, operations(x))) for x in others)
+        return Cost(layers, self.plan.arena_bytes)
+
+    def layers_text(self, constants: str | None = None) -> str:
+        """Everything but the entry points. `constants` may define the arrays in another way."""
+        if constants is None:
+            constants = "\n".join(_array(*item) for item in self.unit.constants.items())
+        parts = [_PRELUDE.format(alignment=self.target.alignment), *self.unit.helpers, constants]
+        for name, kernel, code in zip(self.functions, self.plan.kernels, self.bodies, strict=True):
+            title = comment(", ".join(f"{x.op.name} {x.name}" for x in kernel.layer.nodes))
+            parts.append(f"{title}\n{code.function(f'QIR_LAYER {name}{PARAMETERS}')}")
+        return "\n\n".join(parts) + "\n"
+
+
+def operations(node: Node) -> int:
+    """Multiply-accumulates, or elements for a node without weights."""
+    depth = math.prod(node.inputs[1].shape[1:]) if isinstance(node.op, ops.Linear) else 1
+    return node.type.size * depth
+
+
+def _body(kernel: Kernel, unit: Unit) -> Code:
+    code = Code(unit)
+    code.line("(void)arena, (void)scratch, (void)begin, (void)end;")
+    kernel.write(code)
+    _tap_result(code, kernel)
+    return code
+
+
+def _tap_result(code: Code, kernel: Kernel) -> None:
+    """Tap the part of the result that a call has stored."""
+    with code.block("if (QIR_TAPPED)"):
+        for axis, length, size in zip("yxc", kernel.extent, kernel.tile, strict=True):
+            start, stop = "0", str(length)
+            if axis == kernel.split:
+                start, stop = f"begin * {size}", f"end * {size} && {axis} < {length}"
+            code.line(f"for (int {axis} = {start}; {axis} < {stop}; {axis}++)")
+        at = Position(kernel.layer.result.shape)
+        stored = kernel.layer.output.load(at)
+        code.line(f"    QIR_TAP({string(kernel.layer.result.name)}, {at.flat}, (int64_t){stored});")
+
+
+def _array(name: str, array: Array) -> str:
+    if array.itemsize < 4:  # looking up the text is several times faster than formatting it
+        least = int(array.min())
+        texts = np.array([str(v) for v in range(least, int(array.max()) + 1)], object)
+        items = texts[array.astype(np.int32) - least].tolist()
+    else:
+        items = [literal(v).strip("()") for v in array.tolist()]
+    lines = ",\n".join(",".join(items[i : i + 24]) for i in range(0, len(items), 24))
+    type = c_type(array.dtype)
+    return f"static const {type} {name}[{array.size}] QIR_ALIGNED QIR_CONSTANT = {{\n{lines}}};"

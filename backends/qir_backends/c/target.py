@@ -1,0 +1,63 @@
+"""The base of every target that C is generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from qir.errors import UnsupportedError
+from qir.ir import Graph
+from qir.plugins.components import Cost, Target
+from qir_backends.c.kernel import Kernel
+from qir_backends.c.planner import Plan, plan
+from qir_backends.c.portable import portable_kernel
+from qir_backends.c.program import Program
+from qir_backends.c.schedule import Layer, Schedule
+
+
+@dataclass(frozen=True)
+class CTarget(Target):
+    """A target supplies kernels for the layers that it can do better than plain C."""
+
+    alignment: ClassVar[int] = 8  # of the arena, of every buffer and of every constant
+    compiler_flags: ClassVar[tuple[str, ...]] = ("-O3",)  # for `native`
+
+    def prepare(self, graph: Graph) -> None:
+        """Rewrite the generator's own copy of the graph, to the same results, before fusion."""
+
+    def kernel(self, layer: Layer) -> Kernel | None:
+        """A kernel for `layer`, or None to leave it to the portable ones."""
+        return None
+
+    def kernels(self, schedule: Schedule) -> list[Kernel]:
+        return [self.kernel(layer) or portable_kernel(layer) for layer in schedule.layers]
+
+    def plan(self, schedule: Schedule, kernels: list[Kernel], *, whole_layers: bool) -> Plan:
+        """With `whole_layers`, threads will share each layer: no buffer may be a ring, be packed,
+        or overlap another that the same layer uses."""
+        return plan(schedule, kernels, self.alignment)
+
+    def on_host(self) -> CTarget:
+        """The target whose code `native` runs on this machine in this one's name."""
+        return Portable()
+
+    def cost(self, graph: Graph) -> Cost:
+        return Program.of(graph, self).cost()
+
+    def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
+        from qir_backends.native.profile import profile
+
+        return profile(graph, self.on_host(), threads)
+
+
+@dataclass(frozen=True)
+class Portable(CTarget):
+    """Plain C99 for any processor, from a Cortex-M0+ up."""
+
+    name = "portable"
+
+
+def c_target(target: Target) -> CTarget:
+    if not isinstance(target, CTarget):
+        raise UnsupportedError(f"target {target.name} has no C kernels; try `--target portable`")
+    return target

@@ -1,0 +1,1 @@
+"""The native backend: generated C, built for this machine and called from Python."""

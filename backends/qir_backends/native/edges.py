@@ -1,0 +1,135 @@
+"""The only float in native code: from reals to the inputs' integers, and back at the outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from qir import ops
+from qir.ir import BIPOLAR, Array, Node
+from qir_backends.c.buffers import Buffer
+from qir_backends.c.code import Code, c_type
+from qir_backends.c.position import linear
+from qir_backends.c.program import Program
+
+_RUN = 96  # the fewest elements in an inner loop that is worth vectorising
+_ROUNDINGS = {
+    "half_even": "rint(q)",
+    "half_up": "floor(q) + (q - floor(q) >= 0.5)",
+    "half_away": "copysign(floor(fabs(q)) + (fabs(q) - floor(fabs(q)) >= 0.5), q)",
+    "half_zero": "copysign(floor(fabs(q)) + (fabs(q) - floor(fabs(q)) > 0.5), q)",
+    "floor": "floor(q)",
+    "ceil": "ceil(q)",
+    "zero": "trunc(q)",
+    "away": "copysign(ceil(fabs(q)), q)",
+}
+
+
+class _Elements:
+    """The loops over a tensor: `o` over runs, and `i` within one."""
+
+    def __init__(self, code: Code, node: Node) -> None:
+        self.code, self.shape = code, node.shape
+        runs = (math.prod(self.shape[axis:]) for axis in reversed(range(len(self.shape))))
+        self.run = next((run for run in runs if run >= _RUN), node.type.size)
+        self.runs = node.type.size // self.run
+
+    def of(self, array: Array, dtype: type[np.generic]) -> str:
+        """The current element of an array that broadcasts to the tensor."""
+        table = np.broadcast_to(array, self.shape).reshape(self.runs, self.run)
+        table = table[:1] if (table == table[:1]).all() else table
+        table = table[:, :1] if (table == table[:, :1]).all() else table
+        rows, columns = table.shape
+        index = linear(("o", columns * (rows > 1)), ("i", int(columns > 1)))
+        return f"{self.code.constant(table.astype(dtype))}[{index}]"
+
+    @contextmanager
+    def each_run(self, source: str, source_type: str, target: str, type: str) -> Iterator[None]:
+        with self.code.loop("o", self.runs):
+            self.code.line(f"const {source_type} *restrict from = {source} + o * {self.run};")
+            self.code.line(f"{type} *restrict to = {target} + o * {self.run};")
+            yield
+
+
+def take_inputs(program: Program) -> str:
+    """The function that fills the inputs from a sample of float32 batches, and tells of NaN."""
+    code = Code(program.unit)
+    code.line("int refused = 0;")
+    for port, buffer in enumerate(program.schedule.inputs.values()):
+        reals = f"(const float *)arrays[{port}] + sample * {buffer.node.type.size}"
+        elements = _Elements(code, buffer.node)
+        with elements.each_run(reals, "float", buffer.row("0"), c_type(buffer.dtype)):
+            if _estimate(code, buffer, elements):
+                code.line("if (!doubtful) continue;")
+            with code.loop("i", elements.run):
+                code.line("refused |= from[i] != from[i];")
+                code.line(f"to[i] = {_admitted(code, buffer.node, elements)};")
+    code.line("return refused;")
+    return code.function(
+        "static QIR_SEPARATE int take_inputs(uint8_t *arena, void *const *arrays, long sample)"
+    )
+
+
+def _admitted(code: Code, node: Node, elements: _Elements) -> str:
+    """`Input.admit`, and the zero point."""
+    assert isinstance(node.op, ops.Input)
+    dtype = node.type.dtype
+    if dtype == BIPOLAR:
+        return "from[i] >= 0 ? 1 : -1"
+    code.line(f"double q = from[i] / {elements.of(node.type.step, np.float64)};")
+    code.line(f"q = {_ROUNDINGS[node.op.rounding]};")
+    if dtype.bits < 32 + dtype.signed:
+        code.line(f"q += {elements.of(node.type.zero, np.float64)};")
+        code.line(f"q = q > {dtype.lo} ? q : {dtype.lo};")
+        return f"(int32_t)(q < {dtype.hi} ? q : {dtype.hi})"
+    code.line("const __int128 whole = (int64_t)(q > -0x1p62 ? q < 0x1p62 ? q : 0x1p62 : -0x1p62);")
+    code.line(f"const __int128 sum = whole + {elements.of(node.type.zero, np.int64)};")
+    return f"sum > {dtype.hi} ? {dtype.hi} : sum > {dtype.lo + 1} - 1 ? sum : {dtype.lo + 1} - 1"
+
+
+def _estimate(code: Code, buffer: Buffer, elements: _Elements) -> bool:
+    """Try a run in float32, without division. It stands unless something comes near a tie."""
+    node, type = buffer.node, buffer.node.type
+    assert isinstance(node.op, ops.Input)
+    reach = node.bounds.magnitude + 1
+    ordinary = (abs(np.log2(type.step)) < 100).all() and node.op.rounding.startswith("half")
+    if type.dtype == BIPOLAR or reach > 2**10 or not ordinary:
+        return False
+    code.line("uint32_t furthest = 0;")
+    with code.loop("i", elements.run):
+        code.line(f"const float q = from[i] * {elements.of(1 / type.step, np.float32)};")
+        # Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits.
+        code.line("const union { float real; int32_t bits; } sum = {q + 0x1.8p23f};")
+        code.line("const union { float real; uint32_t bits; } off = {q - (sum.real - 0x1.8p23f)};")
+        code.line("const uint32_t far = off.bits & 0x7fffffff;")
+        code.line("furthest = far > furthest ? far : furthest;")
+        code.line("int32_t whole = sum.bits > 0x4b000000 ? sum.bits : 0x4b000000;")
+        code.line(f"whole += {elements.of(type.zero - 0x4B400000, np.int32)};")
+        code.line(f"whole = whole > {type.dtype.lo} ? whole : {type.dtype.lo};")
+        code.line(f"to[i] = whole < {type.dtype.hi} ? whole : {type.dtype.hi};")
+    # Two roundings of float32 move a quotient by less than this. NaN has the highest bits of all.
+    limit = np.float32(0.5 - reach * 1.25 * 2.0**-23 - 2.0**-24).view(np.uint32)
+    code.line(f"const int doubtful = furthest >= {limit}u;")
+    return True
+
+
+def give_outputs(program: Program, *, stored: bool) -> str:
+    """The function that copies the outputs to a sample of batches: as reals, or as `stored`."""
+    code = Code(program.unit)
+    for port, buffer in enumerate(program.schedule.outputs.values()):
+        type, kept = buffer.node.type, c_type(buffer.dtype)
+        given = kept if stored else "float"
+        target = f"({given} *)arrays[{port}] + sample * {type.size}"
+        if stored:
+            code.line(f"memcpy({target}, {buffer.row('0')}, {buffer.bytes});")
+            continue
+        elements = _Elements(code, buffer.node)
+        with elements.each_run(buffer.row("0"), kept, target, given), code.loop("i", elements.run):
+            wide = max(buffer.node.bounds.signed_bits, type.dtype.bits + 1) > 31
+            zero = elements.of(type.zero, np.int64 if wide else np.int32)
+            code.line(f"to[i] = (float)(from[i] - {zero}) * {elements.of(type.step, np.float32)};")
+    signature = "QIR_LAYER give_outputs(uint8_t *arena, void *const *arrays, long sample)"
+    return code.function(signature)

@@ -1,0 +1,61 @@
+"""Running a program as native code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qir.errors import DataError
+from qir.ir import Array, Graph
+from qir.runner import Runner
+from qir_backends.c.target import CTarget
+from qir_backends.native.library import Library
+
+
+class NativeRunner(Runner):
+    def __init__(self, graph: Graph, target: CTarget, threads: int) -> None:
+        super().__init__(graph)
+        self._target, self._threads = target, threads
+        self.library = Library(graph, target, threads, stored=False)
+        self._call = self.library.call
+        first, *others = graph.outputs.values()
+        self._is_simple = not others and len(graph.inputs) == 1
+        self._blank = np.empty((1, *first.shape), np.float32).copy  # quicker than np.empty
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        # One sample in the very form that the library takes needs no work in Python.
+        if self._is_simple and len(args) == 1 and not named:
+            result = self._blank()
+            if self._call(args[0], result):
+                return result
+        return super().__call__(*args, **named)
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        shapes = {name: (x.shape, np.float32) for name, x in self.graph.outputs.items()}
+        return self._through(self.library, inputs, shapes)
+
+    def trace(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        layers = [x for x in self.graph.live_nodes if not x.is_constant]
+        shapes = {x.name: (x.shape, x.type.dtype.storage) for x in layers}
+        return self._through(self._tracer, inputs, shapes)
+
+    @cached_property
+    def _tracer(self) -> Library:
+        """The same graph with every layer an output, and so with nothing fused."""
+        graph = self.graph.copy()
+        graph.set_outputs({x.name: x for x in graph.live_nodes if not x.is_constant})
+        return Library(graph, self._target, self._threads, stored=True)
+
+    def _through(
+        self, library: Library, inputs: Mapping[str, Array], shapes: Mapping[str, Any]
+    ) -> dict[str, Array]:
+        batches = [np.require(inputs[x.name], np.float32, ["C", "A"]) for x in self.graph.inputs]
+        samples = len(batches[0])
+        outputs = {name: np.empty((samples, *shape), t) for name, (shape, t) in shapes.items()}
+        if not library.call(*batches, *outputs.values()):
+            expected = ", ".join(f"{x.name!r} of shape {list(x.shape)}" for x in self.graph.inputs)
+            raise DataError(f"expected batches of one length, without NaN: {expected}")
+        return outputs
