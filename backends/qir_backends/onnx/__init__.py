@@ -1,7 +1,8 @@
 """ONNX export, and onnxruntime as an engine. Both libraries load only when they are used."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from qir.ir import Graph
 from qir.plugins.components import Backend, Target
@@ -15,10 +16,24 @@ class OnnxBackend(Backend):
     name = "onnx"
     suffixes = (".onnx",)
 
+    form: Literal["exact", "qdq", "qonnx"] = field(
+        default="exact",
+        metadata={"help": "exact: qir's own results; qdq: for runtimes; qonnx: for FINN, hls4ml"},
+    )
+    activations: Literal["uint8", "int8"] = field(
+        default="uint8", metadata={"help": "the type of activations in the qdq form"}
+    )
+
     def export(self, graph: Graph, path: Path, target: Target | None) -> dict[Path, bytes]:
         from qir_backends.onnx.exact import ExactWriter
+        from qir_backends.onnx.qdq import QdqWriter
+        from qir_backends.onnx.qonnx import QonnxWriter
 
-        return {path: ExactWriter(graph).write().SerializeToString()}
+        if self.form == "qdq":
+            writer: ExactWriter = QdqWriter(graph, signed=self.activations == "int8")
+        else:
+            writer = QonnxWriter(graph) if self.form == "qonnx" else ExactWriter(graph)
+        return {path: writer.write().SerializeToString()}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from onnx import helper
 from qir.errors import UnsupportedError
 from qir.ir import Array, Shape
 
-_IR_VERSIONS = {18: 8, 19: 9, 20: 9, 21: 10}
+_IR_VERSIONS = {18: 8, 20: 9, 21: 10}
 
 
 class Model:
@@ -91,12 +91,15 @@ class Model:
         computed = {node.output[0] for node in graph.node}
         renamed: dict[str, str] = {}
         for name, shape in inputs.items():
-            graph.input.append(_described(name, (batch, *shape)))
+            graph.input.append(described(name, (batch, *shape)))
         for name, (tensor, shape) in outputs.items():
             if tensor not in computed or tensor in renamed:
                 tensor = self.emit("Identity", tensor)
             renamed[tensor] = name = self.fresh(name) if name in inputs else name
-            graph.output.append(_described(name, (batch, *shape)))
+            graph.output.append(described(name, (batch, *shape)))
+        inner = [info for info in graph.value_info if info.name not in renamed]
+        graph.ClearField("value_info")
+        graph.value_info.extend(inner)
         for node in graph.node:
             node.name = node.name or node.output[0]
             for names in (node.input, node.output):
@@ -106,7 +109,7 @@ class Model:
         return self.proto
 
 
-def _described(name: str, shape: tuple[int | str, ...]) -> onnx.ValueInfoProto:
+def described(name: str, shape: tuple[int | str, ...]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
 

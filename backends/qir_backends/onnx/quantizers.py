@@ -58,6 +58,12 @@ def quantize(writer: Writer, op: ops.Quantize, node: Node) -> Value:
     return _saturated(model, node, whole, op.limits(node), np.float32)
 
 
+def snapped(model: Model, x: str, node: Node, op: ops.Quantize, order: Order) -> str:
+    """Reals moved to whole steps, for a quantizer that does not have the rounding rule of `op`."""
+    step = model.constant(laid_out(f32(node.type.step), order))
+    return model.emit("Mul", rounded(model, model.emit("Div", x, step), op.rounding), step)
+
+
 def float32_thresholds(at: Array) -> Array:
     """The thresholds that a float32 reaches exactly when it reaches `at`."""
     with np.errstate(over="ignore"):

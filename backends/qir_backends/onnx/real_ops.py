@@ -100,27 +100,19 @@ def softmax(writer: Writer, op: ops.Softmax, node: Node) -> Value:
     return Value(writer.model.emit("Softmax", x, axis=order.index(op.axis) + 1), order)
 
 
-def pooled(model: Model, op_type: str, op: ops.Pool, x: str, fill: float, **more: Any) -> str:
-    attributes = sliding(op, op.window)
-    if any(pad >= size for pad, size in zip(op.pads, op.window * 2, strict=True)):
-        # Dilated windows can have more padding than onnxruntime's pools accept.
-        pads = attributes.pop("pads")
-        x = model.emit("Pad", x, ints(0, 0, *pads[:2], 0, 0, *pads[2:]), f32(fill))
-    return model.emit(op_type, x, **attributes, **more)
-
-
 def average_pool(writer: Writer, op: ops.AvgPool | ops.SumPool, node: Node) -> Value:
-    (x,), model = node.inputs, writer.model
+    (x,), model, size = node.inputs, writer.model, op.window[0] * op.window[1]
+    image, attributes = writer.read(x, NCHW), sliding(op, op.window)
     divisors = op.counts(x.shape, op.counted) if isinstance(op, ops.AvgPool) else np.asarray(1)
-    dilated = max(op.dilations) > 1
-    if dilated:
-        model.need_opset(19)
-    skips_padding = not dilated and (divisors == op.counts(x.shape)).all()
-    image = writer.read(x, NCHW)
-    y = pooled(model, "AveragePool", op, image, 0, count_include_pad=int(not skips_padding))
-    correction = op.window[0] * op.window[1] / divisors
-    if not skips_padding and (correction != 1).any():
-        y = model.emit("Mul", y, laid_out(f32(correction), NCHW))
+    if max(op.dilations) > 1:  # which few runtimes' average pools have
+        weights = np.full((x.type.channels, 1, *op.window), 1 / size, np.float32)
+        y = model.emit("Conv", image, weights, group=len(weights), **attributes)
+    elif (divisors == op.counts(x.shape)).all():
+        return Value(model.emit("AveragePool", image, **attributes), NCHW)
+    else:
+        y = model.emit("AveragePool", image, count_include_pad=1, **attributes)
+    if (divisors != size).any():
+        y = model.emit("Mul", y, laid_out(f32(size / divisors), NCHW))
     return Value(y, NCHW)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from qir import ops
 from qir.ir import Node, Op, Shape
 from qir_backends.onnx.model import Model, ints
-from qir_backends.onnx.real_ops import NCHW, pooled, reduced
+from qir_backends.onnx.real_ops import NCHW, reduced, sliding
 from qir_backends.onnx.writer import Held, Order, Rule, Value, Writer, channels_last, laid_out
 
 
@@ -101,10 +101,14 @@ def taps(
 
 def max_pool(writer: Writer, op: ops.MaxPool, node: Node) -> Value:
     x, model = _operand(writer, node, NCHW), writer.model
-    if x.held is not Held.INT:
-        return replace(x, name=pooled(model, "MaxPool", op, x.name, -np.inf))
-    elements = taps(model, op, node, x, op.window, node.bounds.least)
-    return replace(x, name=model.emit("Max", *elements))
+    if x.held is Held.INT:
+        elements = taps(model, op, node, x, op.window, node.bounds.least)
+        return replace(x, name=model.emit("Max", *elements))
+    attributes = sliding(op, op.window)
+    if max(op.dilations) > 1 and any(op.pads):  # onnxruntime refuses pads as wide as the window
+        del attributes["pads"]
+        x = padded(model, x, (*op.pads[:2], 0), (*op.pads[2:], 0), -np.inf)
+    return replace(x, name=model.emit("MaxPool", x.name, **attributes))
 
 
 def maximum(writer: Writer, op: ops.Max, node: Node) -> Value:

@@ -45,6 +45,7 @@ class Value:
     held: Held = Held.REAL
 
 
+Arrange: TypeAlias = Callable[[Array], Array]  # only reshapes and transposes
 Rule: TypeAlias = Callable[..., Value]  # from the writer, the op and its node
 
 
@@ -65,6 +66,14 @@ def laid_out(array: ArrayLike, order: Order, dtype: DTypeLike | None = None) -> 
     return array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(order)[None]
 
 
+def arranged(array: ArrayLike, constant: Node, arrange: Arrange) -> Array:
+    """A step or zero point of `constant`, rearranged as its elements are."""
+    array = np.asarray(array)
+    if array.size == 1:
+        return array.reshape(())
+    return arrange(array.reshape((1,) * (len(constant.shape) - array.ndim) + array.shape))
+
+
 class Writer:
     """Writes one graph. A subclass gives the rules, and says how integers are spelled."""
 
@@ -79,9 +88,14 @@ class Writer:
                 f"ONNX has no form for {', '.join(map(str, stuck))}: "
                 "give the op a `decompose` method, or an entry 'onnx' in its `lowerings`"
             )
+        self.graph = self.prepared(self.graph)
         self.model = Model(graph.name, [*graph.outputs, *(x.name for x in graph.inputs)])
         self.values: dict[Node, Value] = {}
         self._views: dict[tuple[Node, Order, Held], str] = {}
+
+    def prepared(self, graph: Graph) -> Graph:
+        """The graph that a form really writes."""
+        return graph
 
     def _can_write(self, node: Node) -> bool:
         return node.is_constant or type(node.op) in self.rules or "onnx" in node.op.lowerings
@@ -124,7 +138,7 @@ class Writer:
                 self._views[key] = self.constant(node, lambda a: laid_out(a, order), held)
             elif held is not self.values[node].held:
                 own = self.read(node, order, self.values[node].held)
-                self._views[key] = self._converted(node, own, order, held)
+                self._views[key] = self.converted(node, own, order, held)
             else:
                 self._views[key] = self._transposed(node, order)
         return self._views[key]
@@ -138,15 +152,13 @@ class Writer:
         shape = self.model.emit("Concat", samples, ints(*(node.shape[i] for i in order)), axis=0)
         return self.model.emit("Expand", x, shape)
 
-    def constant(
-        self, node: Node, arrange: Callable[[Array], Array], held: Held = Held.REAL
-    ) -> str:
-        """A constant node, rearranged by `arrange`, which only reshapes and transposes."""
+    def constant(self, node: Node, arrange: Arrange, held: Held = Held.REAL) -> str:
+        """A constant node, with its axes as its reader wants them."""
         values = np.asarray(constant_values(node))
         values = node.type.real(values) if held is Held.REAL else values
         return self.model.constant(arrange(np.asarray(values)), held.dtype)
 
-    def moved(self, node: Node, x: str, order: Order) -> str:
+    def moved(self, node: Node, x: str) -> str:
         """`x` holds the elements of `node`, just moved. A form may restate their type here."""
         return x
 
@@ -166,10 +178,13 @@ class Writer:
             )
             perm = [0, *(have.index(axis) + 1 for axis in order)]
             x = self.model.emit("Transpose", x or value.name, perm=perm)
-        return self.moved(node, x, order)
+        return self.moved(node, x)
 
-    def _converted(self, node: Node, x: str, order: Order, held: Held) -> str:
+    def converted(self, node: Node, x: str, order: Order, held: Held) -> str:
+        """`x`, which is held as `node` first was, held another way."""
         model, own = self.model, self.values[node].held
+        if own is held:
+            return x
         step = laid_out(f32(node.type.step), order)
         if own is Held.REAL:
             x = model.emit("Round", model.emit("Div", x, step))

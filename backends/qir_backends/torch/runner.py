@@ -46,6 +46,7 @@ class TorchRunner(Runner):
             )
         self.device, self._threads = _device(device), threads
         self._dtype = torch.float64 if double else torch.float32
+        self._precision = np.float64 if double else np.float32
         nodes = self.graph.live_nodes
         self.parameters = {
             node.name: self._tensor(constant_reals(node))
@@ -56,9 +57,7 @@ class TorchRunner(Runner):
         self._last_reader = {operand: node for node in nodes for operand in node.inputs}
 
     def _tensor(self, array: Array) -> Tensor:
-        return torch.tensor(
-            np.ascontiguousarray(array), dtype=self._dtype, device=self.device
-        ).view(np.shape(array))
+        return torch.from_numpy(np.array(array, self._precision, order="C")).to(self.device)
 
     def _function(self, node: Node) -> Callable[..., Tensor]:
         """From the reals of the operands of `node` (of a source, its own) to its reals."""
