@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -32,6 +33,18 @@ class Preprocessing:
         """What has been put in front of `graph`."""
         return Preprocessing.of(*(graph.meta.get(key) for key in ("scale", "mean", "std")))
 
+    @staticmethod
+    def from_properties(properties: Mapping[str, str]) -> Preprocessing:
+        """The inverse of `properties`; other keys are ignored."""
+        return Preprocessing.of(*(properties.get(f"qir.{key}") for key in ("scale", "mean", "std")))
+
+    def properties(self) -> dict[str, str]:
+        """As text, for the metadata of another format."""
+        return {f"qir.{k}": ",".join(map(repr, v)) for k, v in asdict(self).items() if v}
+
+    def record(self, graph: Graph) -> None:
+        graph.meta |= {key: values for key, values in asdict(self).items() if values}
+
     def __bool__(self) -> bool:
         return bool(self.scale or self.mean or self.std)
 
@@ -52,7 +65,7 @@ class Preprocessing:
             if not node.is_float and graph.stage is not Stage.FLOAT:
                 _quantize_inside(graph, node)
             self._insert(graph, node)
-        graph.meta |= {key: values for key, values in asdict(self).items() if values}
+        self.record(graph)
 
     def matches(self, other: Preprocessing) -> bool:
         """Whether the two are equal, but for the digits that people leave off."""

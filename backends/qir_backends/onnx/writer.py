@@ -19,6 +19,7 @@ from qir.errors import UnsupportedError
 from qir.ir import Array, Graph, Node, Op, Shape
 from qir.ir.decompose import decompose
 from qir.ir.evaluate import constant_values
+from qir.preprocessing import Preprocessing
 from qir_backends.onnx.model import Model, f32, ints
 
 Order: TypeAlias = tuple[int, ...]  # for each ONNX axis after the batch, the IR axis that it is
@@ -105,6 +106,9 @@ class Writer:
             if not node.is_constant:
                 self.model.scope = node.name
                 self.values[node] = self.layer(node)
+        onnx.helper.set_model_props(
+            self.model.proto, Preprocessing.recorded(self.graph).properties()
+        )
         outputs = {}
         for name, node in self.graph.outputs.items():
             self.model.scope = name

@@ -12,6 +12,7 @@ import qir_frontends.onnx.ops  # noqa: F401  (fills the table)
 from qir.errors import ModelError, UnsupportedError, unknown
 from qir.ir import DType, Graph
 from qir.plugins.components import LoadOptions
+from qir.preprocessing import Preprocessing
 from qir_frontends.builder import Builder, Const, Tensor, Value, codes, lower, naming
 from qir_frontends.builder.values import fixed
 from qir_frontends.onnx.constants import CONSTANT_ONLY, evaluate
@@ -43,7 +44,9 @@ def import_file(path: Path, options: LoadOptions) -> Graph:
             values = {name: walker.value(value) for name, value in outputs.items()}
             return {name: x and codes.as_numbers(b, x) for name, x in values.items()}
 
-        return lower(path.stem, source_inputs(used, options.dims), body)
+        result = lower(path.stem, source_inputs(used, options.dims), body)
+        Preprocessing.from_properties({p.key: p.value for p in model.metadata_props}).record(result)
+        return result
 
 
 def _layer_name(node: onnx.NodeProto) -> str:
