@@ -141,7 +141,10 @@ class Compilation:
             self.records.append(PassRecord(action, graph.copy(), seconds))
             after(self.records[-1])
 
-        return run_pipeline(self.source, self.steps, self.context, after and observe)
+        graph = run_pipeline(self.source, self.steps, self.context, after and observe)
+        if graph.stage is Stage.INTEGER:
+            self.context.target.check(graph)
+        return graph
 
 
 def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Backend:

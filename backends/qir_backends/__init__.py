@@ -25,7 +25,8 @@ def qir_backends() -> list[type[Backend]]:
 
 @hookimpl
 def qir_targets() -> list[type[Target]]:
+    from qir_backends.c.cortex_m.target import CortexM0, CortexM4
     from qir_backends.c.host import Host
     from qir_backends.c.target import Portable
 
-    return [Host, Portable]
+    return [Host, Portable, CortexM4, CortexM0]

@@ -112,6 +112,9 @@ class Target(Component):
     def cost(self, graph: Graph) -> Cost:
         raise NotImplementedError
 
+    def check(self, graph: Graph) -> None:
+        """Raise `BudgetError` if a finished integer program is beyond the device's limits."""
+
     def weight_limit(self, layer: Node) -> WeightLimit | None:
         """What rounding can do for the speed of a layer whose operands are already quantizers."""
         return None

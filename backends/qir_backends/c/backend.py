@@ -12,6 +12,7 @@ from qir_backends.c.code import identifier
 from qir_backends.c.header import entry_points, header
 from qir_backends.c.program import Program
 from qir_backends.c.target import Portable, c_target
+from qir_backends.c.vectors import random_vector
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,19 @@ class CBackend(Backend):
     prefix: str = field(
         default="", metadata={"help": "the start of every public name; by default, the file's name"}
     )
+    self_test: bool = field(
+        default=False, metadata={"help": "add a sample, and a function that checks its outputs"}
+    )
 
     def export(self, graph: Graph, path: Path, target: Target | None) -> dict[Path, bytes]:
-        program = Program.of(graph, c_target(target or Portable()))
+        device = c_target(target or Portable())
+        program = Program.of(graph, device)
+        device.check(graph)
+        vector = random_vector(graph) if self.self_test else None
         prefix = identifier(self.prefix or path.stem)
-        source = f"{program.layers_text()}\n{entry_points(program, prefix)}"
-        return {path: source.encode(), path.with_suffix(".h"): header(program, prefix).encode()}
+        source = f"{program.layers_text()}\n{entry_points(program, prefix, vector)}"
+        declarations = header(program, prefix, self.self_test)
+        return {path: source.encode(), path.with_suffix(".h"): declarations.encode()}
 
     def build(self, graph: Graph, target: Target, threads: int) -> Runner:
         """Run the portable C, which is what a file holds unless a target is named."""

@@ -94,7 +94,7 @@ class Program:
     def layers_text(self, constants: str | None = None) -> str:
         """Everything but the entry points. `constants` may define the arrays in another way."""
         if constants is None:
-            constants = "\n".join(_array(*item) for item in self.unit.constants.items())
+            constants = "\n".join(array_definition(*item) for item in self.unit.constants.items())
         parts = [_PRELUDE.format(alignment=self.target.alignment), *self.unit.helpers, constants]
         for name, kernel, code in zip(self.functions, self.plan.kernels, self.bodies, strict=True):
             title = comment(", ".join(f"{x.op.name} {x.name}" for x in kernel.layer.nodes))
@@ -129,7 +129,7 @@ def _tap_result(code: Code, kernel: Kernel) -> None:
         code.line(f"    QIR_TAP({string(kernel.layer.result.name)}, {at.flat}, (int64_t){stored});")
 
 
-def _array(name: str, array: Array) -> str:
+def array_definition(name: str, array: Array) -> str:
     if array.itemsize < 4:  # looking up the text is several times faster than formatting it
         least = int(array.min())
         texts = np.array([str(v) for v in range(least, int(array.max()) + 1)], object)

@@ -35,7 +35,7 @@ class CTarget(Target):
     def plan(self, schedule: Schedule, kernels: list[Kernel], *, whole_layers: bool) -> Plan:
         """With `whole_layers`, threads will share each layer: no buffer may be a ring, be packed,
         or overlap another that the same layer uses."""
-        return plan(schedule, kernels, self.alignment)
+        return plan(schedule, kernels, self.alignment, whole_layers)
 
     def on_host(self) -> CTarget:
         """The target whose code `native` runs on this machine in this one's name."""

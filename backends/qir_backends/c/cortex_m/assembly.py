@@ -1,0 +1,109 @@
+"""Thumb-2 routines, written as naked C functions.
+
+A tile needs all fourteen registers, which inline assembly cannot have beside a frame pointer. A
+naked function owns its registers, so it runs the same instructions whatever the compiler's flags.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+MAX_OFFSET = 4095  # of a load or store with an immediate offset
+
+Lines = list[str]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A function that returns nothing. It is named after its text, so equal ones are shared."""
+
+    stem: str
+    parameters: tuple[str, ...]
+    body: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return content_name(self.stem, self.body)
+
+    @property
+    def source(self) -> str:
+        parameters = ",\n".join(f"    {p} __attribute__((unused))" for p in self.parameters)
+        lines = "\n".join(f'        "{line}\\n"' for line in self.body)
+        return (
+            f"__attribute__((naked, noinline)) static QIR_FUNCTION void {self.name}(\n"
+            f"{parameters})\n{{\n    __asm__ volatile(\n{lines});\n}}"
+        )
+
+
+def content_name(stem: str, lines: Iterable[str]) -> str:
+    digest = hashlib.sha1("\n".join(lines).encode(), usedforsecurity=False)
+    return f"{stem}_{digest.hexdigest()[:12]}"
+
+
+def routine(stem: str, parameters: Sequence[str], slots: int, body: Iterable[str]) -> Routine:
+    """Wrap `body`, which may use every register and `slots` words from `sp` up."""
+    enter, leave = ([f"{op} sp, #{4 * slots}"] if slots else [] for op in ("sub", "add"))
+    lines = ("push {r4-r11, lr}", *enter, *body, *leave, "pop {r4-r11, pc}")
+    return Routine(stem, tuple(parameters), lines)
+
+
+def stack_argument(slots: int) -> str:
+    """Where a routine with so many `slots` finds its fifth argument."""
+    return slot(slots + 9)
+
+
+def slot(index: int) -> str:
+    return f"[sp, #{4 * index}]"
+
+
+def transfer(direction: str, pointer: str, registers: Sequence[str]) -> str:
+    """Load (`ld`) or store (`st`) words at `pointer`, and move it on. Registers must rise."""
+    if len(registers) == 1:
+        return f"{direction}r {registers[0]}, [{pointer}], #4"
+    return f"{direction}m {pointer}!, {{{', '.join(registers)}}}"
+
+
+def add(result: str, source: str, amount: int) -> Lines:
+    """`result = source + amount`, for any amount, with no spare register and no change of flags."""
+    op, rest = ("add", amount) if amount >= 0 else ("sub", -amount)
+    lines = []
+    while rest > MAX_OFFSET:
+        shift = rest.bit_length() - 8
+        lines.append(f"{op} {result}, {source}, #{rest >> shift << shift}")
+        source, rest = result, rest & ((1 << shift) - 1)
+    if rest or source != result:
+        lines.append(f"{op}w {result}, {source}, #{rest}")
+    return lines
+
+
+def until(pointer: str, end: int, spare: str, label: int) -> Lines:
+    """Branch back to `label` until `pointer` reaches the address in stack slot `end`."""
+    return [f"ldr {spare}, {slot(end)}", f"cmp {pointer}, {spare}", f"bne {label}b"]
+
+
+def split(count: int, most: int, unit: int = 1) -> tuple[int, int]:
+    """Unroll `count` steps into a head, and a loop over a block that is a multiple of `unit`.
+
+    The two together hold about `most` steps at most. The block is zero if no loop is needed.
+    """
+    if count <= max(most, 2 * unit - 1):
+        return count, 0
+    blocks = range(unit, max(most, unit) + 1, unit)
+    block = max((size for size in blocks if size + count % size <= most), default=unit)
+    return count % block, block
+
+
+@dataclass(frozen=True)
+class Element:
+    """How one element lies in memory."""
+
+    size: int
+    signed: bool
+
+    @property
+    def load(self) -> str:
+        return {1: "ldr{}b", 2: "ldr{}h", 4: "ldr"}[self.size].format("s" * self.signed)
+
+    @property
+    def store(self) -> str:
+        return {1: "strb", 2: "strh", 4: "str"}[self.size]

@@ -1,0 +1,169 @@
+"""Convolutions and dense layers on SMLAD: widen a few pixels' windows once, then run the tile."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from qir.ir import Array
+from qir_backends.c.code import Code, c_type, round_up
+from qir_backends.c.cortex_m.assembly import MAX_OFFSET, Element
+from qir_backends.c.cortex_m.dot_tile import MAX_PIXELS, DotTile
+from qir_backends.c.cortex_m.layers import Declined, LinearKernel, call, demand, element_of
+from qir_backends.c.cortex_m.panel import Widening
+from qir_backends.c.cortex_m.weight_formats import choose_format
+from qir_backends.c.kernel import Tile
+from qir_backends.c.position import Position, linear
+from qir_backends.c.schedule import Layer
+
+_PAD_ROW = """\
+/* Copy `span` bytes from `start` on of a row of `width` bytes, with padding where it has none. */
+static QIR_FUNCTION const void *padded_row(
+    uint8_t *patch, const void *row, const void *padding, int start, int span, int width)
+{
+    const int first = start >= 0 ? 0 : -start < span ? -start : span;
+    const int stop = width - start >= span ? span : width - start > first ? width - start : first;
+    if (first) memcpy(patch, padding, (size_t)first);
+    if (stop > first)
+        memcpy(patch + first, (const uint8_t *)row + (start + first), (size_t)(stop - first));
+    if (stop < span) memcpy(patch + stop, padding, (size_t)(span - stop));
+    return patch;
+}"""
+
+
+class Dot(LinearKernel):
+    """The scratch space holds the panel, a row of padded or unpacked inputs and, unless the tile
+    finishes the layer itself, its sums."""
+
+    def __init__(self, layer: Layer, unroll: int) -> None:
+        super().__init__(layer, unroll)
+        demand(self.op.group_count == 1 and self.source.dtype != np.uint16)
+        filters, _, width, channels = self.weights.shape
+        stride, gap = self.window.strides[1] * channels, self.window.dilations[1] * channels
+        runs = 1 if gap == channels else width
+        element = element_of(self.source)
+        self.widening = Widening(element, runs, width * channels // runs, gap, stride, unroll)
+        self.filters = round_up(filters, 2)
+        magnitude = int(self.sums.magnitude.max())
+        format = choose_format(self.weights, magnitude, bool(self.widening.order.min() >= 0))
+        if not format or abs(self.sums.offset).max() >= 2**31:
+            raise Declined
+        self.format = format
+        self.steps = self.weights.shape[1] * len(self.widening.order)
+        # The pixels of a tile are reached by immediate offsets.
+        pitch = max(stride * element.size, 4 * self.filters)
+        self.pixels = min(MAX_PIXELS, 1 + (MAX_OFFSET - 2 * unroll - 8) // pitch)
+        outputs = min(max(self.pixels // layer.pool_window[1], 1), self.extent.x)
+        self.pixels = min(self.pixels, outputs * layer.pool_window[1])
+        self.tile = Tile(1, outputs, filters)
+
+    @cached_property
+    def dot(self) -> DotTile:
+        """The tile, which depends on what the planner has packed."""
+        out, other = self.layer.output, self.other
+        shape = (self.steps, self.filters, self.format, self.unroll)
+        if self.filters == self.extent.c and not out.packed and not (other and other.packed):
+            even, odd = (self.scaling(slice(i, None, 2), self.format.scales[i]) for i in (0, 1))
+            if even and odd:
+                return DotTile(*shape, element_of(out), (even, odd), other and element_of(other))
+        return DotTile(*shape, Element(4, True))
+
+    @property
+    def scratch_bytes(self) -> int:  # type: ignore[override]
+        rows, columns = self.layer.pool_window
+        sums = 0 if self.dot.scalings else 4 * rows * columns * self.tile.x * self.filters
+        return self._sums_offset + sums
+
+    @property
+    def _patch_offset(self) -> int:
+        return 4 * self.pixels * self.steps
+
+    @property
+    def _sums_offset(self) -> int:
+        copies = self.source.packed or any(self.window.pads[1::2])
+        patch = copies * self._span(self.pixels) * self._pixel_bytes
+        return self._patch_offset + round_up(patch, 4)
+
+    @property
+    def _pixel_bytes(self) -> int:
+        return self.source.grid[2] * self.source.dtype.itemsize
+
+    def _span(self, pixels: int) -> int:
+        """How many input columns the windows of neighbouring pixels cover."""
+        width, window = self.weights.shape[2], self.window
+        return int((pixels - 1) * window.strides[1] + (width - 1) * window.dilations[1] + 1)
+
+    def write(self, code: Code) -> None:
+        weights = self._packed_weights()
+        records = [scaling.records for scaling in self.dot.scalings]
+        self._stream = code.constant(np.hstack([weights, *records]))
+        code.weight_bytes += weights.nbytes
+        super().write(code)
+
+    def _packed_weights(self) -> Array:
+        """A row of words for each pair of filters."""
+        filters, height = self.weights.shape[:2]
+        rows = self.weights.reshape(filters, height, -1).astype(np.int32)
+        rows = np.pad(rows, [(0, self.filters - filters), (0, 0), (0, 1)])  # -1 picks this zero
+        pairs = rows[:, :, self.widening.order].reshape(self.filters // 2, 2, self.steps, 2)
+        parts = [part for part in np.split(pairs, [self.dot.head], 2) if part.size]
+        halves = [self.format.pack(part).reshape(len(pairs), -1) for part in parts]
+        return np.ascontiguousarray(np.hstack(halves), "<u2").view("<u4")
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        if self.dot.scalings:
+            at = Position(self.layer.result.shape, c="0")
+            self._widen(code, "y", "x", tile.x)
+            ends = self.layer.output.pointer(at), self.other.pointer(at) if self.other else "0"
+            call(code, self.dot.routine(tile.x), "scratch", self._stream, *ends)
+            return
+        rows, columns = self.layer.pool_window
+        code.line(f"int32_t *const sums = (void *)(scratch + {self._sums_offset});")
+        width = tile.x * columns
+        with code.loop("py", rows):
+            for first in range(0, width, self.pixels):
+                pixels, y = min(self.pixels, width - first), linear(("y", rows), ("py", 1))
+                self._widen(code, y, linear(("x", columns), offset=first), pixels)
+                to = linear(("py", width * self.filters), offset=first * self.filters)
+                call(code, self.dot.routine(pixels), "scratch", self._stream, f"sums + {to}", "0")
+        self.finish_tile(code, tile, f"sums[{{pixel}} * {self.filters} + j]", self.sums.offset)
+
+    def _widen(self, code: Code, y: str, x: str, pixels: int) -> None:
+        """Fill the panel with the windows of the head's row `y`, from column `x` on."""
+        source, window, span = self.source, self.window, self._span(pixels)
+        height, width, _ = source.grid
+        with code.loop("ky", self.weights.shape[1]):
+            code.line(f"const int iy = {self.input_row(y, 'ky')};")
+            code.line(f"const int ix = {linear((x, window.strides[1]), offset=-window.pads[1])};")
+            code.line("const void *row;")
+            if any(window.pads[::2]):
+                padding = self.padding(code, self._span(self.pixels))
+                code.line(f"if ((unsigned)iy >= {height}) row = {padding}; else")
+            if source.packed:
+                self._unpack(code, span)
+            else:
+                if any(window.pads[1::2]):
+                    code.helper(_PAD_ROW)
+                    size, padding = self._pixel_bytes, self.padding(code, self._span(self.pixels))
+                    code.line(f"if (ix < 0 || ix > {width - span}) row = padded_row(")
+                    code.line(f"    scratch + {self._patch_offset}, {source.row('iy')}, {padding},")
+                    code.line(f"    ix * {size}, {span * size}, {width * size}); else")
+                code.line(f"row = {source.pointer(Position(source.node.shape, 'iy', 'ix', '0'))};")
+            panel = linear(("ky", 4 * pixels * len(self.widening.order)))
+            call(code, self.widening.routine(pixels), f"scratch + {panel}", "row")
+
+    def _unpack(self, code: Code, span: int) -> None:
+        source, type = self.source, c_type(self.source.dtype)
+        _, width, channels = source.grid
+        at = Position(source.node.shape, "iy", "(ix + i)", "j")
+        with code.block():
+            code.line(f"{type} *const patch = (void *)(scratch + {self._patch_offset});")
+            with code.loop("i", span):
+                each = f"for (int j = 0; j < {channels}; j++) patch[i * {channels} + j] = ({type})"
+                if any(self.window.pads[1::2]):
+                    code.line(f"if ((unsigned){at.x} >= {width})")
+                    code.line(f"    {each}{code.element(self.zero, at)};")
+                    code.line("else")
+                code.line(f"{each}{source.load(at)};")
+            code.line("row = patch;")

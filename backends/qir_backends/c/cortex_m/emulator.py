@@ -1,0 +1,119 @@
+"""Cross-compile C for a Cortex-M core, and run it under QEMU, which counts its instructions."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qir.errors import ToolError
+
+_HERE = Path(__file__).parent
+_GUARD = bytes(range(64, 128))  # on each side of the arena
+_INSTALL = "sudo apt-get install gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm"
+_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Core:
+    cpu: str  # as the compiler names it
+    board: str  # as QEMU names it
+
+
+M4 = Core("cortex-m4", "mps2-an386")
+# QEMU has no ARMv6-M board with enough memory, and a Cortex-M3 runs the same instructions.
+M0 = Core("cortex-m0plus", "mps2-an385")
+
+
+@dataclass(frozen=True)
+class Run:
+    arena: bytes
+    stack_bytes: int
+    instructions: int
+    by_step: list[int]  # zeros, unless the build calls `harness_enter`
+
+
+def missing_tools() -> str | None:
+    """What to install before anything here can work, if anything."""
+    missing = [tool for tool in ("arm-none-eabi-gcc", "qemu-system-arm") if not shutil.which(tool)]
+    if not missing and not Path(_tool("arm-none-eabi-gcc", "-print-file-name=libc.a")).is_file():
+        missing = ["newlib"]
+    if not missing:
+        return None
+    return f"measuring a Cortex-M needs {' and '.join(missing)}; on Debian or Ubuntu: {_INSTALL}"
+
+
+class Firmware:
+    """One C file, compiled in its own folder. `entry` is its function that takes an arena."""
+
+    def __init__(self, source: Path, entry: str, core: Core, flags: Sequence[str]) -> None:
+        self._folder, self._entry, self._core = source.parent, entry, core
+        self._machine = [f"-mcpu={core.cpu}", "-mthumb"]
+        self._machine += [flag for flag in flags if flag.startswith("-m")]
+        self._gcc("-c", source.name, "-o", "model.o", *flags)
+
+    def sizes(self) -> tuple[int, int]:
+        """The flash and the static RAM of the model and the library functions that it calls."""
+        self._link("alone.elf", f"-Wl,-e,{self._entry}")
+        report = _tool("arm-none-eabi-size", "alone.elf", cwd=self._folder)
+        text, data, bss = map(int, report.splitlines()[1].split()[:3])
+        return text + data, data + bss
+
+    def symbols(self) -> dict[str, int]:
+        """The size of each function and constant, and zero for each that the file only names."""
+        listing = _tool("arm-none-eabi-nm", "--portability", "model.o", cwd=self._folder)
+        rows = (line.split() for line in listing.splitlines())
+        return {row[0]: int(row[3], 16) if len(row) > 3 else 0 for row in rows}
+
+    def run(self, arenas: Sequence[bytes], steps: int = 1) -> list[Run]:
+        """Call the entry once on each of `arenas`, which have one size."""
+        size = len(arenas[0])
+        guarded = size + 2 * len(_GUARD)
+        macros = {"MODEL_RUN": self._entry, "STEPS": steps}
+        macros |= {"ARENA_BYTES": guarded, "GUARD_BYTES": len(_GUARD)}
+        defines = (f"-D{name}={value}" for name, value in macros.items())
+        self._link("firmware.elf", "-O2", *defines, str(_HERE / "harness.c"))
+        runs = []
+        for arena in arenas:
+            (self._folder / "before.bin").write_bytes(_GUARD + arena + _GUARD)
+            self._emulate()
+            state = (self._folder / "after.bin").read_bytes()
+            if not state[: len(_GUARD)] == state[guarded - len(_GUARD) : guarded] == _GUARD:
+                raise ToolError("the generated code wrote outside its arena: this is a bug in qir")
+            counts = np.frombuffer(state, "<u8", 2 + steps, -(-guarded // 8) * 8).tolist()
+            runs.append(Run(state[len(_GUARD) :][:size], counts[0], counts[1], counts[2:]))
+        return runs
+
+    def _emulate(self) -> None:
+        # At 2**7 ns an instruction outlasts a tick of the board's timer, so the count is exact.
+        options = (
+            f"-M {self._core.board} -display none -serial none -monitor none -nic none "
+            "-semihosting-config enable=on,target=native -icount shift=7,align=off,sleep=off"
+        )
+        _tool("qemu-system-arm", *options.split(), "-kernel", "firmware.elf", cwd=self._folder)
+
+    def _link(self, result: str, *arguments: str) -> None:
+        layout = ("-nostartfiles", "-Wl,--gc-sections", "-T", str(_HERE / "board.ld"))
+        self._gcc(*arguments, "model.o", *layout, "-o", result)
+
+    def _gcc(self, *arguments: str) -> None:
+        _tool("arm-none-eabi-gcc", *self._machine, *arguments, cwd=self._folder)
+
+
+def _tool(*command: str, cwd: Path | None = None) -> str:
+    try:
+        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise ToolError(f"{command[0]} did not finish in {_SECONDS} s") from None
+    if done.returncode:
+        if "overflowed" in done.stderr:
+            raise ToolError(
+                "the model is too large for the emulated board, which has 4 MB for code, "
+                "16 MB for constants and 4 MB of RAM"
+            )
+        raise ToolError(f"{command[0]} failed: {done.stderr.strip()[:2000] or 'the core faulted'}")
+    return done.stdout.strip()

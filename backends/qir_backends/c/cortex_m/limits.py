@@ -1,0 +1,73 @@
+"""Flash and RAM as far as they can be known without a compiler, and the limits on them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from qir.errors import BudgetError
+from qir.plugins.components import Cost
+from qir_backends.c.program import Program
+
+STACK_BYTES = 512  # set aside for the deepest call
+_LIBRARY_BYTES = 1024  # memcpy, memset, 64-bit arithmetic and the entry points
+_BYTES_PER_INSTRUCTION = 4
+_BYTES_PER_STATEMENT = 12  # of C, as GCC compiles it at -O2, rounded up
+_NAMED = 3  # layers in a message
+
+
+def code_bytes(program: Program) -> list[int]:
+    """An estimate of each layer's code. A shared routine counts for the first that calls it."""
+    helpers = {
+        found[1]: text
+        for text in program.unit.helpers
+        if (found := re.search(r"(\w+)\((?:\n|uint|const)", text))
+    }
+    sizes = []
+    for body in program.bodies:
+        text = "\n".join(body.lines)
+        text += "".join(helpers.pop(name, "") for name in re.findall(r"(\w+)\(", text))
+        instructions, statements = text.count('\\n"'), text.count(";")
+        sizes.append(_BYTES_PER_INSTRUCTION * instructions + _BYTES_PER_STATEMENT * statements)
+    return [size + _LIBRARY_BYTES * (not step) for step, size in enumerate(sizes)]
+
+
+def cost_with_code(program: Program) -> Cost:
+    cost = program.cost()
+    layers = dict(cost.layers)
+    for kernel, code in zip(program.plan.kernels, code_bytes(program), strict=True):
+        own = layers[kernel.layer.name]
+        layers[kernel.layer.name] = replace(own, flash_bytes=own.flash_bytes + code)
+    return replace(cost, layers=layers)
+
+
+def check(program: Program, ram: int | None, flash: int | None) -> None:
+    """Raise `BudgetError`, naming the layers at fault, if a limit is exceeded."""
+    cost, faults = cost_with_code(program), []
+    layers = {k.layer.name: cost.layers[k.layer.name] for k in program.plan.kernels}
+    if ram and cost.arena_bytes + STACK_BYTES > ram:
+        held = {name: layer.arena_bytes + STACK_BYTES for name, layer in layers.items()}
+        least = min(ram + 1, max(held.values(), default=0))
+        faults.append(
+            f"it needs {cost.arena_bytes + STACK_BYTES:,} B of RAM ({STACK_BYTES} B of it stack), "
+            f"and the limit is {ram:,} B; in use during "
+            + _largest(item for item in held.items() if item[1] >= least)
+        )
+    if flash and cost.flash_bytes > flash:
+        faults.append(
+            f"it needs about {cost.flash_bytes:,} B of flash, and the limit is {flash:,} B; "
+            "the largest layers are "
+            + _largest((name, layer.flash_bytes) for name, layer in layers.items())
+        )
+    if faults:
+        raise BudgetError(
+            f"the model does not fit {program.target.name}: {'. Also, '.join(faults)}. Give these "
+            "layers fewer bits, as `mixed(by=budget)` does, or raise the limit"
+        )
+
+
+def _largest(sizes: Iterable[tuple[str, int]]) -> str:
+    ranked = sorted(sizes, key=lambda item: -item[1])
+    named = ", ".join(f"{name!r} ({size:,} B)" for name, size in ranked[:_NAMED])
+    return named + (f" and {len(ranked) - _NAMED} more" if len(ranked) > _NAMED else "")

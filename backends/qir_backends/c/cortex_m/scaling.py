@@ -1,0 +1,127 @@
+"""A `rescale` as one SMLAL per operand and a saturating shift of the high word.
+
+Multipliers and addends are scaled by powers of two, which is exact, until the shift is 32 or more.
+The addend takes in the layer's bias, every zero point and the rounding term.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from qir.ir import Array, Node
+from qir.ir.rounding import rounding_term
+from qir.ops import Rescale
+from qir_backends.c.cortex_m.assembly import Lines, add
+
+_LIFTS = (0, 4, 8, 12, 15, 20, 23)  # left shifts to try on an operand whose multiplier is large
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What a register holds, by channel: `(value + offset) << scale`, within +-`magnitude`."""
+
+    position: int  # among the operands of the rescale
+    offset: Array
+    magnitude: Array
+    scale: int = 0
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The code for some channels, and a record of words for each of them: the addend's low and
+    high words, a multiplier per operand and, unless `shift` serves all, a shift."""
+
+    records: Array
+    lifts: tuple[int, ...]
+    shift: int | None
+    limits: tuple[int, int]
+
+    def accumulate(self, operand: int, value: str, record: Sequence[str], multiplier: str) -> Lines:
+        """Add an operand to the sum in the first two registers of `record`."""
+        lift = [f"lsl {value}, {value}, #{self.lifts[operand]}"] if self.lifts[operand] else []
+        return [*lift, f"smlal {record[0]}, {record[1]}, {value}, {multiplier}"]
+
+    def finish(self, high: str, shift: str, spare: str) -> Lines:
+        """Turn the sum's `high` word into the stored result. `shift` is read if it varies."""
+        lines = [f"asr {high}, {high}, {shift}"] if self.shift is None else []
+        source = high + (f", asr #{self.shift}" if self.shift else "")
+        lo, hi = self.limits
+        span = hi - lo
+        if _is_signed_range(lo, hi):
+            return [*lines, f"ssat {high}, #{span.bit_length()}, {source}"]
+        lines.append(f"usat {high}, #{span.bit_length()}, {source}")
+        if span & (span + 1):
+            lines += [f"movw {spare}, #{span}", f"cmp {high}, {spare}"]
+            lines += ["it gt", f"movgt {high}, {spare}"]
+        return lines + add(high, high, lo)
+
+
+def _is_signed_range(lo: int, hi: int) -> bool:
+    return lo == -hi - 1 and hi & (hi + 1) == 0
+
+
+def fit_scaling(node: Node, operands: Sequence[Operand], channels: slice) -> Scaling | None:
+    """The scaling of some `channels` of a rescale node, if it has this form."""
+    op = node.op
+    if not isinstance(op, Rescale) or op.rounding not in ("half_up", "floor"):
+        return None
+    lo, hi = op.stored_limits(node)
+    attributes = (op.shift, op.bias, node.type.zero, *op.multipliers)
+    if any(a.size not in (1, a.shape[-1:] and a.shape[-1]) for a in attributes):
+        return None
+    if hi - lo >= 2**16 and not (_is_signed_range(lo, hi) and hi < 2**31):
+        return None
+
+    def each(array: Array) -> Array:
+        return np.broadcast_to(np.ravel(array), node.type.channels)[channels].astype(object)
+
+    # A channel that can take only one value may have any multiplier and shift: use none.
+    varies = each(node.bounds.lo != node.bounds.hi).astype(bool)
+    shift = np.where(varies, each(op.shift), 0)
+    multipliers = [np.where(varies, each(op.multipliers[x.position]), 0) for x in operands]
+    addend = each(op.bias) + rounding_term(shift, op.rounding)
+    addend -= sum(m * each(x.offset) for m, x in zip(multipliers, operands, strict=True))
+    origin = 0 if _is_signed_range(lo, hi) else lo
+    addend = np.where(varies, addend, each(node.bounds.lo))
+    addend += (each(node.type.zero) - origin) << shift
+
+    magnitudes = [each(x.magnitude) for x in operands]
+    largest = abs(addend) + sum(
+        abs(m) * (size >> x.scale)
+        for m, size, x in zip(multipliers, magnitudes, operands, strict=True)
+    )
+    options = ([n for n in _LIFTS if (size.max() << n) < 2**31] for size in magnitudes)
+    found = None
+    for lifts in sorted(product(*options), key=np.count_nonzero):
+        # The total shift of each channel can be from `least` to `most`.
+        least, most = np.full(len(shift), 32), np.minimum(shift + 62 - _bits(largest), 63)
+        spent = [shift + x.scale + lift for x, lift in zip(operands, lifts, strict=True)]
+        for m, bits in zip(multipliers, spent, strict=True):
+            least = np.where(m != 0, np.maximum(least, bits - _bits(m & -m) + 1), least)
+            most = np.where(m != 0, np.minimum(most, bits + 31 - _bits(m)), most)
+        if (least <= most).all():
+            found = lifts
+            break
+    if found is None:
+        return None
+    shared = least.max() <= most.min()
+    total = np.full(len(shift), least.max(), object) if shared else least.astype(object)
+    addend = _scaled(addend, total - shift)
+    words = [addend, addend >> 32]
+    words += [_scaled(m, total - bits) for m, bits in zip(multipliers, spent, strict=True)]
+    words += [] if shared else [total - 32]
+    records = (np.stack(words, 1) & 0xFFFFFFFF).astype(np.uint32)
+    return Scaling(records, found, int(total[0]) - 32 if shared else None, (lo, hi))
+
+
+def _bits(values: Array) -> Array:
+    return np.array([int(value).bit_length() for value in values])
+
+
+def _scaled(values: Array, exponents: Array) -> Array:
+    """`values * 2**exponents`, rounded down."""
+    return np.asarray((values << np.maximum(exponents, 0)) >> np.maximum(-exponents, 0))

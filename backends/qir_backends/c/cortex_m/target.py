@@ -1,0 +1,83 @@
+"""The targets `cortex-m4` and `cortex-m0`."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from qir.errors import PipelineError
+from qir.ir import Graph
+from qir.plugins.components import Cost
+from qir_backends.c.cortex_m import limits
+from qir_backends.c.cortex_m.bench import bench
+from qir_backends.c.cortex_m.depthwise import Depthwise
+from qir_backends.c.cortex_m.dot import Dot
+from qir_backends.c.cortex_m.emulator import M0, M4, Core
+from qir_backends.c.cortex_m.layers import Declined
+from qir_backends.c.cortex_m.lookup import Lookup
+from qir_backends.c.kernel import Kernel
+from qir_backends.c.program import Program
+from qir_backends.c.schedule import Layer
+from qir_backends.c.target import CTarget
+
+_MOST_UNROLL = 512
+
+
+@dataclass(frozen=True)
+class CortexM(CTarget):
+    core: ClassVar[Core]
+
+    ram: int | None = field(
+        default=None, metadata={"help": "the most bytes of RAM, for the arena and the stack"}
+    )
+    flash: int | None = field(
+        default=None, metadata={"help": "the most bytes of flash, for constants and code"}
+    )
+
+    def __post_init__(self) -> None:
+        for name, limit in (("ram", self.ram), ("flash", self.flash)):
+            if limit is not None and limit < 1:
+                raise PipelineError(f"{name} must be a positive number of bytes, not {limit}")
+
+    def cost(self, graph: Graph) -> Cost:
+        return limits.cost_with_code(Program.of(graph, self))
+
+    def check(self, graph: Graph) -> None:
+        if self.ram or self.flash:
+            limits.check(Program.of(graph, self), self.ram, self.flash)
+
+    def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
+        self.check(graph)
+        return bench(graph, self, self.core)
+
+
+@dataclass(frozen=True)
+class CortexM0(CortexM):
+    """The portable C, with the memory limits and the measurements of a Cortex-M0+."""
+
+    name = "cortex-m0"
+    core = M0
+
+
+@dataclass(frozen=True)
+class CortexM4(CortexM):
+    """Cortex-M4, M7 and M33: kernels on the DSP instructions, for GCC or Clang."""
+
+    name = "cortex-m4"
+    core = M4
+
+    unroll: int = field(
+        default=24, metadata={"help": "steps to an inner loop: more is faster, and takes flash"}
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.unroll <= _MOST_UNROLL:
+            raise PipelineError(f"unroll must be 1 to {_MOST_UNROLL}, not {self.unroll}")
+
+    def kernel(self, layer: Layer) -> Kernel | None:
+        for kernel in (Lookup, Depthwise, Dot):
+            with suppress(Declined):
+                return kernel(layer, self.unroll)
+        return None
