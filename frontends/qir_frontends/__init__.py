@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 @hookimpl
 def qir_frontends() -> list[type[Frontend]]:
     from qir_frontends.onnx import OnnxFrontend
+    from qir_frontends.pytorch import TorchFrontend
     from qir_frontends.text import TextFrontend
 
-    return [TextFrontend, OnnxFrontend]
+    return [TextFrontend, OnnxFrontend, TorchFrontend]

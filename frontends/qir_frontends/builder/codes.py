@@ -57,5 +57,5 @@ def clip(b: Builder, x: Tensor, lo: float, hi: float) -> Value:
         return elementwise.clip(b, as_numbers(b, x), lo, hi)
     least, most = np.clip(op.stored_limits(x.node), lo, hi)
     levels = Levels(int(least), int(most))
-    declared = {"dtype": levels.dtype, "step": kind.step, "zero": kind.zero}
-    return x.holding(b.emit(levels.quantizer(op.rounding), *x.node.inputs, **declared))
+    op = levels.quantizer(op.rounding)
+    return x.holding(b.emit(op, *x.node.inputs, dtype=levels.dtype, step=kind.step, zero=kind.zero))

@@ -168,6 +168,8 @@ class Builder:
 
     def _output(self, name: str, value: Value) -> Node:
         self._layer = name
+        if 0 in value.shape:
+            raise UnsupportedError(f"output {name!r} is empty")
         x = self.tensor(value)
         if self._batch > 1 and (x.batch, *x.shape[:1]) != (self._batch, self._batch):
             raise BatchLost

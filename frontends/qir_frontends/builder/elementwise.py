@@ -5,13 +5,15 @@ from numpy.typing import ArrayLike
 
 from qir import ops
 from qir.errors import UnsupportedError
-from qir.ir import Op
+from qir.ir import Array, Op
 from qir.ir.arrays import broadcasts_to
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.movement import leader, with_rank
 from qir_frontends.builder.values import Const, Tensor, Value, checked_size, const
 
 Operand = Value | ArrayLike
+
+SELU = (1.6732632423543772, 1.0507009873554805)  # its alpha and its scale
 
 
 def apply(b: Builder, op: Op, x: Value) -> Value:
@@ -26,7 +28,7 @@ def binary(b: Builder, op: ops.Binary, left: Operand, right: Operand) -> Value:
     shape = np.broadcast_shapes(x.shape, y.shape)
     if isinstance(x, Const) and isinstance(y, Const):
         checked_size(shape)
-        result = op.compute(x.array[None], y.array[None])[0]
+        result = op.compute(*(_number(v.array)[None] for v in (x, y)))[0]
         return Const(np.asarray(result), max(x, y, key=lambda c: c.stored.size).name)
     operands = [with_rank(v, len(shape)) if isinstance(v, Tensor) else v for v in (x, y)]
     tensors = [v for v in operands if isinstance(v, Tensor)]
@@ -40,6 +42,10 @@ def binary(b: Builder, op: ops.Binary, left: Operand, right: Operand) -> Value:
     samples = [v if isinstance(v, Tensor) else Const(first.per_sample(v.array)) for v in operands]
     nodes = [b.arranged(b.tensor(v), first.layout) for v in samples]
     return first.laid_out(b.emit(op, *nodes), first.layout)
+
+
+def _number(array: Array) -> Array:
+    return array.astype(np.uint8) if array.dtype == bool else array
 
 
 def spread(x: Tensor, operand: Const) -> Const:

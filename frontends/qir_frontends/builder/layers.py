@@ -169,6 +169,18 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     return reduce(b, "sum", products, [-2], keep=False)
 
 
+def gemm(b: Builder, x: Value, y: Value, c: Value | None, alpha: float, beta: float) -> Value:
+    """`alpha * x @ y + beta * c`."""
+    c = elementwise.scaled(b, c, beta) if c and beta else None
+    if isinstance(y, Const) and y.dtype is None:
+        y, alpha = elementwise.scaled(b, y, alpha), 1.0
+    is_bias = isinstance(c, Const) and math.prod(c.shape[:-1]) == 1
+    if isinstance(y, Const) and is_bias and alpha == 1:
+        return dense(b, x, y.moved(np.transpose), c)
+    product = elementwise.scaled(b, matmul(b, x, y), alpha)
+    return elementwise.add(b, product, c) if c else product
+
+
 def batch_norm(
     b: Builder, value: Value, statistics: Sequence[Value], epsilon: float, axis: int = 1
 ) -> Value:
@@ -193,10 +205,13 @@ def normalize(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Valu
     return rms_normalize(b, centred, axes, epsilon)
 
 
-def rms_normalize(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
+def inverse_rms(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
     square = reduce(b, "mean", elementwise.apply(b, ops.Power(2), x), axes)
-    inverse = elementwise.apply(b, ops.Power(-0.5), elementwise.scaled(b, square, shift=epsilon))
-    return elementwise.mul(b, x, inverse)
+    return elementwise.apply(b, ops.Power(-0.5), elementwise.scaled(b, square, shift=epsilon))
+
+
+def rms_normalize(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    return elementwise.mul(b, x, inverse_rms(b, x, axes, epsilon))
 
 
 def group_normalize(b: Builder, x: Value, groups: int, epsilon: float) -> Value:

@@ -13,6 +13,16 @@ from qir_frontends.builder.values import Const, Tensor, Value, checked_size, con
 _BIT = DType("u", 1)
 
 
+def is_truth(x: Value) -> bool:
+    """Whether `x` is a comparison, or is made of comparisons by the logical ops here."""
+    if isinstance(x, Const):
+        return bool(x.array.dtype == bool)
+    node = x.node
+    while isinstance(node.op, ops.Mul | ops.Sub | ops.Move):
+        node = node.variables[0]
+    return node.type.dtype == _BIT
+
+
 def greater(b: Builder, left: Operand, right: Operand, *, strict: bool = True) -> Value:
     """Whether `left` exceeds `right` or, unless `strict`, equals it."""
     x, y, sign = const(left), const(right), 1
@@ -90,6 +100,8 @@ def cast(b: Builder, x: Value, dtype: DType) -> Value:
     """To an integer type, or to a truth value if that has one bit."""
     if isinstance(x, Const):
         return Const(x.array.astype(bool if dtype == _BIT else dtype.storage), x.name)
+    if 1 < dtype.bits < 8:
+        raise UnsupportedError(f"a cast to {dtype} is covered for constants only")
     if dtype == _BIT:
         return x if x.node.type.dtype == _BIT else unequal(b, x, 0.0)
     return truncate(b, x, signed=dtype.signed)

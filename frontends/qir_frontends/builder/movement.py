@@ -180,6 +180,13 @@ def concat(b: Builder, parts: Sequence[Value], axis: int) -> Value:
     return first.laid_out(b.emit(ops.Concat(position), *nodes), first.layout)
 
 
+def overwrite(b: Builder, x: Value, part: Value, axis: int, start: int) -> Value:
+    """`x`, with `part` in the place of its elements from `start` on along `axis`."""
+    before = strided_slice(b, x, {axis: slice(start)})
+    after = strided_slice(b, x, {axis: slice(start + part.shape[axis], None)})
+    return concat(b, [before, part, after], axis)
+
+
 def pad(
     b: Builder,
     x: Value,
@@ -189,12 +196,14 @@ def pad(
 ) -> Value:
     """Add elements before and after each axis given. A negative amount removes them."""
     sides = {checked_axis(axis, x.rank): pair for axis, pair in amounts.items() if any(pair)}
-    kept = {k: slice(max(-lo, 0), x.shape[k] + min(hi, 0)) for k, (lo, hi) in sides.items()}
+    kept = {k: slice(max(-lo, 0), max(x.shape[k] + min(hi, 0), 0)) for k, (lo, hi) in sides.items()}
+    shape = checked_size([n + sum(sides.get(axis, ())) for axis, n in enumerate(x.shape)])
     x = strided_slice(b, x, kept)
+    if mode == "constant" and 0 in x.shape:
+        return Const(np.broadcast_to(np.float32(value), shape))
     sides = {k: (max(lo, 0), max(hi, 0)) for k, (lo, hi) in sides.items() if max(lo, hi) > 0}
     if not sides:
         return x
-    checked_size([length + sum(sides.get(axis, ())) for axis, length in enumerate(x.shape)])
     if mode != "constant":
         for axis, pair in sides.items():
             axis_indices(x.shape[axis] + sum(pair))

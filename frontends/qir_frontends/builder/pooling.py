@@ -7,6 +7,7 @@ import numpy as np
 
 from qir import ops
 from qir_frontends.builder.core import Builder
+from qir_frontends.builder.elementwise import scaled
 from qir_frontends.builder.layers import Window, on_images
 from qir_frontends.builder.movement import take
 from qir_frontends.builder.reductions import reduce
@@ -56,10 +57,19 @@ def max_pool(b: Builder, x: Value, window: Window, *, ceil: bool = False) -> Val
 
 
 def avg_pool(
-    b: Builder, x: Value, window: Window, *, ceil: bool = False, count_pads: bool = False
+    b: Builder,
+    x: Value,
+    window: Window,
+    *,
+    ceil: bool = False,
+    count_pads: bool = False,
+    divisor: int | None = None,
 ) -> Value:
     counted = tuple(np.multiply(window.planar().pads, count_pads))
     window = _rounded_up(window, x) if ceil else window
+    if divisor:
+        total = ops.SumPool(tuple(window.planar().size), **window.attributes)
+        return scaled(b, on_images(b, x, window, lambda image: b.emit(total, image)), 1 / divisor)
     if _is_global(window, x):
         return reduce(b, "mean", x, range(2, x.rank))
     op = ops.AvgPool(tuple(window.planar().size), counted, **window.attributes)

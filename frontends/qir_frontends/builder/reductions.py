@@ -34,6 +34,8 @@ def reduce(b: Builder, kind: Reduction, x: Value, axes: Sequence[int], keep: boo
 
 
 def norm(b: Builder, x: Value, p: float, axes: Sequence[int], keep: bool = True) -> Value:
+    if not 0 < p < np.inf:
+        raise UnsupportedError(f"a norm of order {p} is not covered")
     if p % 2:
         x = elementwise.apply(b, ops.Abs(), x)
     if p == 1:

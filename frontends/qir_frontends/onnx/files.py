@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, numpy_helper
 
 from qir.errors import ModelError, UnsupportedError
@@ -84,7 +84,7 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
 def _external_bytes(tensor: TensorProto, folder: Path) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    path = (folder / location).resolve()
+    path: Path = (folder / location).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise ModelError(f"its data file {location!r} lies outside the model's folder")
     if not path.is_file():

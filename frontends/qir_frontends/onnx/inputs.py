@@ -22,7 +22,7 @@ def source_inputs(
         for axis, dim in enumerate(kind.shape.dim):
             name = str(dim.dim_param or f"{source.name}.{axis}")
             shape.append(dim.dim_value if dim.dim_value > 0 else dims.get(name))
-            if dim.HasField("dim_value") and dim.dim_value == 0 and axis:
+            if dim.HasField("dim_value") and dim.dim_value == 0:
                 raise UnsupportedError(f"input {source.name!r} is empty")
             dynamic += [name] * (dim.dim_value <= 0)
             free += [name] * (shape[-1] is None and axis > 0)

@@ -10,9 +10,9 @@ from qir.ir.evaluate import constant_values, kernel_of
 from qir_frontends.builder.idioms.matching import affine_step, close, substitute
 
 _LONGEST = 12  # ops from the start of a spelling to its end
-_FAR = 4.0 ** np.arange(2, 16)
+_FAR = 4.0 ** np.arange(2, 20)
 _PROBES = np.concatenate(
-    [[-1.0, 1.0, 0.0], np.linspace(-9, 9, 146), _FAR, -_FAR, 1 / _FAR, -1 / _FAR]
+    [[-1.0, 1.0, 0.0, -1e30, 1e30], np.linspace(-9, 9, 146), _FAR, -_FAR, 1 / _FAR, -1 / _FAR]
 )
 
 
@@ -49,6 +49,7 @@ def _probe(node: Node, known: dict[Node, Array]) -> Array:
 def _identify(values: Array) -> Op | None:
     candidates = (
         ops.Relu(),
+        ops.Clip(*np.where(np.abs(ends := values[3:5]) < _FAR[-1], ends, _PROBES[3:5] * np.inf)),
         ops.Silu(),
         ops.HardSwish(),
         ops.Gelu(),

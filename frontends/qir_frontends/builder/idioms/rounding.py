@@ -48,8 +48,8 @@ class _Side:
         lo, hi = ((limit - self.shift) / self.scale for limit in (clip.lo, clip.hi))
         if (lo != lo.flat[0]).any() or (hi != hi.flat[0]).any():
             return None
-        lo, hi = max(self.lo, lo.flat[0]), min(self.hi, hi.flat[0])
-        return replace(self, node=node, lo=lo, hi=hi) if lo < hi else None
+        least, most = max(self.lo, float(lo.flat[0])), min(self.hi, float(hi.flat[0]))
+        return replace(self, node=node, lo=least, hi=most) if least < most else None
 
 
 def _rising(node: Node) -> tuple[Node, Array, Array] | None:

@@ -19,7 +19,7 @@ from qir_frontends.builder import (
     logic,
     reductions,
 )
-from qir_frontends.builder.elementwise import add, apply, clip, div, mul, scaled, sub
+from qir_frontends.builder.elementwise import SELU, add, apply, clip, div, mul, scaled, sub
 from qir_frontends.builder.logic import greater, logical_not, where
 from qir_frontends.builder.values import const, fixed, integers
 from qir_frontends.onnx.table import MICROSOFT, Site, rule
@@ -126,7 +126,7 @@ def _elu(site: Site, x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @rule("Selu")
-def _selu(site: Site, x: Value, *, alpha: float = 1.67326324, gamma: float = 1.05070099) -> Value:
+def _selu(site: Site, x: Value, *, alpha: float = SELU[0], gamma: float = SELU[1]) -> Value:
     return elementwise.elu(site.b, x, alpha, gamma)
 
 

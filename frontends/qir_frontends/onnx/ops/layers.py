@@ -1,6 +1,5 @@
 """Convolution, pooling, dense layers, normalization and softmax."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
@@ -9,7 +8,7 @@ import numpy as np
 
 from qir.errors import UnsupportedError
 from qir_frontends.builder import Builder, Const, Value, layers, movement, pooling, reductions
-from qir_frontends.builder.elementwise import add, clip, div, scaled
+from qir_frontends.builder.elementwise import clip, div, mul, sub
 from qir_frontends.builder.layers import Window
 from qir_frontends.builder.values import checked_axis, fixed
 from qir_frontends.onnx.table import Site, rule
@@ -134,20 +133,8 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     b = site.b
-    x = movement.transpose(b, x, (1, 0)) if transA else x
-    y = movement.transpose(b, y, (1, 0)) if transB else y
-    c = scaled(b, c, beta) if c and beta else None
-    if isinstance(y, Const) and y.dtype is None:
-        y, alpha = scaled(b, y, alpha), 1.0
-    if (
-        isinstance(y, Const)
-        and isinstance(c, Const)
-        and alpha == 1
-        and math.prod(c.shape[:-1]) == 1
-    ):
-        return layers.dense(b, x, y.moved(np.transpose), c)
-    product = scaled(b, layers.matmul(b, x, y), alpha)
-    return add(b, product, c) if c else product
+    x = movement.move_axis(b, x, -1, -2) if transA and x.rank > 1 else x
+    return layers.gemm(b, x, movement.transpose(b, y, (1, 0)) if transB else y, c, alpha, beta)
 
 
 @rule("BatchNormalization")
@@ -200,9 +187,12 @@ def _layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Value:
-    normal = layers.normalize(site.b, x, range(checked_axis(axis, x.rank), x.rank), epsilon)
-    return layers.affine(site.b, normal, scale, shift)
+) -> list[Value]:
+    b, axes = site.b, range(checked_axis(axis, x.rank), x.rank)
+    mean = reductions.reduce(b, "mean", x, axes)
+    centred = sub(b, x, mean)
+    inverse = layers.inverse_rms(b, centred, axes, epsilon)
+    return [layers.affine(b, mul(b, centred, inverse), scale, shift), mean, inverse]
 
 
 @rule("RMSNormalization")
@@ -260,7 +250,7 @@ def _dropout(
     *,
     ratio: float = 0.5,
     seed: int = 0,
-) -> Value:
+) -> list[Value]:
     if training and fixed(training, "training mode").array.any():
         raise UnsupportedError("it is in training mode; export the model in inference mode")
-    return x
+    return [x, Const(np.broadcast_to(True, x.shape))]

@@ -1,6 +1,6 @@
 """QDQ and QOperator models. A QOperator is its float op between a DQ and a Q."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,11 @@ from qir_frontends.onnx.ops import layers
 from qir_frontends.onnx.table import MICROSOFT, RULES, STANDARD, Site, rule
 
 _BYTE = DType("u", 8)
+
+
+def _padded(inputs: Sequence[Any], count: int) -> list[Any]:
+    """Optional inputs at the end may be left out."""
+    return [*inputs, *[None] * (count - len(inputs))]
 
 
 def _grid(
@@ -95,7 +100,7 @@ def _like(
 
 @_like("Conv", "QLinearConv", domain=STANDARD)
 def _conv(site: Site, *inputs: Any, **attributes: Any) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = _padded(inputs, 9)
     bias = _bias(site, bias, fixed(x_scale, "scale").array, fixed(w_scale, "scale").array)
     operands = _reals(site, x, x_scale, x_zero), _reals(site, w, w_scale, w_zero, 0), bias
     return _codes(site, layers.conv(site, *operands, **attributes), y_scale, y_zero)
@@ -110,7 +115,7 @@ def _matmul(site: Site, *inputs: Any) -> Value:
 
 @rule("QGemm", domain=MICROSOFT, keeps_codes=True)
 def _gemm(site: Site, *inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, bias, y_scale, y_zero = (*inputs, None, None, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, bias, y_scale, y_zero = _padded(inputs, 9)
     scale = Const(fixed(w_scale, "scale").array * np.float32(alpha))
     bias = _bias(site, bias, fixed(x_scale, "scale").array, scale.array)
     operands = _reals(site, x, x_scale, x_zero), _reals(site, w, scale, w_zero, 1 - transB), bias
@@ -123,7 +128,7 @@ _ONE = Const(np.ones((), np.float32))
 
 @_like("Conv", "ConvInteger", domain=STANDARD)
 def _conv_integer(site: Site, *inputs: Any, **attributes: Any) -> Value:
-    x, w, x_zero, w_zero = (*inputs, None, None)[:4]
+    x, w, x_zero, w_zero = _padded(inputs, 4)
     operands = _reals(site, x, _ONE, x_zero), _reals(site, w, _ONE, w_zero, 0)
     return layers.conv(site, *operands, **attributes)
 
@@ -138,7 +143,7 @@ def _matmul_integer(
 def _binary(function: Callable[..., Value]) -> Callable[..., Value]:
     def lower(site: Site, *inputs: Any) -> Value:
         result = function(site.b, _reals(site, *inputs[:3]), _reals(site, *inputs[3:6]))
-        return _codes(site, result, *(*inputs[6:], None)[:2])
+        return _codes(site, result, *_padded(inputs[6:], 2))
 
     return lower
 
@@ -155,7 +160,7 @@ def _unary(name: str) -> Callable[..., Value]:
         x = movement.move_axis(site.b, x, -1, 1) if channels_last else x
         y: Any = RULES[STANDARD, name].function(site.at_opset(opset), x, **rest)
         y = movement.move_axis(site.b, y, 1, -1) if channels_last else y
-        return _codes(site, y, *(*inputs[3:], None)[:2])
+        return _codes(site, y, *_padded(inputs[3:], 2))
 
     return lower
 

@@ -1,0 +1,179 @@
+"""Walk an exported program, and hand each call to its rule."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from qir.errors import ModelError, UnsupportedError, unknown
+from qir.ir import Graph
+from qir.plugins.components import LoadOptions
+from qir_frontends.builder import Builder, Const, SourceInput, Tensor, Value, codes, logic, lower
+from qir_frontends.pytorch.memory import CASTS, MAYBE_VIEWS, SAME, VIEWS, Memory
+from qir_frontends.pytorch.ops import RULES
+from qir_frontends.pytorch.program import Call, Program, Ref, element_type
+
+_WEIGHTED = ("aten.conv", "aten.linear", "aten.addmm")
+
+
+def import_program(name: str, program: Program, options: LoadOptions) -> Graph:
+    layers = _layer_names(program)
+    cuts = _cuts(program, layers, options.outputs)
+    outputs = {} if cuts else program.outputs
+    calls, needed = _needed_calls(program, outputs.values(), set(cuts.values()))
+    sources = [x for x in _sized(program, options.dims) if x.name in needed or not cuts]
+
+    def body(b: Builder, inputs: list[Tensor]) -> dict[str, Value | None]:
+        walker = _Walker(b, program)
+        for source, x in zip(sources, inputs, strict=True):
+            walker.memory[source.name] = x
+        first = {}  # each value as it was made, before any later op changed it in place
+        for call in calls:
+            with b.layer(layers[call.name], call.op):
+                walker.lower(call)
+                first.update({x: walker.memory[x] for x in call.results if x in cuts.values()})
+        found = {key: first.get(value) for key, value in cuts.items()}
+        for key, value in outputs.items():
+            with b.layer(key, "output"):
+                found[key] = walker.memory[value]
+        if not b.problems and (odd := [k for k, x in found.items() if not isinstance(x, Value)]):
+            raise ModelError(f"its output {odd[0]!r} is no tensor")
+        return {key: x and codes.as_numbers(b, x) for key, x in found.items()}
+
+    return lower(name, sources, body)
+
+
+def _sized(program: Program, dims: Mapping[str, int]) -> list[SourceInput]:
+    for name in dims:
+        if name not in program.dynamic:
+            raise ModelError(unknown("dynamic dimension", name, program.dynamic))
+    return [
+        replace(x, shape=tuple(dims.get(f"{x.name}.{axis}", n) for axis, n in enumerate(x.shape)))
+        for x in program.inputs
+    ]
+
+
+def _layer_names(program: Program) -> dict[str, str]:
+    """A call is named by its module's path if it is all, or the heart, of what that computes."""
+    variable = {x.name for x in program.inputs}
+    counts: Counter[tuple[str, bool]] = Counter()
+    keys = {}
+    for call in program.calls:
+        if not variable.isdisjoint(call.reads):
+            variable.update(call.results)
+            path = call.modules[-1] if call.modules else ""
+            keys[call.name] = path, call.op.startswith(_WEIGHTED)
+            counts[keys[call.name]] += 1
+    names = {}
+    for call in program.calls:
+        path, weighted = keys.get(call.name, (call.modules[-1] if call.modules else "", False))
+        alone = call.name in keys and counts[path, True] + counts[path, False] * (not weighted) == 1
+        names[call.name] = (path if alone else f"{path}.{call.name}") if path else call.name
+    return names
+
+
+def _cuts(program: Program, layers: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+    """A cut may name an output, a layer, or a module, which stands for its last result."""
+    values = {}
+    for call in program.calls:
+        if result := next(filter(None, call.results), None):
+            values[layers[call.name]] = result
+    for call in program.calls:
+        if call.results and call.results[0] in program.types:
+            values.update(dict.fromkeys(filter(None, call.modules), call.results[0]))
+    values |= program.outputs
+    for name in names:
+        if name not in values:
+            raise ModelError(unknown("value", name, values))
+    return {name: values[name] for name in names}
+
+
+def _base(call: Call) -> str | None:
+    """The tensor whose memory the results of `call` may share."""
+    shares = call.in_place or call.op in _SHARING
+    return call.args[0].name if shares and call.args and isinstance(call.args[0], Ref) else None
+
+
+_SHARING = SAME | VIEWS | MAYBE_VIEWS | CASTS
+
+
+def _needed_calls(
+    program: Program, outputs: Iterable[str], cuts: set[str]
+) -> tuple[list[Call], set[str]]:
+    """The calls that matter to the outputs at the end, or to the cuts where they are made."""
+    owners: dict[str, str] = {}
+    for call in program.calls:
+        if base := _base(call):
+            owners.update(dict.fromkeys(call.results, owners.get(base, base)))
+    needed, calls = set(outputs), []
+    read = {owners.get(name, name) for name in needed}
+    for call in reversed(program.calls):
+        changes = call.in_place and (base := _base(call)) and owners.get(base, base) in read
+        if changes or any(name in needed or name in cuts for name in call.results):
+            calls.append(call)
+            needed.update(call.reads)
+            read.update(owners.get(name, name) for name in call.reads)
+    return calls[::-1], needed
+
+
+class _Walker:
+    def __init__(self, b: Builder, program: Program) -> None:
+        self._b, self._program, self.memory = b, program, Memory(b)
+        for name, constant in program.constants.items():
+            self.memory[name] = constant
+
+    def lower(self, call: Call) -> None:
+        op, base, memory = call.op, _base(call), self.memory
+        if call.in_place:
+            op = op.replace(".__i", ".__") if op.endswith("__") else op[:-1]
+        if op not in RULES:
+            raise UnsupportedError("no such op is covered")
+        if any(memory[name] is None for name in call.reads):
+            return  # it follows an unsupported call
+        args = [self._resolved(argument, op) for argument in call.args]
+        kwargs = {key: self._resolved(argument, op) for key, argument in call.kwargs.items()}
+
+        def run(*args: Any) -> list[Any]:
+            result = RULES[op](self._b, *args, **kwargs)
+            return result if isinstance(result, list) else [result]
+
+        results = run(*args)
+        if any(call.results[len(results) :]):
+            raise UnsupportedError("only its first result is covered")
+        for i, (name, result) in enumerate(zip(call.results, results, strict=False)):
+            value = self._typed(name, result, op)
+            kept_type = self._program.types.get(name) == self._program.types.get(base or "")
+            if base and (op in SAME or (op in CASTS and kept_type)):
+                memory.share(name, base)
+            elif base and call.in_place:
+                owner = memory.overwrite(base, value)
+                if isinstance(value, Tensor) and self._is_state(owner):
+                    raise UnsupportedError("it keeps state in a buffer from one call to the next")
+                memory.share(name, base)
+            else:
+                memory[name] = value
+                if base and op not in CASTS:
+                    memory.add_view(name, base, lambda x, i=i: run(x, *args[1:])[i], op in VIEWS)  # type: ignore[misc]
+
+    def _is_state(self, name: str) -> bool:
+        return name in self._program.constants and "lifted_tensor" not in name
+
+    def _resolved(self, argument: Any, op: str) -> Any:
+        if isinstance(argument, list):
+            return [self._resolved(item, op) for item in argument]
+        value = self.memory[argument.name] if isinstance(argument, Ref) else argument
+        if isinstance(value, Tensor) and "dequantize" not in op:
+            return codes.as_numbers(self._b, value)
+        return value
+
+    def _typed(self, name: str, value: Any, op: str) -> Any:
+        """`value` in the element type that the program gives it."""
+        if not isinstance(value, Value) or name not in self._program.types:
+            return value
+        value, dtype = self._b.folded(value), element_type(self._program.types[name])
+        if isinstance(value, Const) and dtype.is_float:
+            return value if value.dtype else Const(value.array.astype("f", copy=False), value.name)
+        converts = op in CASTS or op in ("aten._to_copy", "aten.copy")
+        if not dtype.is_float and (converts or isinstance(value, Const)):
+            return logic.cast(self._b, value, dtype)
+        return value

@@ -1,0 +1,159 @@
+"""Capture a module's inference behaviour with `torch.export`."""
+
+import contextlib
+import copy
+import operator
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from qir.errors import ModelError, UnsupportedError
+from qir_frontends.builder import Const, SourceInput
+from qir_frontends.pytorch.program import WRAPPERS, Call, Program, Ref, element_type
+
+
+def capture(source: torch.nn.Module | ExportedProgram, examples: Any) -> Program:
+    exported = source if isinstance(source, ExportedProgram) else _export(source, examples)
+    program, signature = Program(), exported.graph_signature
+    stored = {**exported.state_dict, **exported.constants}
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    for spec, node in zip(signature.input_specs, placeholders, strict=True):
+        example = node.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            continue
+        if spec.kind is InputKind.USER_INPUT:
+            _add_input(program, node.name, example)
+        elif node.users:
+            tensor = stored[spec.target].detach().cpu()
+            array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+            # A program's tensors are still the user's, who may go on to change them.
+            owned = array.copy() if exported is source else array
+            program.constants[node.name] = Const(owned, str(spec.target))
+    results = zip(signature.output_specs, _add_calls(program, exported.graph_module), strict=True)
+    values = []
+    for spec, result in results:
+        if spec.kind is OutputKind.BUFFER_MUTATION:
+            raise UnsupportedError(f"it keeps state in {spec.target!r}; export it after eval()")
+        if spec.kind is OutputKind.USER_OUTPUT:
+            values.append(result.name if isinstance(result, Ref) else None)
+    structure = exported.call_spec.out_spec
+    is_dict = structure and isinstance(structure.type, type) and issubclass(structure.type, dict)
+    program.name_outputs(values, structure.context if is_dict else ())
+    return program
+
+
+def _export(module: torch.nn.Module, examples: Any) -> ExportedProgram:
+    if examples is None:
+        raise ModelError("a module needs example inputs: qir.load(module, torch.randn(1, ...))")
+    if isinstance(examples, Mapping):
+        args, kwargs = (), {name: _example(x) for name, x in examples.items()}
+    else:
+        given = examples if isinstance(examples, tuple | list) else [examples]
+        args, kwargs = tuple(map(_example, given)), {}
+    try:
+        return torch.export.export(_for_inference(module), args, kwargs)
+    except Exception as error:  # the module's own code runs here, and may raise anything
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"torch.export cannot trace it ({type(error).__name__}: {reason}); check that the "
+            "example inputs fit, and that its control flow does not depend on the data"
+        ) from error
+
+
+def _example(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | torch.Tensor):
+        return value
+    tensor = torch.tensor(value) if isinstance(value, np.ndarray) else value.detach().cpu().clone()
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _for_inference(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy in eval mode, in float32 on the CPU, with its observers frozen."""
+    # Computed tensors, such as the weight that `weight_norm` leaves, refuse a deep copy.
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    twin = copy.deepcopy(module, computed).cpu().float()
+    with contextlib.suppress(NotImplementedError):  # an exported module's mode is fixed
+        twin.eval()
+    for part in twin.modules():
+        if hasattr(part, "fake_quant_enabled") and hasattr(part, "activation_post_process"):
+            part.forward = _frozen_fake_quantize(part)
+    twin.register_forward_hook(_plain_result)
+    return twin
+
+
+def _plain_result(module: torch.nn.Module, inputs: Any, result: Any) -> Any:
+    """Brevitas can return a tensor wrapped with its scale and width."""
+    return result.value if type(result).__name__.endswith("QuantTensor") else result
+
+
+def _frozen_fake_quantize(part: Any) -> Any:
+    """The forward of a `FakeQuantize`, without its observer's branches on data."""
+    if not part.fake_quant_enabled[0]:
+        return torch.clone
+    observer = part.activation_post_process
+    limits = {"quant_min": observer.quant_min, "quant_max": observer.quant_max}
+    if part.scale.numel() == 1:
+        grid = {"scale": float(part.scale), "zero_point": round(float(part.zero_point))}
+        return partial(torch.fake_quantize_per_tensor_affine, **grid, **limits)
+    return lambda x: torch.fake_quantize_per_channel_affine(
+        x, part.scale, part.zero_point, part.ch_axis, **limits
+    )
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _add_input(program: Program, name: str, example: torch.Tensor) -> None:
+    shape: list[int | None] = []
+    for axis, length in enumerate(example.shape):
+        if isinstance(length, torch.SymInt):
+            program.dynamic.add(f"{name}.{axis}")
+            shape.append(length.node.hint if axis else None)
+        else:
+            shape.append(length)
+    program.inputs.append(SourceInput(name, tuple(shape), element_type(_type_name(example.dtype))))
+
+
+def _add_calls(program: Program, module: torch.fx.GraphModule, prefix: str = "") -> list[Any]:
+    """Add the calls of a graph, whose names all get `prefix`, and return its results."""
+
+    def plain(argument: Any) -> Any:
+        if isinstance(argument, torch.fx.Node):
+            return Ref(prefix + argument.name)
+        if isinstance(argument, list | tuple):
+            return [plain(item) for item in argument]
+        return _type_name(argument) if isinstance(argument, torch.dtype) else argument
+
+    for node in module.graph.nodes:
+        name, example = prefix + node.name, node.meta.get("val")
+        if isinstance(example, torch.Tensor):
+            program.types[name] = _type_name(example.dtype)
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        items = {x.args[1]: prefix + x.name for x in node.users if x.target is operator.getitem}
+        results = [items.get(i, "") for i in range(max(items) + 1)] if items else [name]
+        namespace = getattr(node.target, "namespace", "python")
+        op = f"{namespace}.{node.target.__name__.partition('.')[0]}"
+        if op in WRAPPERS:
+            at = next(i for i, x in enumerate(node.args) if isinstance(x, torch.fx.Node))
+            body = getattr(module, node.args[at].target)
+            parameters = [f"{name}/{x.name}" for x in body.graph.find_nodes(op="placeholder")]
+            program.alias(parameters, plain(node.args[at + 1 :]))
+            returned = _add_calls(program, body, f"{name}/")
+            program.alias(results[: len(returned)], returned[: len(results)])
+            continue
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        kwargs = {key: plain(value) for key, value in node.kwargs.items()}
+        program.calls.append(Call(name, op, plain(node.args), kwargs, results, paths))
+    return list(plain(module.graph.output_node().args[0]))
