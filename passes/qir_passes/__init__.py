@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from qir import hookimpl
 
 if TYPE_CHECKING:
-    from qir.plugins.components import Pass
+    from qir.plugins.components import Component, Pass
 
 
 @hookimpl
@@ -17,5 +17,13 @@ def qir_passes() -> list[type[Pass]]:
     from qir_passes.folding.fold import Fold
     from qir_passes.lowering import Lower
     from qir_passes.pruning import Prune
+    from qir_passes.quantization.passes import QUANTIZATION
 
-    return [Fold, Prune, Compact, Fixpoint, Lower]
+    return [Fold, Prune, Compact, Fixpoint, Lower, *QUANTIZATION]
+
+
+@hookimpl
+def qir_calibrators() -> list[type[Component]]:
+    from qir_passes.quantization.calibration.calibrators import CALIBRATORS
+
+    return list(CALIBRATORS)

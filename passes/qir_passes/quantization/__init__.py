@@ -1,0 +1,1 @@
+"""From a float network and some samples to the quantized stage. See docs/quantization.md."""

@@ -1,0 +1,1 @@
+"""What activations do on the calibration data, and the ranges that follow from it."""

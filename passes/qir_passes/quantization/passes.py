@@ -1,0 +1,7 @@
+"""The passes of this package."""
+
+from qir.plugins.components import Pass
+from qir_passes.quantization.batch_norm import FoldBatchNorm
+from qir_passes.quantization.quantize import Calibrate, QuantizeModel
+
+QUANTIZATION: tuple[type[Pass], ...] = (FoldBatchNorm, Calibrate, QuantizeModel)

@@ -1,0 +1,236 @@
+"""Where activations get quantizers: on whatever a device stores, and nowhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from qir.ir import DType, Form, Graph, Node
+from qir.ops import (
+    Add,
+    Binary,
+    Clip,
+    Concat,
+    HardSwish,
+    Input,
+    Linear,
+    Max,
+    Move,
+    Pointwise,
+    Pool,
+    Quantize,
+    Reduce,
+    Reshape,
+    Softmax,
+    Sub,
+    Transpose,
+)
+from qir_passes.quantization.marks import quantizer_name
+from qir_passes.quantization.scheme import Scheme
+
+Options = Mapping[Node, Mapping[str, Any]]
+
+TRANSIENT_BITS = 16  # of a value on its way into a table or into the input's preprocessing
+WIDE_BITS = 12  # from here up, one step for the tensor loses nothing that matters
+
+
+@dataclass(frozen=True)
+class Site:
+    """A quantizer whose step is still to be chosen. `scheme.activations` is its width."""
+
+    node: Node
+    scheme: Scheme
+    before_weights: bool  # no layer with weights lies between it and the inputs
+
+
+class Placement:
+    """Inserts quantizers. Their steps are stand-ins, which differ wherever the real ones may, so
+    that the types of the nodes after them show which can read them."""
+
+    def __init__(self, graph: Graph, scheme: Scheme, options: Options) -> None:
+        self._graph, self._scheme, self._options = graph, scheme, options
+        self._layers = [node for node in graph.nodes if not node.is_constant]
+        self._quantizers: dict[tuple[Node, str], Node] = {}
+        self.sites: list[Site] = []
+        self._survey()
+
+    def _survey(self) -> None:
+        self._depth: dict[Node, int] = {}  # the most layers with weights on a path from an input
+        self._pooled: set[Node] = set()
+        for node in self._layers:
+            depths = (self._depth[x] for x in node.variables)
+            self._depth[node] = max(depths, default=0) + isinstance(node.op, Linear)
+            if node.type.size == node.type.channels and (
+                isinstance(node.op, Pool | Reduce) or self._pooled.intersection(node.variables)
+            ):
+                self._pooled.add(node)
+        self._before_last: set[Node] = set()  # what reaches a layer with weights
+        self._final: set[Node] = set()  # what only moves on, to outputs and softmaxes
+        self._at_edge: set[Node] = set()  # first and last layers, and what moves into them
+        for node in reversed(self._layers):
+            readers = self._graph.readers(node)
+            if any(isinstance(r.op, Linear) or r in self._before_last for r in readers):
+                self._before_last.add(node)
+            if all(isinstance(r.op, Softmax) or (_moves(r) and r in self._final) for r in readers):
+                self._final.add(node)
+            if any(self.is_edge(r) or (_moves(r) and r in self._at_edge) for r in readers):
+                self._at_edge.add(node)
+
+    def is_edge(self, node: Node) -> bool:
+        """Whether `node` is a first or a last layer with weights."""
+        outer = self._depth[node] == 1 or node not in self._before_last
+        return isinstance(node.op, Linear) and outer
+
+    def place(self) -> None:
+        graph = self._graph
+        for node in self._layers:
+            if node.is_float and node.op.form is not Form.QUANTIZER and node.inputs:
+                operands = self._operands(node)
+                if operands != node.inputs:
+                    graph.update(node, inputs=operands)
+        graph.set_outputs(
+            {
+                name: self._quantized(node, "output") if _is_variable_float(node) else node
+                for name, node in graph.outputs.items()
+            }
+        )
+
+    def _operands(self, node: Node) -> tuple[Node, ...]:
+        operands = [self._operand(x, node) for x in node.inputs]
+        if isinstance(node.op, Add | Sub) and len(node.variables) == 2:
+            if all(x.is_float for x in operands):  # the shorter branch waits in memory
+                shorter = min((0, 1), key=lambda i: self._depth[operands[i]])
+                operands[shorter] = self._quantized(operands[shorter])
+            if isinstance(node.op, Add):  # so that the stored operand is computed first
+                operands.sort(key=lambda x: x.is_float)
+        return tuple(operands)
+
+    def _operand(self, x: Node, reader: Node) -> Node:
+        """What `reader` should read in place of `x`."""
+        if x.is_constant:
+            return x
+        if not x.is_float:
+            if self._can_read(reader, x):
+                return x
+            return self._quantized(x, "uniform" if _needs_one_step(reader) else "stored")
+        if _needs_one_step(reader):
+            return self._quantized(x, "uniform" if x not in self._final else "stored")
+        if len(self._graph.readers(x)) > 1 or (x, "stored") in self._quantizers:
+            return self._quantized(x)
+        op = reader.op
+        if self._is_entry(x):
+            if isinstance(op, Transpose | Reshape):
+                return x
+            return self._quantized(x, "transient" if reader.letter in "SBA" else "stored")
+        if isinstance(op, Pointwise):
+            if isinstance(op, Clip) or x.letter == "A":
+                return x
+            if not self._scheme.fuse or x in self._pooled:
+                return self._quantized(x)
+            return x if isinstance(op, HardSwish) else self._quantized(x, "transient")
+        if reader.letter in ("S", "B") or (isinstance(op, Binary) and reader.letter == "A"):
+            return x
+        if isinstance(op, Add | Sub) and self._scheme.fuse and x.letter != "A":
+            return x
+        if isinstance(op, Transpose | Reshape) and self._depth[x] == 0 and x not in self._final:
+            return x  # preprocessing, still in the source's layout
+        return self._quantized(x)
+
+    def _can_read(self, reader: Node, x: Node) -> bool:
+        """Whether the steps of the integers `x`, which may have been moved about, suit `reader`."""
+        rank = max(x.type.step.ndim, x.type.zero.ndim)
+        if rank == 0 or (_moves(reader) and not isinstance(reader.op, Max | Pool)):
+            return True
+        if isinstance(reader.op, Linear) and self._scheme.activation_steps == "tensor":
+            return self._scheme.fuse and rank == 1 and not _needs_one_step(reader)
+        return rank == 1 and not _needs_one_step(reader)
+
+    def _is_entry(self, x: Node) -> bool:
+        """Whether `x` is a float input, perhaps in another layout."""
+        while isinstance(x.op, Transpose | Reshape):
+            x = x.inputs[0]
+        return isinstance(x.op, Input) and x.is_float
+
+    def _quantized(self, x: Node, role: str = "stored") -> Node:
+        """The quantizer of `x` for a role, which readers share."""
+        if role == "output" and x in self._final:
+            role = "stored"
+        if (x, role) not in self._quantizers:
+            scheme = self._scheme_of(x, role)
+            count = x.type.channels if scheme.activation_steps == "channel" and x.shape else 1
+            node = self._quantizers[x, role] = self._graph.add(
+                Quantize(),
+                x,
+                name=quantizer_name(x),
+                dtype=DType.integer(scheme.activations, signed=False),
+                step=np.squeeze(np.pi + len(self.sites) + np.arange(count) / count),
+            )
+            self._depth[node] = self._depth[x]
+            self.sites.append(Site(node, scheme, self._depth[x] == 0))
+        return self._quantizers[x, role]
+
+    def _scheme_of(self, x: Node, role: str) -> Scheme:
+        options = self._block_options(x)
+        scheme = self._scheme.overridden(options, x.name)
+        final = role == "output" or x in self._final
+        least = [
+            scheme.outputs if final else 0,
+            scheme.vectors if x in self._pooled else 0,
+            scheme.edges if x in self._at_edge else 0,
+        ]
+        # A width that the user gives a layer holds at the edges too, but not for outputs.
+        bits = max(scheme.activations, *least[: 2 if "activations" in options else 3])
+        bits = TRANSIENT_BITS if role == "transient" else bits
+        mixed_up = any(_mixes_channels(reader) for reader in self._graph.readers(x))
+        if final or role != "stored" or mixed_up or bits >= WIDE_BITS:
+            scheme = replace(scheme, activation_steps="tensor")
+        if bits >= WIDE_BITS and bits > scheme.activations:
+            scheme = replace(scheme, calibrator="holdout")  # there is room, so never clip
+        return replace(scheme, activations=bits)
+
+    def _block_options(self, x: Node) -> dict[str, Any]:
+        """The overrides of the layers between the last stored tensor and `x`; the later win."""
+        options: dict[str, Any] = {}
+        while True:
+            options = {**self._options.get(x, {}), **options}
+            earlier = [
+                y if y.is_float else y.inputs[0]
+                for y in x.variables
+                if y.is_float
+                or (y.inputs and self._quantizers.get((y.inputs[0], "transient")) is y)
+            ]
+            if not earlier:
+                return options
+            x = earlier[0]
+
+
+def _is_variable_float(node: Node) -> bool:
+    return node.is_float and not node.is_constant and not isinstance(node.op, Softmax)
+
+
+def _moves(node: Node) -> bool:
+    return node.op.form is Form.SELECT
+
+
+def _needs_one_step(reader: Node) -> bool:
+    """Whether `reader` sums or compares across channels, and has no weights to absorb steps."""
+    if isinstance(reader.op, Linear):
+        return not reader.inputs[1].is_float
+    last = len(reader.shape) - 1
+    return isinstance(reader.op, Softmax) or (
+        isinstance(reader.op, Reduce) and last in reader.op.axes
+    )
+
+
+def _mixes_channels(reader: Node) -> bool:
+    """Whether `reader` would make steps per channel vary along some other axis."""
+    if isinstance(reader.op, Concat):
+        return reader.op.axis != len(reader.shape) - 1
+    if not isinstance(reader.op, Move) or reader.type.size == reader.type.channels:
+        return False
+    if isinstance(reader.op, Transpose):
+        return reader.op.order[-1] != len(reader.shape) - 1
+    return isinstance(reader.op, Reshape) and reader.shape[-1] != reader.inputs[0].type.channels

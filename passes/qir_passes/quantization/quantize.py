@@ -1,0 +1,78 @@
+"""The passes `calibrate` and `quantize`."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from qir.ir import Graph, Node, Stage
+from qir.ir.decompose import decompose
+from qir.ops import BUILT_IN
+from qir.pipeline.context import Context
+from qir_passes.byte_inputs import declare_byte_inputs
+from qir_passes.lowering import lower
+from qir_passes.pruning import prune
+from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
+from qir_passes.quantization.calibration.ranges import calibrate_sites
+from qir_passes.quantization.marks import float_network
+from qir_passes.quantization.placement import Placement
+from qir_passes.quantization.recipe import record, recorded, replay
+from qir_passes.quantization.scheme import Scheme, option
+from qir_passes.quantization.sensitivity import noise_gains
+from qir_passes.quantization.weights import quantize_weights
+
+
+@dataclass(frozen=True)
+class Calibrate(Scheme):
+    """Fold batch norms, then give weights and activations quantizers, from calibration data."""
+
+    name = "calibrate"
+    needs = (Stage.FLOAT, Stage.QUANTIZED)
+    leaves = Stage.QUANTIZED
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        context.calibration("quantizing a float model")
+        earlier = recorded(graph, context)
+        if earlier[:1] == [self]:
+            return graph
+        graph = float_network(graph) if earlier else graph
+        graph.remove_dead()
+        decompose(graph, lambda node: type(node.op) in BUILT_IN)
+        declare_byte_inputs(graph, context)
+        options = _fold_keeping_options(graph, context)
+        reference, gains = graph.copy(), noise_gains(graph)
+        layers = [node for node in graph.nodes if has_float_weights(node)]
+        placement = Placement(graph, self, options)
+        placement.place()
+        if placement.sites:
+            calibrate_sites(graph, reference, placement.sites, gains, context)
+        for layer in layers:
+            least = self.edges if placement.is_edge(layer) else 0
+            scheme = replace(self, weights=max(self.weights, least))
+            scheme = scheme.overridden(options.get(layer, {}), layer.name)
+            quantize_weights(graph, layer, scheme, gains[layer], context.target)
+        record(graph, self)
+        return replay(graph, earlier[1:], context)
+
+
+@dataclass(frozen=True)
+class QuantizeModel(Scheme):
+    """`calibrate`, `lower` and `prune`: from a float network to a finished integer program."""
+
+    name = "quantize"
+    needs = Calibrate.needs
+    leaves = Stage.INTEGER
+
+    accumulator: int | None = option(None, "bits of the accumulator; products lose bits to fit")
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        scheme = {field.name: getattr(self, field.name) for field in fields(Scheme)}
+        graph = Calibrate(**scheme).run(graph, context)
+        return prune(lower(graph, self.accumulator))
+
+
+def _fold_keeping_options(graph: Graph, context: Context) -> dict[Node, dict[str, Any]]:
+    """Fold batch norms. Overrides match before that, and pass to the layer that absorbs theirs."""
+    options = context.layer_options(graph)
+    for removed, layer in fold_batch_norms(graph).items():
+        if removed in options:
+            options[layer] = options.pop(removed) | options.get(layer, {})
+    return options

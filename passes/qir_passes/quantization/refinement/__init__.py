@@ -1,0 +1,1 @@
+"""Passes that win back accuracy between `calibrate` and `lower`."""

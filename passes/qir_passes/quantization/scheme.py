@@ -1,0 +1,55 @@
+"""The options of `calibrate` and `quantize`, for the whole model and for each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+from qir.errors import PipelineError
+from qir.plugins.components import Pass
+
+Steps: TypeAlias = Literal["channel", "tensor"]
+
+WIDTHS = ("weights", "activations", "edges", "vectors", "outputs")
+LAYER_OPTIONS = (
+    *("weights", "activations", "weight_steps", "activation_steps"),
+    *("symmetric", "weight_zero", "pow2", "calibrator"),
+)
+
+
+def option(default: Any, help: str, **metadata: str) -> Any:
+    return field(default=default, metadata={"help": help, **metadata})
+
+
+@dataclass(frozen=True)
+class Scheme(Pass):
+    weights: int = option(8, "bits of each weight, 2 to 16")
+    activations: int = option(8, "bits of each stored activation, 2 to 16")
+    weight_steps: Steps = option("channel", "a weight step per output channel, or per tensor")
+    activation_steps: Steps = option("channel", "an activation step per channel, or per tensor")
+    symmetric: bool = option(False, "give activations no zero point")
+    weight_zero: bool = option(False, "give weights a zero point")
+    pow2: bool = option(False, "make every step a power of two")
+    calibrator: str = option("holdout", "how an activation's range is chosen", kind="calibrator")
+    edges: int = option(2, "fewest bits for the weights and input of the first and last layers")
+    vectors: int = option(12, "fewest bits for what follows a global pool")
+    outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
+    fuse: bool = option(True, "leave an accumulator unrounded until after its residual add")
+
+    def __post_init__(self) -> None:
+        for name in WIDTHS:
+            bits = getattr(self, name)
+            if type(bits) is not int or not 2 <= bits <= 16:
+                raise PipelineError(f"{name} must be a whole number from 2 to 16, not {bits!r}")
+        for name in ("weight_steps", "activation_steps"):
+            if (steps := getattr(self, name)) not in ("channel", "tensor"):
+                raise PipelineError(f"{name} must be 'channel' or 'tensor', not {steps!r}")
+
+    def overridden(self, options: Mapping[str, Any], layer: str) -> Scheme:
+        """This scheme with those of a layer's `options` that concern it."""
+        own = {name: value for name, value in options.items() if name in LAYER_OPTIONS}
+        try:
+            return replace(self, **own) if own else self
+        except PipelineError as error:
+            raise PipelineError(f"the override for layer {layer!r}: {error}") from None

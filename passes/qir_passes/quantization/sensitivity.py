@@ -1,0 +1,46 @@
+"""How much noise in each channel matters, judged from the weights that follow it."""
+
+import numpy as np
+
+from qir.ir import Floats, Graph, Node
+from qir.ir.evaluate import constant_reals
+from qir.ops import Concat, Linear, Move
+from qir_passes.quantization.batch_norm import channel_affine
+
+
+def noise_gains(graph: Graph) -> dict[Node, Floats]:
+    """For each channel of each activation, the power that unit noise in it has at the outputs.
+
+    Channels are taken as independent and activation functions as having unit slope, so this is
+    good for comparing the channels of one tensor, not tensors with each other.
+    """
+    gains = {node: np.ones(node.type.channels) for node in graph.outputs.values()}
+    for node in reversed(graph.nodes):
+        if node.is_constant:
+            continue
+        gain = gains.setdefault(node, np.ones(node.type.channels))
+        if not 1e-100 < gain.max() < 1e100:  # a deep network must neither overflow nor vanish
+            gain = gains[node] = gain / gain.max() if gain.any() else np.ones_like(gain)
+        for operand, share in zip(node.variables, _operand_gains(node, gain), strict=True):
+            gains[operand] = gains.get(operand, 0) + share
+    return gains
+
+
+def _operand_gains(node: Node, gain: Floats) -> list[Floats]:
+    if isinstance(node.op, Linear):
+        weights, groups = constant_reals(node.inputs[1], np.float32), node.op.group_count
+        taps = weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
+        power = np.einsum("goti,goti->goi", taps, taps)
+        return [np.einsum("goi,go->gi", power, gain.reshape(groups, -1)).ravel()]
+    if affine := channel_affine(node):
+        return [gain * affine[0] ** 2]
+    if isinstance(node.op, Concat) and node.op.axis == len(node.shape) - 1:
+        parts = np.split(gain, np.cumsum([x.type.channels for x in node.inputs[:-1]]))
+        return [part for x, part in zip(node.inputs, parts, strict=True) if not x.is_constant]
+    keeps_channels = not isinstance(node.op, Move)
+    return [
+        gain
+        if x.type.channels == len(gain) and (keeps_channels or x.type.size == len(gain))
+        else np.full(x.type.channels, gain.mean())
+        for x in node.variables
+    ]
