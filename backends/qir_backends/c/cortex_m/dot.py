@@ -50,10 +50,10 @@ class Dot(LinearKernel):
         if not format or abs(self.sums.offset).max() >= 2**31:
             raise Declined
         self.format = format
-        self.steps = self.weights.shape[1] * len(self.widening.order)
+        self.steps: int = self.weights.shape[1] * len(self.widening.order)
         # The pixels of a tile are reached by immediate offsets.
         pitch = max(stride * element.size, 4 * self.filters)
-        self.pixels = min(MAX_PIXELS, 1 + (MAX_OFFSET - 2 * unroll - 8) // pitch)
+        self.pixels: int = min(MAX_PIXELS, 1 + (MAX_OFFSET - 2 * unroll - 8) // pitch)
         outputs = min(max(self.pixels // layer.pool_window[1], 1), self.extent.x)
         self.pixels = min(self.pixels, outputs * layer.pool_window[1])
         self.tile = Tile(1, outputs, filters)
@@ -66,7 +66,8 @@ class Dot(LinearKernel):
         if self.filters == self.extent.c and not out.packed and not (other and other.packed):
             even, odd = (self.scaling(slice(i, None, 2), self.format.scales[i]) for i in (0, 1))
             if even and odd:
-                return DotTile(*shape, element_of(out), (even, odd), other and element_of(other))
+                residual = element_of(other) if other else None
+                return DotTile(*shape, element_of(out), (even, odd), residual)
         return DotTile(*shape, Element(4, True))
 
     @property

@@ -65,10 +65,10 @@ static void reset(void)
     const uint32_t coarse = HUNDREDTHS, start = TICKS;
     MODEL_RUN(state.arena + GUARD_BYTES);
     const uint32_t ticks = TICKS - start, hundredths = HUNDREDTHS - coarse;
+    harness_enter(-1);
 
     for (deepest = sp - STACK_WORDS; *deepest == PAINT && deepest < sp;) deepest++;
     state.stack_bytes = 4 * (sp - deepest);
-    harness_enter(-1);
     const uint64_t wraps = ((uint64_t)hundredths * 250000 - ticks + (1u << 31)) >> 32;
     state.total = instructions((wraps << 32) + ticks);
     exchange(SYS_WRITE, "after.bin", WRITE_BINARY, sizeof state);

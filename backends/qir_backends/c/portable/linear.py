@@ -14,7 +14,7 @@ from qir_backends.c.portable.weights import Coding
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
-_FILTERS_AT_ONCE = 4  # they share each load of the input, and fit the registers of small cores
+_UNROLLED = 16  # small cores need it, and compilers still vectorise it
 _FILTERS_A_TILE = 16
 
 
@@ -72,6 +72,12 @@ class Filters(_Linear):
         self.patch_size = self.groups * self.padded_depth
         self.scratch_bytes = rows * columns * self.patch_size * self.patch_type.itemsize
         self.tile = Tile(1, 1, _FILTERS_A_TILE)
+        # Small cores load unsigned bytes faster, so weights are lifted where the sums allow.
+        weights, bias = self.head.inputs[1].bounds, int(abs(self.op.bias(self.head)).max())
+        signed_bytes = self.coding.run == 1 and weights.least < 0 and weights.signed_bits <= 8
+        plain = self.groups == 1 and not (layer.pool or self.op.product_shift)
+        roomy = 512 * self.depth * self.source.bounds.magnitude + bias < 2**31
+        self.lift = 128 * (signed_bytes and plain and roomy)
 
     def enter(self, code: Code, axis: str, tile: Tile) -> None:
         if axis != "x":
@@ -84,6 +90,10 @@ class Filters(_Linear):
             self._gather(code, Position(self.head.shape, y, x), to)
             if spare := self.padded_depth - self.depth:
                 code.line(f"for (int i = 0; i < {spare}; i++) {to}[i] = 0;")
+        if self.lift:
+            code.line("int32_t surplus = 0;")
+            code.line(f"for (int i = 0; i < {self.depth}; i++) surplus += patch[i];")
+            code.line(f"surplus *= {self.lift};")
 
     def _patch(self, group: str) -> str:
         terms = [(group, self.padded_depth)]
@@ -109,28 +119,37 @@ class Filters(_Linear):
             code.line(f"{to} += {channels};")
 
     def accumulate(self, code: Code, at: Position, count: int) -> None:
-        together = next(
-            n
-            for n in range(1 if self.coding.run > 1 else _FILTERS_AT_ONCE, 0, -1)
-            if count % n == 0
-            and (self.groups == 1 or self.group_filters % n == 0 == self.tile.c % n)
-        )
-        filters = self.coding.filters(self.weights.reshape(len(self.weights), -1))
+        pairs = count % 2 == 0 and (self.groups == 1 or self.group_filters % 2 == 0)
+        together = 2 if pairs and self.coding.run == 1 else 1  # a pair shares each load
+        rows = self.weights.reshape(len(self.weights), -1)
+        filters = self.coding.filters(rows.astype(np.int16) + self.lift if self.lift else rows)
         pitch, steps = filters[0].size, self.padded_depth // self.coding.run
         name, bias = code.constant(filters, weights=True), self.op.bias(self.head)
         with code.loop("j", count, step=together):
             group = f"({at.c} / {self.group_filters})" if self.groups > 1 else "0"
-            code.line(f"const {c_type(self.patch_type)} *const in = {self._patch(group)};")
-            code.line(f"const {c_type(filters.dtype)} *const w = {name} + {at.c} * {pitch};")
-            sums = [
-                code.variable(self.type, code.element(bias, at.moved(channels=f)))
-                for f in range(together)
-            ]
-            with code.loop("i", steps):
-                for f, total in enumerate(sums):
-                    run = self.coding.run_at("w", linear(("i", 1), offset=f * pitch), steps)
-                    for k, weight in enumerate(run):
-                        x = f"in[{linear(('i', 1), offset=k * steps)}]"
-                        code.line(f"{total} += {self.product(x, weight)};")
-            for f, total in enumerate(sums):
+            code.line(f"const {c_type(self.patch_type)} *in = {self._patch(group)};")
+            sums = {}
+            for f in range(together):
+                code.line(
+                    f"const {c_type(filters.dtype)} *w{f} = {name} + ({at.c} + {f}) * {pitch};"
+                )
+                start = code.element(bias, at.moved(channels=f)) + " - surplus" * bool(self.lift)
+                sums[f"w{f}"] = code.variable(self.type, start)
+            block = _UNROLLED if self.coding.run == 1 else 1
+            if steps >= block:
+                with code.block(
+                    f"for (const void *stop = in + {steps // block * block}; in != stop;)"
+                ):
+                    self._products(code, sums, block)
+                    code.line(", ".join(f"{pointer} += {block}" for pointer in ("in", *sums)) + ";")
+            self._products(code, sums, steps % block)
+            for f, total in enumerate(sums.values()):
                 code.line(f"acc[j + {f}] = {total};")
+
+    def _products(self, code: Code, sums: dict[str, str], count: int) -> None:
+        """Add `count` runs of each filter, by the name of its pointer, to its sum."""
+        steps = self.padded_depth // self.coding.run
+        for i in range(count):
+            for pointer, total in sums.items():
+                for k, weight in enumerate(self.coding.run_at(pointer, str(i), steps)):
+                    code.line(f"{total} += {self.product(f'in[{i + k * steps}]', weight)};")
