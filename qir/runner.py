@@ -28,12 +28,12 @@ class Runner:
         """One array for each input: in order, by name or in a dict. Several outputs come as a
         tuple. A sample without a batch axis gives results without one."""
         nodes = self.graph.inputs
-        if len(args) == 1 and not named and type(x := args[0]) is np.ndarray and len(nodes) == 1:
-            node = nodes[0]
+        if len(args) == 1 and not named and len(nodes) == 1 and type(x := args[0]) is np.ndarray:
+            (node,) = nodes  # data that fits as it is takes the short way: small models notice
             if x.dtype == np.float32 and x.shape[1:] == node.shape and x.size and x.ndim:
                 return _results(self.run({node.name: reals(x, node.name)}), batched=True)
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            args, named = (), {**args[0], **named}
+        if args and isinstance(args[0], Mapping):
+            args, named = args[1:], {**args[0], **named}
         given = zip(nodes, by_input(nodes, args, named), strict=True)
         fit = {node.name: fitted(as_array(x, "the data"), node) for node, x in given}
         inputs = {name: reals(batch, name) for name, (batch, _) in fit.items()}

@@ -53,13 +53,18 @@ class Summary:
     outputs: list[Port]
     layers: list[Layer]
 
+    @property
+    def heading(self) -> str:
+        stage = "integer-only" if self.integer_only else f"{self.stage} stage"
+        return f"{stage}, {len(self.layers):,} layers"
+
 
 def summarize(graph: Graph, target: Target) -> Summary:
     stage, cost = graph.stage, None
     if stage is Stage.INTEGER:
         with suppress(UnsupportedError, NotImplementedError):
             cost = target.cost(graph)
-    known = cost or _estimate(graph)
+    known = cost or estimate_cost(graph)
     layers = [_layer(node, known.layers.get(node.name, LayerCost())) for node in layers_of(graph)]
     return Summary(
         name=graph.name,
@@ -115,7 +120,7 @@ def _bytes(node: Node) -> int:
     return -(-node.type.size * node.type.dtype.bits // 8)
 
 
-def _estimate(graph: Graph) -> Cost:
+def estimate_cost(graph: Graph) -> Cost:
     """The cost if every tensor were packed, and held from its layer to its last reader."""
     layers = layers_of(graph)
     last_reader = {x: node for node in layers for x in node.variables}

@@ -1,5 +1,6 @@
 """The `qir` command. Nothing heavy is imported until the arguments have been read."""
 
+import errno
 import os
 import sys
 import warnings
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _say(f"error: out of memory. {error}")
         elif isinstance(error, QirError | OSError):
             _say(f"error: {error}")
-            if isinstance(error, OSError):
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 _drop_output()
         else:
             _say(f"internal error: {error!r}; --traceback shows where")
@@ -48,5 +49,4 @@ def _say(text: str) -> None:
 
 def _drop_output() -> None:
     """Keep Python from failing again, as it exits, to write what standard output still holds."""
-    if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -3,9 +3,10 @@
 from argparse import Namespace
 
 from qir.cli.session import open_model
-from qir.cli.terminal import cell, print_json, table
+from qir.cli.terminal import print_json, table
 from qir.errors import UnsupportedError
 from qir.ir import Stage
+from qir.report.rows import cell
 
 
 def run(args: Namespace) -> None:

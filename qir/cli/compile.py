@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qir import compiler
 from qir.cli.session import registry_of, settings_of
-from qir.cli.terminal import TerminalReporter, describe_scores, print_json, printable
+from qir.cli.terminal import TerminalReporter, describe_scores, describe_size, print_json
 from qir.compiler import Compilation, PassRecord
 from qir.errors import OutputError, PipelineError, unknown
 from qir.evaluation import Scores
@@ -15,6 +15,7 @@ from qir.files import check_writable, write_files
 from qir.pipeline.plan import spell_component
 from qir.plugins.components import Backend
 from qir.plugins.registry import Registry
+from qir.report.rows import printable
 from qir.summary import Summary, summarize
 
 
@@ -45,7 +46,7 @@ def run(args: Namespace) -> None:
     )
     scores = compiler.score(graph, context.eval, context, source) if context.eval else None
     if args.report:
-        from qir.report import render_report
+        from qir.report.page import render_report
 
         files[args.report] = render_report(compilation, graph, summary, scores).encode()
     write_files(files)
@@ -86,17 +87,11 @@ def _printed(wanted: list[str], compilation: Compilation) -> set[str]:
 def _describe(
     compilation: Compilation, summary: Summary, scores: Scores | None, files: list[Path]
 ) -> list[str]:
-    stage = "integer-only" if summary.integer_only else f"{summary.stage} stage"
-    lines = [f"{printable(summary.name)}: {stage}, {len(summary.layers):,} layers"]
+    lines = [f"{printable(summary.name)}: {summary.heading}"]
     if compilation.records:
         timed = (f"{spell_component(r.action)} {r.seconds:.2f} s" for r in compilation.records)
         lines.append(f"  passes    {', '.join(timed)}")
-    size = f"weights {summary.weight_bytes:,} B"
-    if summary.target:
-        size += (
-            f", flash {summary.flash_bytes:,} B, RAM {summary.arena_bytes:,} B ({summary.target})"
-        )
-    lines.append(f"  size      {size}")
+    lines.append(f"  size      {describe_size(summary)}")
     if scores:
         accuracy = ", ".join(describe_scores(scores, "source"))
         lines.append(f"  accuracy  {accuracy}, on {scores.samples:,} samples")

@@ -10,12 +10,12 @@ import numpy as np
 
 from qir import compiler
 from qir.cli.session import open_model
-from qir.cli.terminal import printable
 from qir.data import open_data
 from qir.errors import OutputError
 from qir.evaluation import batches
 from qir.files import check_writable, write_files
 from qir.ir import Array
+from qir.report.rows import printable
 
 
 def run(args: Namespace) -> None:

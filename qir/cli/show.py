@@ -3,15 +3,46 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from qir.cli.session import open_model
-from qir.cli.terminal import print_json
+from qir.cli.session import open_against, open_model
+from qir.cli.terminal import describe_size, print_json, table
+from qir.data import open_data
+from qir.errors import DataError
 from qir.patterns import letters
-from qir.summary import summarize
+from qir.pipeline.config import format_override
+from qir.report.advice import worth_widening
+from qir.report.fidelity import measure
+from qir.report.rows import COLUMNS, cell, layer_rows
+from qir.summary import Port, summarize
 
 
 def run(args: Namespace) -> None:
+    if (args.against is None) != (args.eval is None):
+        raise DataError("each layer's error needs both --against MODEL and --eval DATA")
     graph, context = open_model(args)
     if args.letters and not args.json:
         print(letters(graph))
-    else:
-        print_json(asdict(summarize(graph, context.target)))
+        return
+    summary, measured = summarize(graph, context.target), None
+    if source := open_against(args, graph, context):
+        measured = measure(graph, source, open_data(args.eval, graph), context.reporter)
+    rows = layer_rows(summary, measured)
+    if args.json:
+        print_json(asdict(summary) | {"layers": rows})
+        return
+    if rows:
+        headings = [heading for heading, _ in COLUMNS.values()]
+        print(table(headings, ([row.get(key) for key in COLUMNS] for row in rows)), end="\n\n")
+    print(*(_port("input ", port) for port in summary.inputs), sep="\n")
+    print(*(_port("output", port) for port in summary.outputs), sep="\n")
+    print(f"{summary.heading}: {describe_size(summary)}, {summary.operations:,} operations")
+    for advice in worth_widening(graph, measured) if measured else ():
+        print(f"\n# Worth widening: it causes {advice.error_share:.0f}% of the error.")
+        print(*map(cell, format_override(advice.override).split("\n")), sep="\n")
+
+
+def _port(kind: str, port: Port) -> str:
+    step, zero = (
+        f"{x:g}" if isinstance(x, int | float) else "per channel" for x in (port.step, port.zero)
+    )
+    meaning = "" if port.type.startswith("f32") else f", step {step}, zero {zero}"
+    return f"{kind} {cell(port.name)}: {port.type}{meaning}"

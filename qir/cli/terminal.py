@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from qir.evaluation import Scores
 from qir.pipeline.context import Reporter
+from qir.report.rows import cell, printable
+from qir.summary import Summary
 
 T = TypeVar("T")
 
@@ -46,11 +48,6 @@ class TerminalReporter(Reporter):
                 self._bars.stop()
 
 
-def printable(text: str) -> str:
-    """Names come from models, and must not steer the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
-
-
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Aligned columns, with numbers to the right. Columns that hold nothing are left out.
 
@@ -64,12 +61,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
             width = max(map(len, cells))
             columns.append([align(text, width) for text in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
-
-
-def cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
-    return "" if value is None else f"{value:,}" if type(value) is int else printable(str(value))
 
 
 def print_json(value: Any) -> None:
@@ -99,3 +90,12 @@ def describe_scores(scores: Scores, other: str) -> list[str]:
             "identical outputs" if scores.sqnr == math.inf else f"SQNR {scores.sqnr:.1f} dB"
         )
     return lines
+
+
+def describe_size(summary: Summary) -> str:
+    size = f"weights {summary.weight_bytes:,} B"
+    if not summary.target:
+        return size
+    return (
+        f"{size}, flash {summary.flash_bytes:,} B, RAM {summary.arena_bytes:,} B ({summary.target})"
+    )

@@ -1,0 +1,1 @@
+"""Where a program loses accuracy and spends memory: as a table, and as one offline page."""

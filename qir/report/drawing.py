@@ -1,0 +1,88 @@
+"""The pictures of the report, as inline SVG."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+from qir.ir import Graph, Node
+from qir.report.fidelity import BINS
+from qir.summary import layers_of
+
+ROW_HEIGHT = 26  # as in the style sheet, so that the lanes of neighbouring rows meet
+_LANE_WIDTH, _MOST_LANES = 12, 12
+_CHART_WIDTH, _CHART_HEIGHT, _MARGIN = 1200, 200, 44
+_HIGHEST_DB = 80
+
+
+def bars(values: Sequence[float], kind: str) -> str:
+    """A small bar chart. Beyond `BINS` values, each bar is the greatest of a few."""
+    group = math.ceil(len(values) / BINS)
+    heights = [max(values[i : i + group]) for i in range(0, len(values), group)]
+    top = max(heights) or 1
+    outline = "".join(f"V{18 - max(18 * h / top, h > 0):.1f}h1" for h in heights)
+    return (
+        f'<svg class="bars {kind}" viewBox="0 0 {len(heights)} 18" preserveAspectRatio="none">'
+        f'<path d="M0 18{outline}V18"/></svg>'
+    )
+
+
+def lanes(graph: Graph) -> list[str]:
+    """The graph as one strip for each layer: a value keeps its lane until its last reader."""
+    layers = layers_of(graph)
+    last_reader = {x: node for node in layers for x in node.variables}
+    held: dict[Node, int] = {x: i for i, x in enumerate(graph.inputs[:_MOST_LANES])}
+    strips, widest = [], len(held)
+    for node in layers:
+        arriving = {x: held[x] for x in node.variables if x in held}
+        held = {x: lane for x, lane in held.items() if last_reader.get(x, node) is not node}
+        own = min(set(range(_MOST_LANES + 1)) - set(held.values()))
+        x, middle = _across(own), ROW_HEIGHT // 2
+        path = [f"M{_across(lane)} 0V{ROW_HEIGHT}" for lane in held.values()]
+        path += [f"M{_across(n)} 0Q{_across(n)} {middle} {x} {middle}" for n in arriving.values()]
+        if node in last_reader and own < _MOST_LANES:  # further values go undrawn
+            held[node] = own
+            path.append(f"M{x} {middle}V{ROW_HEIGHT}")
+        dot = f'<circle class="{letter_class(node)}" cx="{x}" cy="{middle}" r="4"/>'
+        strips.append(f'<path d="{"".join(path)}"/>{dot}')
+        widest = max(widest, own + 1)
+    size = f'width="{widest * _LANE_WIDTH}" height="{ROW_HEIGHT}"'
+    return [f'<svg class="lanes" {size}>{strip}</svg>' for strip in strips]
+
+
+def letter_class(node: Node) -> str:
+    groups = {"C": "weighted", "F": "weighted", "Q": "rounding", "R": "rounding"}
+    return groups.get(node.letter, "other")
+
+
+def error_chart(rows: Sequence[dict[str, Any]]) -> str:
+    """Own and cumulative SQNR along the network. Each point links to its row."""
+    points = [(i, row) for i, row in enumerate(rows) if row.get("own_sqnr") is not None]
+    levels = [row[key] for _, row in points for key in ("own_sqnr", "cumulative_sqnr")]
+    if not points:
+        return ""
+    top = max(10, 10 * math.ceil(max(min(max(levels), _HIGHEST_DB), 0) / 10))
+
+    def place(position: int, decibels: float) -> tuple[float, float]:
+        x = _MARGIN + (_CHART_WIDTH - _MARGIN) * (position + 0.5) / len(points)
+        return round(x, 1), round(
+            10 + (_CHART_HEIGHT - 20) * (1 - min(max(decibels, 0) / top, 1)), 1
+        )
+
+    parts = []
+    for decibels in range(0, top + 1, 10):
+        y = place(0, decibels)[1]
+        parts.append(f'<path class="grid" d="M{_MARGIN} {y}H{_CHART_WIDTH}"/>')
+        parts.append(f'<text x="{_MARGIN - 6}" y="{y + 4}">{decibels} dB</text>')
+    line = (place(n, row["cumulative_sqnr"]) for n, (_, row) in enumerate(points))
+    parts.append(f'<polyline points="{" ".join(f"{x},{y}" for x, y in line)}"/>')
+    for n, (index, row) in enumerate(points):
+        x, y = place(n, row["own_sqnr"])
+        tip = f"<title>{escape(row['name'])}: {row['own_sqnr']:.1f} dB</title>"
+        parts.append(f'<a href="#layer-{index}"><circle cx="{x}" cy="{y}" r="4">{tip}</circle></a>')
+    box = f"0 0 {_CHART_WIDTH} {_CHART_HEIGHT}"
+    return f'<svg class="chart" viewBox="{box}" role="img">{"".join(parts)}</svg>'
+
+
+def _across(lane: int) -> int:
+    return lane * _LANE_WIDTH + _LANE_WIDTH // 2
