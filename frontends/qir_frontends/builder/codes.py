@@ -12,6 +12,7 @@ from qir import ops
 from qir.ir import DType
 from qir_frontends.builder import elementwise
 from qir_frontends.builder.core import Builder
+from qir_frontends.builder.idioms.rounding import quantizer
 from qir_frontends.builder.quantizers import Levels, quantize
 from qir_frontends.builder.values import Const, Tensor, Value
 
@@ -57,5 +58,5 @@ def clip(b: Builder, x: Tensor, lo: float, hi: float) -> Value:
         return elementwise.clip(b, as_numbers(b, x), lo, hi)
     least, most = np.clip(op.stored_limits(x.node), lo, hi)
     levels = Levels(int(least), int(most))
-    op = levels.quantizer(op.rounding)
+    op = quantizer(levels.lo, levels.hi, op.rounding)
     return x.holding(b.emit(op, *x.node.inputs, dtype=levels.dtype, step=kind.step, zero=kind.zero))

@@ -11,7 +11,12 @@ from qir.ir import BIPOLAR, Array, DType
 from qir.ir.rounding import Rounding, round_real
 from qir_frontends.builder import elementwise
 from qir_frontends.builder.core import Builder
-from qir_frontends.builder.idioms.rounding import MAX_THRESHOLDS, boundaries, ignores_shift
+from qir_frontends.builder.idioms.rounding import (
+    MAX_THRESHOLDS,
+    boundaries,
+    ignores_shift,
+    quantizer,
+)
 from qir_frontends.builder.values import Const, Tensor, Value, checked_axis
 
 
@@ -32,10 +37,6 @@ class Levels:
     @property
     def dtype(self) -> DType:
         return DType.holding(self.lo, self.hi)
-
-    def quantizer(self, rounding: Rounding) -> ops.Quantize:
-        lo = None if self.lo == self.dtype.lo else self.lo
-        return ops.Quantize(rounding, lo=lo, hi=None if self.hi == self.dtype.hi else self.hi)
 
 
 def _checked_step(step: ArrayLike) -> Array:
@@ -62,7 +63,8 @@ def quantize(
     fits = not kind.is_float and levels.lo <= kind.dtype.lo and kind.dtype.hi <= levels.hi
     if fits and (kind.step == step).all() and (kind.zero == zero).all():
         return x  # it is on this grid already, as after a pool or a reshape in a QDQ model
-    return x.holding(b.emit(levels.quantizer(rounding), x.node, dtype=dtype, step=step, zero=zero))
+    op = quantizer(levels.lo, levels.hi, rounding)
+    return x.holding(b.emit(op, x.node, dtype=dtype, step=step, zero=zero))
 
 
 def _stored(x: Const, whole: Array, step: Array, zero: Array, levels: Levels) -> Const:

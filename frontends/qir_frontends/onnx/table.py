@@ -77,7 +77,7 @@ def rule(
     attributes: Choices | None = None,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        entry = Rule(function, attributes or _choices(function), keeps_codes)
+        entry = Rule(function, _choices(function) | (attributes or {}), keeps_codes)
         RULES.update({(domain, name): entry for name in names})
         return function
 

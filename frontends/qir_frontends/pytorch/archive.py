@@ -194,5 +194,5 @@ class _Reader:
             stack = node["metadata"].get("nn_module_stack", "")
             paths = [entry.split(",")[1] for entry in stack.split(";") if "," in entry]
             kwargs = {str(key): value for key, named, value in given if named}
-            program.calls.append(Call(name, op, args, kwargs, results, paths))
+            program.add(Call(name, op, args, kwargs, results, paths))
         return [_argument(output, prefix) for output in graph["outputs"]]

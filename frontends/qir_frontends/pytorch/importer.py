@@ -1,5 +1,7 @@
 """Walk an exported program, and hand each call to its rule."""
 
+import functools
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -14,6 +16,7 @@ from qir_frontends.pytorch.ops import RULES
 from qir_frontends.pytorch.program import Call, Program, Ref, element_type
 
 _WEIGHTED = ("aten.conv", "aten.linear", "aten.addmm")
+_SHARING = SAME | VIEWS | MAYBE_VIEWS | CASTS
 
 
 def import_program(name: str, program: Program, options: LoadOptions) -> Graph:
@@ -24,7 +27,7 @@ def import_program(name: str, program: Program, options: LoadOptions) -> Graph:
     sources = [x for x in _sized(program, options.dims) if x.name in needed or not cuts]
 
     def body(b: Builder, inputs: list[Tensor]) -> dict[str, Value | None]:
-        walker = _Walker(b, program)
+        walker = _Walker(b, program, needed)
         for source, x in zip(sources, inputs, strict=True):
             walker.memory[source.name] = x
         first = {}  # each value as it was made, before any later op changed it in place
@@ -94,9 +97,6 @@ def _base(call: Call) -> str | None:
     return call.args[0].name if shares and call.args and isinstance(call.args[0], Ref) else None
 
 
-_SHARING = SAME | VIEWS | MAYBE_VIEWS | CASTS
-
-
 def _needed_calls(
     program: Program, outputs: Iterable[str], cuts: set[str]
 ) -> tuple[list[Call], set[str]]:
@@ -116,9 +116,14 @@ def _needed_calls(
     return calls[::-1], needed
 
 
+@functools.cache
+def _signature(op: str) -> inspect.Signature:
+    return inspect.signature(RULES[op])
+
+
 class _Walker:
-    def __init__(self, b: Builder, program: Program) -> None:
-        self._b, self._program, self.memory = b, program, Memory(b)
+    def __init__(self, b: Builder, program: Program, needed: set[str]) -> None:
+        self._b, self._program, self._needed, self.memory = b, program, needed, Memory(b)
         for name, constant in program.constants.items():
             self.memory[name] = constant
 
@@ -128,6 +133,10 @@ class _Walker:
             op = op.replace(".__i", ".__") if op.endswith("__") else op[:-1]
         if op not in RULES:
             raise UnsupportedError("no such op is covered")
+        try:
+            _signature(op).bind(self._b, *call.args, **call.kwargs)
+        except TypeError as error:
+            raise UnsupportedError(f"this form of it is not covered ({error})") from None
         if any(memory[name] is None for name in call.reads):
             return  # it follows an unsupported call
         args = [self._resolved(argument, op) for argument in call.args]
@@ -138,7 +147,7 @@ class _Walker:
             return result if isinstance(result, list) else [result]
 
         results = run(*args)
-        if any(call.results[len(results) :]):
+        if not self._needed.isdisjoint(call.results[len(results) :]):
             raise UnsupportedError("only its first result is covered")
         for i, (name, result) in enumerate(zip(call.results, results, strict=False)):
             value = self._typed(name, result, op)

@@ -2,19 +2,26 @@
 
 import contextlib
 import copy
+import io
+import logging
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from qir.errors import ModelError, UnsupportedError
 from qir_frontends.builder import Const, SourceInput
+from qir_frontends.pytorch.branches import settle_branches
 from qir_frontends.pytorch.program import WRAPPERS, Call, Program, Ref, element_type
+
+_NEEDS_DATA = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
 
 def capture(source: torch.nn.Module | ExportedProgram, examples: Any) -> Program:
@@ -56,13 +63,30 @@ def _export(module: torch.nn.Module, examples: Any) -> ExportedProgram:
         given = examples if isinstance(examples, tuple | list) else [examples]
         args, kwargs = tuple(map(_example, given)), {}
     try:
-        return torch.export.export(_for_inference(module), args, kwargs)
+        twin = _for_inference(module)
+        with contextlib.suppress(*_NEEDS_DATA), _quiet():
+            return torch.export.export(twin, args, kwargs)
+        settle_branches(twin, args, kwargs)
+        with _quiet():
+            return torch.export.export(twin, args, kwargs)
     except Exception as error:  # the module's own code runs here, and may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
             f"torch.export cannot trace it ({type(error).__name__}: {reason}); check that the "
             "example inputs fit, and that its control flow does not depend on the data"
         ) from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A trace that fails prints its partial graph, and logs, which help no one here."""
+    log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        log.disabled = was_disabled
 
 
 def _example(value: Any) -> Any:
@@ -155,5 +179,5 @@ def _add_calls(program: Program, module: torch.fx.GraphModule, prefix: str = "")
             continue
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         kwargs = {key: plain(value) for key, value in node.kwargs.items()}
-        program.calls.append(Call(name, op, plain(node.args), kwargs, results, paths))
+        program.add(Call(name, op, plain(node.args), kwargs, results, paths))
     return list(plain(module.graph.output_node().args[0]))

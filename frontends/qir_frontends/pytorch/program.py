@@ -1,7 +1,7 @@
 """An exported program as plain data, whether it came from a module or from a file."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qir.errors import UnsupportedError
@@ -60,6 +60,13 @@ class Program:
     calls: list[Call] = field(default_factory=list)
     outputs: dict[str, str] = field(default_factory=dict)
     types: dict[str, str] = field(default_factory=dict)  # each tensor's, as "float32"
+
+    def add(self, call: Call) -> None:
+        if out := call.kwargs.pop("out", None):  # compute, then copy in place
+            result = f"{call.name}.result"
+            self.calls.append(replace(call, name=result, results=[result]))
+            call = replace(call, op="aten.copy_", args=[out, Ref(result)], kwargs={})
+        self.calls.append(call)
 
     def alias(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Bind `names`, as on entering or leaving a block."""

@@ -1,7 +1,7 @@
 """Recognise what sources spell with several ops, in a graph that is otherwise complete."""
 
 from qir.ir import Graph
-from qir_frontends.builder.idioms.activations import merge_activations, soften_gates
+from qir_frontends.builder.idioms.activations import merge_activations, merge_clips, soften_gates
 from qir_frontends.builder.idioms.linear import absorb_moves, attach_biases, drop_straight_through
 from qir_frontends.builder.idioms.rounding import merge_roundings
 from qir_frontends.builder.idioms.staircases import merge_staircases
@@ -13,6 +13,7 @@ def recognise(graph: Graph) -> None:
     merge_activations(graph)
     merge_roundings(graph)
     merge_staircases(graph)
+    merge_clips(graph)
     soften_gates(graph)
     attach_biases(graph)
     absorb_moves(graph)

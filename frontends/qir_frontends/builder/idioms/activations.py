@@ -70,19 +70,34 @@ def merge_activations(graph: Graph) -> None:
         common = set(_lineage(others[0] if others else first, sources))
         if source := next((x for x in _lineage(first, sources) if x in common), None):
             sources[node] = source
-            if others and source.is_float:
-                _replace(graph, node, source)
+            if others and source.is_float and (new := _replace(graph, node, source)):
+                sources[new] = source
 
 
-def _replace(graph: Graph, node: Node, source: Node) -> None:
+def _replace(graph: Graph, node: Node, source: Node) -> Node | None:
     values = _probe(node, {source: _PROBES})
     reader = graph.sole_reader(node)
     scaling = affine_step(reader) if reader else None
     if not (op := _identify(values)) and reader and scaling and not scaling[1].ndim:
         # A last factor, as in `x * relu6(x + 3) / 6`.
         node, op = reader, _identify(values * scaling[1]) if close(scaling[2], 0.0) else None
-    if op:
-        substitute(graph, node, graph.add(op, source))
+    return substitute(graph, node, graph.add(op, source)) if op else None
+
+
+def merge_clips(graph: Graph) -> None:
+    """Two clips are one, and a clip does nothing to thresholds that lie inside it."""
+    for node in graph.nodes:
+        inner = node.inputs[0].op if node.inputs and node in graph else None
+        if not isinstance(inner, ops.Clip):
+            continue
+        op, source = node.op, node.inputs[0].inputs
+        if isinstance(op, ops.Clip) and graph.sole_reader(node.inputs[0]):
+            lo, hi = op.function(np.array([inner.lo, inner.hi]))
+            graph.update(node, ops.Relu() if (lo, hi) == (0, np.inf) else ops.Clip(lo, hi), source)
+        elif isinstance(op, ops.Threshold):
+            at = op.at * op.sign[..., None]
+            if inner.lo < at.min() and at.max() < inner.hi:
+                graph.update(node, inputs=source)
 
 
 def _gates(graph: Graph, node: Node) -> bool:

@@ -36,11 +36,18 @@ def affine_step(node: Node) -> tuple[Node, Array, Array] | None:
     return None
 
 
+def snapped(array: Array) -> Array:
+    """Undo the error that taking a reciprocal twice leaves in a float32 constant."""
+    single = np.asarray(array, np.float32).astype(np.float64)
+    return single if close(single, array, 1e-14) else array
+
+
 def close(a: Array | float, b: Array | float, tolerance: float = TOLERANCE) -> bool:
     return bool(np.all(np.abs(a - b) <= tolerance * np.maximum(np.abs(a), np.abs(b))))
 
 
-def substitute(graph: Graph, old: Node, new: Node) -> None:
+def substitute(graph: Graph, old: Node, new: Node) -> Node:
     """Put the new node in the place of the old one, under its name."""
     graph.replace(old, new)
     graph.rename(new, old.name)
+    return new

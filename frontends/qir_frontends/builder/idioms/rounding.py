@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from qir import ops
 from qir.ir import Array, DType, Graph, Node, Op
 from qir.ir.rounding import Rounding, round_real
-from qir_frontends.builder.idioms.matching import affine_step, close, substitute
+from qir_frontends.builder.idioms.matching import affine_step, close, snapped, substitute
 
 MAX_THRESHOLDS = 255
 _REACH = 8  # how many ops on each side of a rounding may belong to it
@@ -25,6 +26,14 @@ def boundaries(lo: int, hi: int, rounding: Rounding) -> tuple[Array, Array]:
     early, late = (round_real(above - gap, rounding) >= above for gap in (0.75, 0.25))
     at = above - np.where(early, 1, np.where(late, 0.5, 0))
     return at, round_real(at, rounding) < above
+
+
+def quantizer(lo: int, hi: int, rounding: Rounding) -> ops.Quantize:
+    """The op that clamps to `lo` and `hi`, in the narrowest type that holds them."""
+    dtype = DType.holding(lo, hi)
+    return ops.Quantize(
+        rounding, lo=None if lo == dtype.lo else lo, hi=None if hi == dtype.hi else hi
+    )
 
 
 def ignores_shift(rounding: Rounding, shift: Array) -> bool:
@@ -68,7 +77,7 @@ def _before(rounding: Node) -> Iterator[_Side]:
         elif found := _rising(side.node):
             x, scale, shift = found
             side = replace(
-                side, node=x, scale=side.scale / scale, shift=(side.shift - shift) / scale
+                side, node=x, scale=snapped(side.scale / scale), shift=(side.shift - shift) / scale
             )
         else:
             return
@@ -98,6 +107,12 @@ def _limits(before: _Side, after: _Side, rounding: Rounding) -> tuple[int, int] 
     return (int(lo), int(hi)) if -(2**31) <= lo < hi < 2**31 else None
 
 
+def _narrowest(lo: int, hi: int) -> tuple[DType, int]:
+    """A type for these values, with a zero point if that saves a bit."""
+    plain, shifted = DType.holding(lo, hi), DType.holding(0, hi - lo)
+    return (shifted, -lo) if shifted.bits < plain.bits else (plain, 0)
+
+
 def _keeps_ties(before: _Side, lo: int, hi: int, rounding: Rounding) -> bool:
     """Whether dividing by the step breaks ties as the source's own scaling does."""
     if hi - lo > MAX_THRESHOLDS or before.scale.size > 1:
@@ -119,12 +134,8 @@ def _as_quantize(graph: Graph, before: _Side, after: _Side, rounding: Rounding) 
     lo, hi = (limit - int(offset.flat[0]) for limit in limits)
     if not ignores_shift(rounding, offset) or not _keeps_ties(before, lo, hi, rounding):
         return None
-    dtype, zero = DType.holding(lo, hi), 0
-    if (unsigned := DType.holding(0, hi - lo)).bits < dtype.bits:
-        dtype, zero, lo, hi = unsigned, -lo, 0, hi - lo
-    op = ops.Quantize(
-        rounding, lo=None if lo == dtype.lo else lo, hi=None if hi == dtype.hi else hi
-    )
+    dtype, zero = _narrowest(lo, hi)
+    op = quantizer(lo + zero, hi + zero, rounding)
     return graph.add(op, before.node, dtype=dtype, step=before.scale, zero=zero)
 
 
@@ -140,7 +151,8 @@ def _as_threshold(graph: Graph, before: _Side, after: _Side, rounding: Rounding)
     at, strict = boundaries(*limits, rounding)
     lo, hi = (limit + int(base.flat[0]) for limit in limits)
     op = ops.Threshold(at * before.scale[..., None] + before.shift[..., None], strict, base=lo)
-    return graph.add(op, before.node, dtype=DType.holding(lo, hi), step=after.scale)
+    dtype, zero = _narrowest(lo, hi)
+    return graph.add(op, before.node, dtype=dtype, step=after.scale, zero=zero)
 
 
 def merge_roundings(graph: Graph) -> None:
@@ -148,12 +160,11 @@ def merge_roundings(graph: Graph) -> None:
         if node not in graph or not (rounding := _ROUNDINGS.get(type(node.op))):
             continue
         befores, afters = list(_before(node)), list(_after(graph, node))
-        # Take in as much as possible after the rounding, and no more than is needed before it.
-        attempts = (
-            (after.node, build(graph, before, after, rounding))
-            for after in reversed(afters)
-            for build in (_as_quantize, _as_threshold)
-            for before in befores
-        )
-        if found := next((pair for pair in attempts if pair[1]), None):
-            substitute(graph, found[0], found[1] or node)
+        # Take in as much as possible, but no scaling before the rounding whose own rounding in
+        # float32 may decide a tie, unless it is needed.
+        exact = [side for side in befores if (np.frexp(side.scale)[0] == 0.5).all()]
+        befores = [*reversed(exact), *befores]
+        for after, build, before in product(afters[::-1], (_as_quantize, _as_threshold), befores):
+            if new := build(graph, before, after, rounding):
+                substitute(graph, after.node, new)
+                break

@@ -9,6 +9,7 @@ import numpy as np
 from qir import ops
 from qir.ir import BIPOLAR, Array, DType, Graph, Node
 from qir.ir.arrays import collapsed
+from qir.ir.evaluate import kernel_of
 from qir_frontends.builder.idioms.matching import affine_step, close, substitute
 from qir_frontends.builder.idioms.rounding import MAX_THRESHOLDS
 
@@ -60,6 +61,17 @@ class Stairs:
             total += Stairs(self.source, np.maximum(self.at, at), both, self.jumps * jump, 0 * jump)
         return total
 
+    def through(self, node: Node) -> Stairs | None:
+        """After `node`, a function of each element, as in `sign(sign(x) + 0.1)`."""
+        if self.at.shape[1] > 1 or self.strict.shape[1] > 1 or len(self.at) > _MAX_PRODUCT_TERMS:
+            return None
+        order = np.lexsort((self.strict[:, 0], self.at[:, 0]))
+        rises = np.cumsum(np.vstack([0 * self.jumps[:1], self.jumps[order]]), 0)
+        levels = np.broadcast_to(self.offset + rises, (len(rises), node.type.channels))
+        levels = node.type.real(kernel_of(node, np.float64)(levels), np.float64)
+        at, strict = self.at[order], self.strict[order]
+        return Stairs(self.source, at, strict, np.diff(levels, axis=0), levels[0])
+
     def build(self, graph: Graph) -> Node | None:
         """One `threshold` that computes this, if it is monotone with evenly spaced levels."""
         real = np.abs(self.jumps).max(1) > 1e-9 * np.abs(self.jumps).max()
@@ -69,7 +81,7 @@ class Stairs:
         step, sign = np.abs(jumps).min(0), np.sign(jumps[0])
         lowest = self.offset + np.where(sign < 0, jumps.sum(0), 0)
         counts = np.rint(jumps * sign / step)[:, 0]
-        if not (step > 0).all() or not close(counts[:, None] * step, jumps * sign):
+        if not (counts > 0).all() or not close(counts[:, None] * step, jumps * sign):
             return None
         if counts.sum() > max(MAX_THRESHOLDS, len(counts)):
             return None
@@ -93,8 +105,11 @@ class Stairs:
 
 
 def _stairs(node: Node, known: dict[Node, Stairs]) -> Stairs | None:
-    if isinstance(node.op, ops.Threshold):
-        return Stairs.of(node, node.op)
+    if isinstance(node.op, ops.Threshold | ops.Clip):
+        spelled = (x := node.inputs[0]) in known and x.is_float and node.type.step.ndim <= 1
+        if spelled and (stairs := known[x].through(node)):
+            return stairs
+        return Stairs.of(node, node.op) if isinstance(node.op, ops.Threshold) else None
     if not node.variables or not all(x in known for x in node.variables):
         return None
     if found := affine_step(node):
@@ -122,6 +137,6 @@ def merge_staircases(graph: Graph) -> None:
             known[node] = stairs
     # From the end, so that each spelling is replaced whole and its parts fall away.
     for node, stairs in reversed(known.items()):
-        spelled = node in graph and not isinstance(node.op, ops.Threshold)
+        spelled = node in graph and node.inputs != (stairs.source,)
         if spelled and (new := stairs.build(graph)):
             substitute(graph, node, new)

@@ -22,12 +22,8 @@ _ROUNDINGS: dict[str, Rounding] = {
     "DOWN": "zero",
     "ROUND_TO_ZERO": "zero",
 }
-
-
-def _rounding(mode: str) -> Rounding:
-    if mode.upper() not in _ROUNDINGS:
-        raise UnsupportedError(f"rounding_mode={mode!r} not covered")
-    return _ROUNDINGS[mode.upper()]
+_ROUNDINGS |= {name.lower(): rounding for name, rounding in _ROUNDINGS.items()}
+_CHOICES = {"rounding_mode": tuple(_ROUNDINGS)}
 
 
 def _bits(width: Array) -> int:
@@ -40,7 +36,7 @@ def _arrays(parameters: tuple[Value, ...]) -> list[Array]:
     return [fixed(x, "scale, zero point and width").array.astype(np.float32) for x in parameters]
 
 
-@rule("Quant", "IntQuant", domain=QONNX)
+@rule("Quant", "IntQuant", domain=QONNX, attributes=_CHOICES)
 def _quant(
     site: Site,
     x: Value,
@@ -54,10 +50,10 @@ def _quant(
         signs = quantizers.bipolar(site.b, scaled(site.b, x, shift=zero * scale), scale)
         return scaled(site.b, signs, shift=-zero * scale)
     levels = Levels.of(_bits(width), signed=bool(signed), narrow=bool(narrow))
-    return quantizers.quantize_shifted(site.b, x, scale, zero, levels, _rounding(rounding_mode))
+    return quantizers.quantize_shifted(site.b, x, scale, zero, levels, _ROUNDINGS[rounding_mode])
 
 
-@rule("Trunc", domain=QONNX)
+@rule("Trunc", domain=QONNX, attributes=_CHOICES)
 def _trunc(
     site: Site,
     x: Value,
@@ -67,7 +63,7 @@ def _trunc(
     rounding_mode: str = "FLOOR",
 ) -> Value:
     scale, zero, given_width, *rest, width = _arrays(parameters)
-    bits, rounding = _bits(width), _rounding(rounding_mode)
+    bits, rounding = _bits(width), _ROUNDINGS[rounding_mode]
     if rest:
         (step,) = rest
         shift = _bits(np.rint(np.log2(step / scale)))
