@@ -28,5 +28,6 @@ def qir_targets() -> list[type[Target]]:
     from qir_backends.c.cortex_m.target import CortexM0, CortexM4
     from qir_backends.c.host import Host
     from qir_backends.c.target import Portable
+    from qir_backends.c.x86.target import Avx2, Avx512
 
-    return [Host, Portable, CortexM4, CortexM0]
+    return [Host, Portable, Avx2, Avx512, CortexM4, CortexM0]

@@ -103,15 +103,19 @@ class Code:
         self.line("}")
 
     def loop(
-        self, index: str, stop: int | str, start: int | str = 0, step: int = 1
+        self, index: str, stop: int | str, start: int | str = 0, step: int = 1, type: str = "int"
     ) -> AbstractContextManager[None]:
-        return self.block(f"for (int {index} = {start}; {index} < {stop}; {index} += {step})")
+        return self.block(f"for ({type} {index} = {start}; {index} < {stop}; {index} += {step})")
+
+    def name(self) -> str:
+        self._variables += 1
+        return f"v{self._variables}"
 
     def variable(self, type: str, value: str) -> str:
         """Declare a variable, and give its name."""
-        self._variables += 1
-        self.line(f"{type} v{self._variables} = {value};")
-        return f"v{self._variables}"
+        name = self.name()
+        self.line(f"{type} {name} = {value};")
+        return name
 
     def helper(self, definition: str) -> None:
         """Put a macro or function at the top of the file, once."""

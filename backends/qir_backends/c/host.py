@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from qir_backends.c.target import CTarget, Portable
+from qir_backends.c.x86.target import Avx2, Avx512
 
 
 @dataclass(frozen=True)
@@ -13,4 +14,4 @@ class Host(CTarget):
     name = "host"
 
     def on_host(self) -> CTarget:
-        return Portable()
+        return next((target for target in (Avx512(), Avx2()) if target.runs_here), Portable())

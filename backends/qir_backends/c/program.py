@@ -13,6 +13,7 @@ from qir.ir import Array, Graph, Node
 from qir.plugins.components import Cost, LayerCost
 from qir_backends.c.code import Code, Unit, c_type, comment, literal, string
 from qir_backends.c.kernel import Kernel
+from qir_backends.c.margins import write_margins
 from qir_backends.c.planner import Plan
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Schedule, lowered, schedule
@@ -95,7 +96,8 @@ class Program:
         """Everything but the entry points. `constants` may define the arrays in another way."""
         if constants is None:
             constants = "\n".join(array_definition(*item) for item in self.unit.constants.items())
-        parts = [_PRELUDE.format(alignment=self.target.alignment), *self.unit.helpers, constants]
+        parts = [_PRELUDE.format(alignment=self.target.alignment), self.target.prelude]
+        parts = [*filter(None, parts), *self.unit.helpers, constants]
         for name, kernel, code in zip(self.functions, self.plan.kernels, self.bodies, strict=True):
             title = comment(", ".join(f"{x.op.name} {x.name}" for x in kernel.layer.nodes))
             parts.append(f"{title}\n{code.function(f'QIR_LAYER {name}{PARAMETERS}')}")
@@ -111,6 +113,9 @@ def operations(node: Node) -> int:
 def _body(kernel: Kernel, unit: Unit) -> Code:
     code = Code(unit)
     code.line("(void)arena, (void)scratch, (void)begin, (void)end;")
+    if any(kernel.layer.output.margins):
+        with code.block("if (begin == 0)"):
+            write_margins(code, kernel.layer.output)
     kernel.write(code)
     _tap_result(code, kernel)
     return code

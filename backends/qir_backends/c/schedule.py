@@ -193,7 +193,7 @@ def _absorb(layer: Layer, node: Node, readers: list[Node]) -> bool:
         if len(readers) > 1 or not (isinstance(node.op, ops.Conv) and _tiles(layer.head.op)):
             return False
         layer.head, layer.pool = node, layer.head
-    elif node.shape != layer.result.shape:
+    elif node.shape != layer.result.shape or _is_second_branch(layer, node):
         return False
     elif isinstance(node.op, ELEMENTWISE) and len(layer.chain) < _LONGEST_CHAIN:
         layer.chain.insert(0, node)
@@ -202,6 +202,15 @@ def _absorb(layer: Layer, node: Node, readers: list[Node]) -> bool:
     else:
         return False
     return True
+
+
+def _is_second_branch(layer: Layer, node: Node) -> bool:
+    """Whether taking `node` would part some layer's sums from the node that narrows them."""
+    claimed = {x for reader in layer.chain for x in reader.inputs if isinstance(x.op, ops.Linear)}
+    own = [node]
+    if isinstance(node.op, ELEMENTWISE):
+        own = [x for x in node.inputs if isinstance(x.op, ops.Linear)]
+    return bool(own and (claimed or layer.head)) and claimed.isdisjoint(own)
 
 
 def _tiles(op: Op) -> bool:

@@ -20,7 +20,16 @@ class CTarget(Target):
     """A target supplies kernels for the layers that it can do better than plain C."""
 
     alignment: ClassVar[int] = 8  # of the arena, of every buffer and of every constant
-    compiler_flags: ClassVar[tuple[str, ...]] = ("-O3",)  # for `native`
+
+    @property
+    def compiler_flags(self) -> tuple[str, ...]:
+        """What `native` builds with."""
+        return ("-O3",)
+
+    @property
+    def prelude(self) -> str:
+        """Definitions that go before every kernel."""
+        return ""
 
     def prepare(self, graph: Graph) -> None:
         """Rewrite the generator's own copy of the graph, to the same results, before fusion."""

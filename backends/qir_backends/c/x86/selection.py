@@ -1,0 +1,148 @@
+"""The rules that give a layer its kernel. They see only shapes, weights and proven ranges."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qir import ops
+from qir.ir import Array, Bounds, DType, Graph, Node, TensorType
+from qir_backends.c.code import round_up
+from qir_backends.c.kernel import Kernel
+from qir_backends.c.portable.linear import is_depthwise
+from qir_backends.c.schedule import Layer, copy_of, is_view
+from qir_backends.c.x86.convolution import Direct, Filters, Linear
+from qir_backends.c.x86.depthwise import Depthwise
+from qir_backends.c.x86.lookup import Lookup, Lookups
+from qir_backends.c.x86.products import ByteRuns, Bytes, Longs, Product, Words
+from qir_backends.c.x86.simd import Isa
+from qir_backends.c.x86.vector_kernel import VectorKernel
+
+_SHORTEST_RUN = 4  # steps; below this, widening the sums costs more than it saves
+_FEW_PIXELS = 16  # up to here, loading weights takes longer than multiplying with them
+_MOST_DEPTHWISE_TAPS = 81
+
+
+def product_for(node: Node, isa: Isa) -> Product | None:
+    """The fastest way to multiply that is exact for a linear layer."""
+    assert isinstance(node.op, ops.Linear)
+    filters, source = Filters(node), node.inputs[0]
+    if node.op.product_shift or source.type.zero.ndim > 1:
+        return None
+    weight_bits, values = node.inputs[1].bounds.signed_bits, source.bounds.with_zero()
+    spread = int((values.exact().hi - values.exact().lo).max())
+    if node.bounds.signed_bits > 32 or weight_bits > 16 or spread >= 2**16:
+        return Longs(isa) if weight_bits <= 32 and spread < 2**32 else None
+    if weight_bits <= 8 and spread < 256:
+        greatest = (values + _exactly(_zero_for(source, np.uint8))).greatest
+        if is_depthwise(node):
+            return Bytes(isa) if isa.is_512 else Words(isa)
+        if lookups := _lookups(filters, isa, greatest):
+            return lookups
+        if isa.is_512:
+            return Bytes(isa)
+        if filters.op.groups == 1 and (run := _longest_run(filters.segments, greatest)):
+            return ByteRuns(isa, run) if run >= _SHORTEST_RUN else Bytes(isa)
+    few = node.type.size // node.type.channels <= _FEW_PIXELS and not is_depthwise(node)
+    return Words(isa, byte_weights=few and weight_bits <= 8)
+
+
+def _exactly(array: Array) -> Bounds:
+    return Bounds(array, array)
+
+
+def _zero_for(node: Node, storage: type[np.generic]) -> Array:
+    """A zero point with which `node` and its padding fit `storage`: its own, if that does."""
+    values, ends = node.bounds.with_zero(), np.iinfo(storage)  # type: ignore[type-var]
+    for zero in (node.type.zero, np.zeros((), np.int64)):
+        stored = values.exact() + _exactly(zero)
+        if ends.min <= stored.least and stored.greatest <= ends.max:
+            return zero
+    return np.asarray(ends.min - values.lo)
+
+
+def _lookups(filters: Filters, isa: Isa, greatest: int) -> Lookups | None:
+    weights, bounds = filters.weights, filters.node.inputs[1].bounds
+    if bounds.magnitude > 3 or greatest > 7 or filters.op.groups > 1:
+        return None
+    levels = tuple(v for v in range(bounds.least, bounds.greatest + 1) if (weights == v).any())
+    lookups = Lookups(isa, levels, greatest)
+    return lookups if lookups.is_exact and weights.shape[3] % lookups.depth == 0 else None
+
+
+def _longest_run(segments: Array, greatest: int) -> int:
+    """For how many steps 16 bits surely hold the sums of `vpmaddubsw`. 0 if not even for one."""
+    outputs, runs, length = segments.shape
+    padded = np.zeros((outputs, runs, round_up(length, 4)), np.int16)
+    padded[..., :length] = segments
+    steps = padded.reshape(outputs, -1, 2, 2)
+    limit = (2**15 - 1) // max(greatest, 1)
+    sides = [side[..., 0] + side[..., 1] for side in (steps.clip(0), (-steps).clip(0))]
+    if (largest := max(int(side.max()) for side in sides)) > limit:
+        return 0
+    count = steps.shape[1]
+    best = min(limit // max(largest, 1), count)
+    if best > 1:  # that is the worst case, and real weights allow more
+        totals = [side.cumsum(1, dtype=np.int32) for side in sides]
+        for run in sorted({min(best * k // 2, count) for k in range(3, 9)}):
+            ends = [*range(run - 1, count - 1, run), count - 1]
+            if any(np.diff(total[:, ends], axis=1, prepend=0).max() > limit for total in totals):
+                break
+            best = run
+    return best
+
+
+def adapt_inputs(graph: Graph, isa: Isa) -> None:
+    """Give each linear layer an input of the type that it multiplies, with room for margins."""
+    copies: dict[tuple[Node, TensorType], Node] = {}
+    operands: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node.is_constant or not isinstance(node.op, ops.Linear):
+            continue
+        if not (product := product_for(node, isa)):
+            continue
+        source, storage = node.inputs[0], product.input_type
+        type, zero = source.type, _zero_for(source, storage)
+        widens = is_depthwise(node) and type.dtype.storage.itemsize == 1 and isinstance(product, Words)
+        if widens and np.array_equal(zero, type.zero) and _holds_padding(source):
+            pass
+        elif type.dtype.storage != storage or not np.array_equal(zero, type.zero):
+            dtype = DType.integer(8 * np.dtype(storage).itemsize, signed=storage != np.uint8)
+            type = TensorType(dtype, type.shape, type.step, zero)
+        padded = isinstance(node.op, ops.Conv) and any(node.op.pads)
+        if type is not source.type or (padded and _stays_dense(graph, source)):
+            if (source, type) not in copies:
+                copies[source, type] = copy_of(graph, source, type)
+            operands[node] = copies[source, type]
+    for node, operand in operands.items():  # afterwards, as each change voids the ranges below it
+        graph.update(node, inputs=(operand, *node.inputs[1:]))
+
+
+def _holds_padding(node: Node) -> bool:
+    ends = np.iinfo(node.type.dtype.storage)
+    return bool(ends.min <= node.type.zero.min() and node.type.zero.max() <= ends.max)
+
+
+def _stays_dense(graph: Graph, node: Node) -> bool:
+    near = (node, *graph.readers(node))
+    fixed = any(is_view(x) or "c" in x.op.lowerings for x in near)
+    return fixed or isinstance(node.op, ops.Input) or graph.is_output(node)
+
+
+def kernel_for(layer: Layer, isa: Isa) -> Kernel | None:
+    head = layer.head
+    if head is None:
+        kernel = VectorKernel(layer, isa)
+        return kernel if kernel.epilogue and 2 * kernel.extent.c >= isa.lanes else None
+    if not isinstance(head.op, ops.Linear) or not (product := product_for(head, isa)):
+        return None
+    if linear := _linear_kernel(layer, head, product):
+        linear.reserve_margins()
+    return linear
+
+
+def _linear_kernel(layer: Layer, head: Node, product: Product) -> Linear | None:
+    if is_depthwise(head):
+        small = head.inputs[1].type.size <= _MOST_DEPTHWISE_TAPS * head.type.channels
+        return Depthwise(layer, product) if small and product.depth > 1 and not layer.pool else None
+    direct = Lookup(layer, product) if isinstance(product, Lookups) else Direct(layer, product)
+    return direct if direct.cycles < np.inf else None

@@ -1,0 +1,63 @@
+"""The x86 targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+from qir.errors import UnsupportedError
+from qir.ir import Graph
+from qir_backends.c.kernel import Kernel
+from qir_backends.c.schedule import Layer
+from qir_backends.c.target import CTarget
+from qir_backends.c.x86.selection import adapt_inputs, kernel_for
+from qir_backends.c.x86.simd import AVX2, AVX512, Isa
+
+
+@dataclass(frozen=True)
+class X86(CTarget):
+    isa: ClassVar[Isa]
+    alignment = 64
+
+    @property
+    def runs_here(self) -> bool:
+        return all(__cpu_features__.get(name.upper()) for name in self.isa.features.split(","))
+
+    @property
+    def compiler_flags(self) -> tuple[str, ...]:
+        return "-O3", *(f"-m{name}" for name in self.isa.features.split(","))
+
+    @property
+    def prelude(self) -> str:
+        return self.isa.prelude
+
+    def prepare(self, graph: Graph) -> None:
+        adapt_inputs(graph, self.isa)
+
+    def kernel(self, layer: Layer) -> Kernel | None:
+        return kernel_for(layer, self.isa)
+
+    def on_host(self) -> CTarget:
+        if not self.runs_here:
+            raise UnsupportedError(
+                f"this processor cannot run code for {self.name}; use the target `host`"
+            )
+        return self
+
+
+@dataclass(frozen=True)
+class Avx2(X86):
+    """x86-64 with AVX2, for GCC or Clang."""
+
+    name = "avx2"
+    isa = AVX2
+
+
+@dataclass(frozen=True)
+class Avx512(X86):
+    """x86-64 with AVX-512 VNNI and VBMI (Ice Lake, Zen 4 and later), for GCC or Clang."""
+
+    name = "avx512"
+    isa = AVX512

@@ -1,0 +1,118 @@
+"""The base of the x86 kernels: from a tile of accumulators to stored results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from qir_backends.c.code import Code
+from qir_backends.c.kernel import Tile
+from qir_backends.c.portable.elementwise import ScalarKernel
+from qir_backends.c.position import Position, linear
+from qir_backends.c.schedule import Layer
+from qir_backends.c.x86.epilogue import Epilogue, NotInLanes, Vector, Wide
+from qir_backends.c.x86.simd import Isa, Simd
+
+
+class Slot(NamedTuple):
+    """Where a vector's first lane lies in its tile."""
+
+    y: int
+    x: int
+    c: int
+
+
+class VectorKernel(ScalarKernel):
+    """A layer with no head. Subclasses compute a head, and hand a tile of it to `finish_tile`."""
+
+    streams = packs = False
+
+    def __init__(self, layer: Layer, isa: Isa, *, wide_head: bool = False) -> None:
+        super().__init__(layer)
+        self.isa = isa
+        self.overread_bytes = 8 * isa.bytes
+        try:
+            self.epilogue: Epilogue | None = Epilogue(layer, wide_head=wide_head)
+        except NotInLanes:
+            self.epilogue = None
+        vectors = min(-(-self.extent.c // isa.lanes), 4)
+        self.tile = Tile(1, min(8 // vectors, self.extent.x), vectors * isa.lanes)
+        self.order = "ycx"
+
+    def slots(self, tile: Tile) -> list[Slot]:
+        places = product(range(tile.y), range(tile.x), range(0, tile.c, self.isa.lanes))
+        return [Slot(*place) for place in places]
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        self.finish_tile(Simd(code, self.isa), tile, dict.fromkeys(self.slots(tile), ""))
+
+    def finish_tile(
+        self, simd: Simd, tile: Tile, heads: Mapping[Slot, Vector], at: Position | None = None
+    ) -> None:
+        """Run the chain on the head's values, by slot, and store the results."""
+        at = at or self.at
+        if not self.epilogue:
+            self._finish_by_element(simd, tile, heads, at)
+            return
+        results: dict[Slot, str] = {}
+        for c in range(0, tile.c, self.isa.lanes):  # so that few constants are live at once
+            slots = [slot for slot in heads if slot.c == c]
+            places, values = [at.moved(*slot) for slot in slots], [heads[slot] for slot in slots]
+            results.update(zip(slots, self.epilogue.run(simd, places, values), strict=True))
+        slots, together = sorted(results), 4 // self.layer.output.dtype.itemsize
+        for first in range(0, len(slots), together):
+            group = slots[first : first + together]
+            self._store(simd, self._packed(simd, [results[slot] for slot in group]), group, tile, at)
+
+    def _packed(self, simd: Simd, vectors: list[str]) -> str:
+        """Narrow the lanes to the result's type, with saturation, one vector after another."""
+        dtype = self.layer.output.dtype
+        if dtype.itemsize == 4:
+            return vectors[0]
+        sign = "u" if dtype.kind == "u" else "s"
+        a, b, c, d = (vectors + vectors[-1:] * 3)[:4]
+        if dtype.itemsize == 2:
+            packed = simd.op(f"vpack{sign}sdw", a, b)
+        else:
+            low = simd.op("vpackssdw", a, b)
+            high = simd.op("vpackssdw", c, d) if len(vectors) > 2 else low
+            packed = simd.op(f"vpack{sign}swb", low, high)
+        # Packing works within each 128 bits.
+        order = np.arange(self.isa.lanes, dtype=np.int32).reshape(-1, 4 // dtype.itemsize, dtype.itemsize)
+        return simd.op("vpermd", simd.pattern(order.transpose(1, 0, 2).ravel()), packed)
+
+    def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, at: Position) -> None:
+        """One store for each run of slots that are neighbours in memory."""
+        output, lanes = self.layer.output, self.isa.lanes
+        size = output.dtype.itemsize
+        runs: list[tuple[Slot, int, int]] = []  # the first slot, its lane, and how many lanes
+        following = None
+        for i, slot in enumerate(slots):
+            place = slot.y * output.row_elements + slot.x * self.extent.c + slot.c
+            count = min(lanes, tile.c - slot.c)
+            if place == following:
+                runs[-1] = (*runs[-1][:2], runs[-1][2] + count)
+            else:
+                runs.append((slot, i * lanes, count))
+            following = place + count if count == lanes else None
+        for slot, lane, count in runs:
+            simd.store_part(output.pointer(at.moved(*slot)), packed, lane * size, count * size)
+
+    def _finish_by_element(
+        self, simd: Simd, tile: Tile, heads: Mapping[Slot, Vector], at: Position
+    ) -> None:
+        code, lanes = simd.code, self.isa.lanes
+        is_wide = isinstance(next(iter(heads.values())), Wide)
+        width = -(-tile.c // lanes) * lanes
+        code.line(f"int{64 if is_wide else 32}_t acc[{tile.y}][{tile.x}][{width}];")
+        for slot, head in heads.items():
+            for half, vector in enumerate(head if isinstance(head, Wide) else [head]):
+                simd.store(f"&acc[{slot.y}][{slot.x}][{slot.c + half * lanes // 2}]", vector)
+        lane = f"(j & -{lanes}) + (j & 1) * {lanes // 2} + (j & {lanes - 1}) / 2" if is_wide else "j"
+        with code.loop("ty", tile.y), code.loop("tx", tile.x), code.loop("j", tile.c):
+            steps = zip((at.y, at.x, at.c), ("ty", "tx", "j"), strict=True)
+            place = Position(at.shape, *(linear((start, 1), (step, 1)) for start, step in steps))
+            self.finish(code, place, f"acc[ty][tx][{lane}]")
