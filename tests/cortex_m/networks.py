@@ -87,7 +87,8 @@ def byte_network(seed):
         weights = net.pick("i8", "i8", "i8", "i4", "i2", "bipolar", "i12")
         kind, others = net.pick("conv", "depthwise", "residual"), []
         if kind == "depthwise":
-            y = net.linear(x, channels, (3, 3), weights, groups=channels, **net.window(x, (3, 3)))
+            size = net.pick((3, 3), (3, 3), (5, 5), (1, 4))
+            y = net.linear(x, channels, size, weights, groups=channels, **net.window(x, size))
         elif kind == "residual":
             y, others = net.linear(x, channels, (3, 3), weights, pads=(1, 1, 1, 1)), [x]
         else:
@@ -103,6 +104,8 @@ def byte_network(seed):
             rounding=net.pick(*["half_up"] * 6, "floor", "half_even"),
             **net.pick({}, {}, {}, {"lo": 3}, {"hi": 13, "lo": 0}),
         )
+        if net.pick(False, False, False, True):
+            x = net.rescale(x)
     row = net.graph.add(ops.Slice((0, 0, 0), (1, 1, x.shape[-1]), (1, 1, 1)), x)
     return net.finish(x, net.rescale(net.linear(row, 10), dtype="i16"))
 

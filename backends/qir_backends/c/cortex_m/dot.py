@@ -10,7 +10,14 @@ from qir.ir import Array
 from qir_backends.c.code import Code, c_type, round_up
 from qir_backends.c.cortex_m.assembly import MAX_OFFSET, Element
 from qir_backends.c.cortex_m.dot_tile import MAX_PIXELS, DotTile
-from qir_backends.c.cortex_m.layers import Declined, LinearKernel, call, demand, element_of
+from qir_backends.c.cortex_m.layers import (
+    Declined,
+    LinearKernel,
+    call,
+    demand,
+    element_of,
+    in_blocks,
+)
 from qir_backends.c.cortex_m.panel import Widening
 from qir_backends.c.cortex_m.weight_formats import choose_format
 from qir_backends.c.kernel import Tile
@@ -38,13 +45,13 @@ class Dot(LinearKernel):
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
-        demand(self.op.group_count == 1 and self.source.dtype != np.uint16)
+        demand(self.op.group_count == 1 and self.source.node.type.dtype.hi < 2**15)
         filters, _, width, channels = self.weights.shape
         stride, gap = self.window.strides[1] * channels, self.window.dilations[1] * channels
         runs = 1 if gap == channels else width
         element = element_of(self.source)
         self.widening = Widening(element, runs, width * channels // runs, gap, stride, unroll)
-        self.filters = round_up(filters, 2)
+        self.filters = max(filters, 2)
         magnitude = int(self.sums.magnitude.max())
         format = choose_format(self.weights, magnitude, bool(self.widening.order.min() >= 0))
         if not format or abs(self.sums.offset).max() >= 2**31:
@@ -57,18 +64,19 @@ class Dot(LinearKernel):
         outputs = min(max(self.pixels // layer.pool_window[1], 1), self.extent.x)
         self.pixels = min(self.pixels, outputs * layer.pool_window[1])
         self.tile = Tile(1, outputs, filters)
+        self.paired = in_blocks(filters, 2)
+        even, odd = (self.scaling(self.paired[i::2], format.scales[i]) for i in (0, 1))
+        self.scalings = (even, odd) if even and odd and filters > 1 else ()
+        self.finishes = bool(self.scalings)
 
     @cached_property
     def dot(self) -> DotTile:
         """The tile, which depends on what the planner has packed."""
         out, other = self.layer.output, self.other
         shape = (self.steps, self.filters, self.format, self.unroll)
-        if self.filters == self.extent.c and not out.packed and not (other and other.packed):
-            even, odd = (self.scaling(slice(i, None, 2), self.format.scales[i]) for i in (0, 1))
-            if even and odd:
-                residual = element_of(other) if other else None
-                return DotTile(*shape, element_of(out), (even, odd), residual)
-        return DotTile(*shape, Element(4, True))
+        if not self.scalings or out.packed or (other and other.packed):
+            return DotTile(*shape, Element(4, True))
+        return DotTile(*shape, element_of(out), self.scalings, element_of(other) if other else None)
 
     @property
     def scratch_bytes(self) -> int:  # type: ignore[override]
@@ -106,8 +114,8 @@ class Dot(LinearKernel):
         """A row of words for each pair of filters."""
         filters, height = self.weights.shape[:2]
         rows = self.weights.reshape(filters, height, -1).astype(np.int32)
-        rows = np.pad(rows, [(0, self.filters - filters), (0, 0), (0, 1)])  # -1 picks this zero
-        pairs = rows[:, :, self.widening.order].reshape(self.filters // 2, 2, self.steps, 2)
+        rows = np.pad(rows, [(0, 0), (0, 0), (0, 1)])[self.paired]  # -1 picks this zero
+        pairs = rows[:, :, self.widening.order].reshape(-1, 2, self.steps, 2)
         parts = [part for part in np.split(pairs, [self.dot.head], 2) if part.size]
         halves = [self.format.pack(part).reshape(len(pairs), -1) for part in parts]
         return np.ascontiguousarray(np.hstack(halves), "<u2").view("<u4")

@@ -34,7 +34,7 @@ class DotTile:
     """Without `scalings`, one for each filter of a pair, it stores plain 32-bit sums."""
 
     steps: int
-    filters: int  # an even number
+    filters: int  # if odd, the last pair starts with the filter before it
     format: Format
     unroll: int
     out: Element
@@ -116,6 +116,10 @@ class DotTile:
                 lines.append(f"{self.out.store} {result}, [lr, #{place * self.out.size}]")
         lines += add("lr", "lr", 2 * self.out.size)
         lines += add(_PANEL, _PANEL, 2 * self.other.size) if self.other else []
+        if self.filters % 2:
+            lines += [f"ldr r2, {slot(_OUT_END)}", "subs r2, r2, lr", f"cmp r2, #{self.out.size}"]
+            lines += ["it eq", "subeq lr, lr, r2"]
+            lines += ["it eq", f"subeq {_PANEL}, #{self.other.size}"] if self.other else []
         return [*lines, f"str{double} {pointers}"]
 
     def _scaled(self, scaling: Scaling, total: str, pixel: int, place: int) -> Lines:

@@ -41,6 +41,12 @@ def zero_by_channel(node: Node) -> Array:
     return np.broadcast_to(zero, node.type.channels)
 
 
+def in_blocks(count: int, size: int) -> Array:
+    """`count` indices in whole blocks, of which the last may overlap the one before it."""
+    starts = np.minimum(np.arange(0, count, size), count - size)
+    return np.asarray(np.maximum(starts[:, None] + np.arange(size), 0)).ravel()
+
+
 def call(code: Code, routine: Routine, *arguments: str) -> None:
     code.helper(routine.source)
     code.line(f"{routine.name}({', '.join(arguments)});")
@@ -55,6 +61,8 @@ def shared_function(code: Code, stem: str, parameters: str, body: Code) -> str:
 
 class LinearKernel(ScalarKernel):
     """Sums products of *stored* inputs, and takes the zero points off afterwards."""
+
+    finishes = False  # its assembly computes the layer's chain too
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer)
@@ -86,15 +94,16 @@ class LinearKernel(ScalarKernel):
     @cached_property
     def other(self) -> Buffer | None:
         """The residual, if the layer ends in a single rescale that has one."""
-        operands = [x for x in self.layer.result.inputs if x is not self.head]
+        operands = [x for node in self.layer.chain[-1:] for x in node.inputs if x is not self.head]
         return self.layer.buffers.get(operands[0]) if operands else None
 
-    def scaling(self, channels: slice, scale: int = 0) -> Scaling | None:
+    def scaling(self, channels: Array, scale: int = 0) -> Scaling | None:
         """The layer's chain in assembly, for sums that are shifted left by `scale`."""
         node, other = self.layer.result, self.other
-        if self.layer.pool or len(self.layer.chain) != 1 or len(node.inputs) != 1 + bool(other):
+        inputs = node.inputs if self.layer.chain else (self.head,)
+        if self.layer.pool or len(self.layer.chain) > 1 or len(inputs) != 1 + bool(other):
             return None
-        position = node.inputs.index(self.head)
+        position = inputs.index(self.head)
         operands = [Operand(position, self.sums.offset, self.sums.magnitude << scale, scale)]
         if other:
             zero, bounds = other.node.type.zero, other.node.bounds
@@ -102,7 +111,7 @@ class LinearKernel(ScalarKernel):
                 return None
             magnitude = np.maximum(abs(bounds.lo + zero), abs(bounds.hi + zero))
             operands.append(Operand(1 - position, zero, magnitude))
-        return fit_scaling(node, operands, channels) if node.type.dtype.bits <= 32 else None
+        return fit_scaling(node, operands, channels)
 
     def padding(self, code: Code, pixels: int) -> str:
         """A constant run of pixels that have the value zero."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from qir.ir import Array, Node
 from qir.ir.rounding import rounding_term
-from qir.ops import Rescale
+from qir.ops import Linear, Rescale
 from qir_backends.c.cortex_m.assembly import Lines, add
 
 _LIFTS = (0, 4, 8, 12, 15, 20, 23)  # left shifts to try on an operand whose multiplier is large
@@ -64,16 +64,17 @@ def _is_signed_range(lo: int, hi: int) -> bool:
     return lo == -hi - 1 and hi & (hi + 1) == 0
 
 
-def fit_scaling(node: Node, operands: Sequence[Operand], channels: slice) -> Scaling | None:
-    """The scaling of some `channels` of a rescale node, if it has this form."""
-    op = node.op
+def fit_scaling(node: Node, operands: Sequence[Operand], channels: Array) -> Scaling | None:
+    """The scaling of some `channels` of a rescale node, if it has this form. A layer with weights
+    stands for the rescale that leaves its values as they are."""
+    op = Rescale((np.asarray(1),)) if isinstance(node.op, Linear) else node.op
     if not isinstance(op, Rescale) or op.rounding not in ("half_up", "floor"):
         return None
     lo, hi = op.stored_limits(node)
     attributes = (op.shift, op.bias, node.type.zero, *op.multipliers)
     if any(a.size not in (1, a.shape[-1:] and a.shape[-1]) for a in attributes):
         return None
-    if hi - lo >= 2**16 and not (_is_signed_range(lo, hi) and hi < 2**31):
+    if node.type.dtype.bits > 32 or (hi - lo >= 2**16 and not _is_signed_range(lo, hi)):
         return None
 
     def each(array: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,14 +10,11 @@ from qir.ir import Graph
 from qir.plugins.components import Cost
 from qir_backends.c.cortex_m import limits
 from qir_backends.c.cortex_m.bench import bench
-from qir_backends.c.cortex_m.depthwise import Depthwise
-from qir_backends.c.cortex_m.dot import Dot
 from qir_backends.c.cortex_m.emulator import M0, M4, Core
-from qir_backends.c.cortex_m.layers import Declined
-from qir_backends.c.cortex_m.lookup import Lookup
+from qir_backends.c.cortex_m.selection import kernels_for
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.program import Program
-from qir_backends.c.schedule import Layer
+from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
 
 _MOST_UNROLL = 512
@@ -76,8 +72,5 @@ class CortexM4(CortexM):
         if not 1 <= self.unroll <= _MOST_UNROLL:
             raise PipelineError(f"unroll must be 1 to {_MOST_UNROLL}, not {self.unroll}")
 
-    def kernel(self, layer: Layer) -> Kernel | None:
-        for kernel in (Lookup, Depthwise, Dot):
-            with suppress(Declined):
-                return kernel(layer, self.unroll)
-        return None
+    def kernels(self, schedule: Schedule) -> list[Kernel]:
+        return [kernel for layer in schedule.layers for kernel in kernels_for(layer, self.unroll)]

@@ -36,7 +36,7 @@ _SHIFT, _STREAM, _OUT, _ROW_END, _LOOP_END, _SLOTS = 3, 5, 6, 7, 8, 9
 
 
 @dataclass(frozen=True)
-class DepthwiseTile:
+class SlidingTile:
     width: int  # of the input
     outputs: int
     channels: int
@@ -85,7 +85,7 @@ class DepthwiseTile:
                 moved += count
         lines += [*self._move(-moved, 1), *until("r0", _ROW_END, _SPARE, 1)]
         rows = [f"const void *{name}" for name in ("top", "middle", "bottom")]
-        return routine("depthwise", (*rows, "void *out", "const void *stream"), _SLOTS, lines)
+        return routine("slide", (*rows, "void *out", "const void *stream"), _SLOTS, lines)
 
     @property
     def _zero_slot(self) -> int:

@@ -1,0 +1,54 @@
+"""Which kernels compute a layer on the Cortex-M4.
+
+A tile can finish its sums with one rescale, at a quarter of what the same costs in C. So a layer
+that goes on after that is cut in two, and the planner streams the rows between the parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from qir import ops
+from qir_backends.c.buffers import Buffer
+from qir_backends.c.cortex_m.depthwise import SlidingDepthwise, TapsDepthwise
+from qir_backends.c.cortex_m.dot import Dot
+from qir_backends.c.cortex_m.layers import Declined, LinearKernel
+from qir_backends.c.cortex_m.lookup import Lookup
+from qir_backends.c.kernel import Kernel
+from qir_backends.c.portable import portable_kernel
+from qir_backends.c.schedule import Layer
+
+
+def kernels_for(layer: Layer, unroll: int) -> list[Kernel]:
+    whole = _kernel(layer, unroll)
+    if whole and (whole.finishes or isinstance(whole, Lookup)):
+        return [whole]
+    for front, rest in _cuts(layer, bare=not whole):
+        layer.buffers[front.result] = Buffer(front.result)
+        if (kernel := _kernel(front, unroll)) and kernel.finishes:
+            return [kernel, portable_kernel(rest)]
+        del layer.buffers[front.result]
+    return [whole or portable_kernel(layer)]
+
+
+def _kernel(layer: Layer, unroll: int) -> LinearKernel | None:
+    for kernel in (Lookup, SlidingDepthwise, TapsDepthwise, Dot):
+        with suppress(Declined):
+            return kernel(layer, unroll)
+    return None
+
+
+def _cuts(layer: Layer, bare: bool) -> Iterator[tuple[Layer, Layer]]:
+    """Cut after the rescale that alone reads the sums and then, if `bare`, after the sums."""
+    head, buffers, chain = layer.head, layer.buffers, layer.chain
+    if not head or not isinstance(head.op, ops.Linear) or head is layer.result:
+        return
+    readers = [node for node in chain[:-1] if head in node.inputs]
+    if len(readers) == 1 and head not in layer.result.inputs:
+        (first,) = readers
+        if all(x is head or x in buffers for x in first.inputs) and first.type.dtype.bits <= 16:
+            others = [node for node in chain if node is not first]
+            yield Layer(buffers, head, chain=[first]), Layer(buffers, chain=others)
+    if bare:
+        yield Layer(buffers, head), Layer(buffers, layer.pool, chain=chain)
