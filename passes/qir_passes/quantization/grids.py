@@ -16,7 +16,7 @@ class Grid(NamedTuple):
     zero: Ints
 
 
-def covering(lo: Floats, hi: Floats, bits: int, *, symmetric: bool, pow2: bool) -> Grid:
+def covering(lo: Floats, hi: Floats, bits: int, symmetric: bool, pow2: bool) -> Grid:
     """The finest grid, for each element of `lo` and `hi`, that holds the range and zero."""
     lo, hi = np.minimum(lo, 0), np.maximum(hi, 0)
     dtype = DType.integer(bits, signed=symmetric and bool(lo.any()))

@@ -28,7 +28,7 @@ def is_placed(node: Node) -> bool:
 
 
 def is_correction(node: Node) -> bool:
-    return node.is_constant and isinstance(node.op, Add) and bool(_CORRECTION.search(node.name))
+    return isinstance(node.op, Add) and bool(_CORRECTION.search(node.name))
 
 
 def original(node: Node) -> Node:
@@ -38,9 +38,9 @@ def original(node: Node) -> Node:
     return node
 
 
-def corrected(graph: Graph, constant: Node, change: Array) -> Node:
-    """A node for the original of `constant`, plus `change`."""
-    base = original(constant)
+def corrected(graph: Graph, node: Node, change: Array) -> Node:
+    """A node for the original of `node`, plus `change`."""
+    base = original(node)
     amount = graph.constant(change.astype(np.float32), f"{base.name}.change")
     return graph.add(Add(), base, amount, name=f"{base.name}.fix")
 

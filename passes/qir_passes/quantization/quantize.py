@@ -11,8 +11,9 @@ from qir_passes.byte_inputs import declare_byte_inputs
 from qir_passes.lowering import lower
 from qir_passes.pruning import prune
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
-from qir_passes.quantization.calibration.ranges import calibrate_sites
-from qir_passes.quantization.marks import float_network
+from qir_passes.quantization.bias import cancel_mean_error
+from qir_passes.quantization.calibration.ranges import Ranges
+from qir_passes.quantization.marks import float_network, original
 from qir_passes.quantization.placement import Placement
 from qir_passes.quantization.recipe import record, recorded, replay
 from qir_passes.quantization.scheme import Scheme, option
@@ -42,13 +43,19 @@ class Calibrate(Scheme):
         layers = [node for node in graph.nodes if has_float_weights(node)]
         placement = Placement(graph, self, options)
         placement.place()
-        if placement.sites:
-            calibrate_sites(graph, reference, placement.sites, gains, context)
+        if not (placement.sites or layers):
+            return graph
+        watched = [site.node for site in placement.sites] + [layer.inputs[0] for layer in layers]
+        ranges = Ranges(reference, [original(node) for node in watched], context)
+        ranges.calibrate(graph, placement.sites, gains)
         for layer in layers:
             least = self.edges if placement.is_edge(layer) else 0
             scheme = replace(self, weights=max(self.weights, least))
             scheme = scheme.overridden(options.get(layer, {}), layer.name)
             quantize_weights(graph, layer, scheme, gains[layer], context.target)
+            if self.correct_bias:
+                x = layer.inputs[0]
+                cancel_mean_error(graph, layer, ranges.mean(original(x)), ranges.offset(x))
         record(graph, self)
         return replay(graph, earlier[1:], context)
 

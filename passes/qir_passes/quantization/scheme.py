@@ -35,6 +35,7 @@ class Scheme(Pass):
     edges: int = option(2, "fewest bits for the weights and input of the first and last layers")
     vectors: int = option(12, "fewest bits for what follows a global pool")
     outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
+    correct_bias: bool = option(True, "cancel the mean error of rounding a layer's weights")
     fuse: bool = option(True, "leave an accumulator unrounded until after its residual add")
 
     def __post_init__(self) -> None:

@@ -7,14 +7,19 @@ import numpy as np
 from qir.ir import Array, DType, Floats, Node
 from qir.ir.evaluate import Evaluator
 from qir.ir.graph import ancestry
-from qir.ir.rounding import Rounding
+from qir.ir.rounding import Rounding, round_real
 from qir.ops import Input, Reshape, Transpose
-from qir_passes.quantization.batch_norm import channel_affine
 from qir_passes.quantization.calibration.statistics import Observed
 from qir_passes.quantization.grids import Grid
 
 _TOLERANCE = 0.02  # of the spacing
 _FEWEST_VALUES = 8  # fewer could be evenly spaced by chance
+
+
+class Lossless(NamedTuple):
+    grid: Grid
+    rounding: Rounding  # one that no value lies near a boundary of
+    offset: Floats  # what it adds to every value: under a step, for the next bias to take up
 
 
 class Lattice(NamedTuple):
@@ -24,11 +29,8 @@ class Lattice(NamedTuple):
     hi: Floats
     spacing: Floats
 
-    def grid(self, bits: int, symmetric: bool) -> tuple[Grid, Rounding] | None:
-        """The grid that keeps these values apart, if there is one.
-
-        They may all be off it by one amount, under a step, which the next bias can take up.
-        """
+    def grid(self, bits: int, symmetric: bool) -> Lossless | None:
+        """The grid that keeps these values apart, if there is one."""
         lo, hi = np.minimum(self.lo, 0), np.maximum(self.hi, 0)
         dtype = DType.integer(bits, signed=symmetric and bool(lo.any()))
         needed = np.rint((hi - lo) / self.spacing)
@@ -39,20 +41,19 @@ class Lattice(NamedTuple):
         rounding: Rounding = "half_even" if (off < 0.5 - _TOLERANCE).all() else "floor"
         if rounding == "floor" and (off < _TOLERANCE).any():
             return None
-        least = np.minimum(np.floor(first) if rounding == "floor" else np.rint(first), 0)
+        whole = round_real(first, rounding)
+        least = np.minimum(whole, 0)
         count = np.rint((hi - lo) / step)
         zero = np.where(least < 0, (2**bits - 1 - count) // 2 - least, 0) * (not symmetric)
         if (least + zero < dtype.lo).any() or (least + count + zero > dtype.hi).any():
             return None
-        return Grid(dtype, step, zero.astype(np.int64)), rounding
+        return Lossless(Grid(dtype, step, zero.astype(np.int64)), rounding, (whole - first) * step)
 
 
 def declared_lattice(node: Node, groups: int) -> Lattice | None:
     """The lattice of an integer input after nothing but scales, shifts and changes of layout."""
     source = node
     while isinstance(source.op, Transpose | Reshape) or source.letter in ("S", "B"):
-        if source.letter == "S" and not channel_affine(source) and source.op.name == "div":
-            return None
         source = source.variables[0]
     if not isinstance(source.op, Input) or source.is_float or source.type.zero.any():
         return None

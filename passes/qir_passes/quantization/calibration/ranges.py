@@ -1,12 +1,10 @@
 """Gives each placed activation quantizer its type, step and zero point."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import numpy as np
 
-from qir.data import Dataset
-from qir.ir import Floats, Graph, Node
+from qir.ir import Array, Floats, Graph, Node
 from qir.ir.evaluate import Evaluator
 from qir.ir.graph import ancestry
 from qir.ir.rounding import Rounding
@@ -16,50 +14,76 @@ from qir_passes.quantization.calibration.calibrators import Calibrator
 from qir_passes.quantization.calibration.lattice import declared_lattice, observed_lattice
 from qir_passes.quantization.calibration.statistics import Observed, Watcher
 from qir_passes.quantization.grids import Grid, covering
+from qir_passes.quantization.marks import corrected, original
 from qir_passes.quantization.placement import Site
 
 _LATTICE_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice
 
 
-def calibrate_sites(
-    graph: Graph,
-    reference: Graph,
-    sites: Sequence[Site],
-    gains: Mapping[Node, Floats],
-    context: Context,
-) -> None:
-    """`reference` is `graph` as it was before the quantizers of `sites` were placed."""
-    data = context.calibration("quantizing a float model")
+class Ranges:
+    """The statistics of `reference`, a float graph, and the grids that follow from them."""
 
-    @cache
-    def calibrator(text: str) -> Calibrator:
-        made: Calibrator = context.registry.create("calibrator", text)
-        return made
+    def __init__(self, reference: Graph, watched: Sequence[Node], context: Context) -> None:
+        self._context, self._data = context, context.calibration("quantizing a float model")
+        self._nodes = {node.name: node for node in reference.nodes}
+        self._watcher = Watcher(reference, [x.name for x in watched], self._data, context)
+        self._statistics = self._watcher.statistics()
+        self._offsets: dict[Node, Floats] = {}
 
-    sources = [site.node.inputs[0] for site in sites]
-    bins = [calibrator(site.scheme.calibrator).bins for site in sites]
-    watcher = Watcher(reference, [x.name for x in sources], data, context)
-    extents = watcher.extents()
-    seen, wanted = {}, {}
-    for i, (site, x) in enumerate(zip(sites, sources, strict=True)):
-        per_channel = site.scheme.activation_steps == "channel" and x.type.channels > 1
-        seen[i] = extents[x.name].observed(per_channel, gains[x])
-        if bins[i]:
-            wanted[i] = x.name, seen[i], bins[i] // 4 if per_channel else bins[i]
-    seen |= watcher.with_histograms(wanted)
+    def mean(self, node: Node) -> Array:
+        """The mean sample of a watched node."""
+        return self._statistics[node.name].mean
 
-    twins = {node.name: node for node in reference.nodes}
-    for i, (site, x) in enumerate(zip(sites, sources, strict=True)):
-        scheme = site.scheme
-        chosen = _lossless(twins[x.name], site, seen[i], data)
-        if chosen is None:
-            lo, hi = calibrator(scheme.calibrator).range(seen[i], 2**scheme.activations)
-            lo, hi = np.clip([lo, hi], *possible_range(x))
-            bits, symmetric = scheme.activations, scheme.symmetric
-            chosen = covering(lo, hi, bits, symmetric=symmetric, pow2=scheme.pow2), "half_up"
-        (dtype, step, zero), rounding = chosen
-        op = Quantize(rounding=rounding)
-        graph.update(site.node, op, dtype=dtype, step=step.squeeze(), zero=zero.squeeze())
+    def offset(self, node: Node) -> Array:
+        """What the quantizer `node` is known to add to every element."""
+        return np.asarray(self._offsets.get(node, 0), np.float32)
+
+    def calibrate(self, graph: Graph, sites: Sequence[Site], gains: Mapping[Node, Floats]) -> None:
+        texts = dict.fromkeys(site.scheme.calibrator for site in sites)
+        calibrators: dict[str, Calibrator] = {
+            text: self._context.registry.create("calibrator", text) for text in texts
+        }
+        seen, wanted = {}, {}
+        for i, site in enumerate(sites):
+            x = original(site.node)
+            per_channel = site.scheme.activation_steps == "channel" and x.type.channels > 1
+            seen[i] = self._statistics[x.name].observed(per_channel, gains[x])
+            if bins := calibrators[site.scheme.calibrator].bins:
+                wanted[i] = x.name, seen[i], bins // 4 if per_channel else bins
+        seen |= self._watcher.with_histograms(wanted)
+        for i, site in enumerate(sites):
+            scheme = site.scheme
+            if not self._keep_lattice(graph, site, seen[i]):
+                lo, hi = calibrators[scheme.calibrator].range(seen[i], 2**scheme.activations)
+                lo, hi = np.clip([lo, hi], *possible_range(original(site.node)))
+                grid = covering(lo, hi, scheme.activations, scheme.symmetric, scheme.pow2)
+                _set_grid(graph, site.node, grid, "half_up")
+
+    def _keep_lattice(self, graph: Graph, site: Site, seen: Observed) -> bool:
+        """Give the site the grid of the integers that its operand was made from, if it was."""
+        if not site.before_weights or site.scheme.pow2:
+            return False
+        x = self._nodes[original(site.node).name]
+        declared = declared_lattice(x, len(seen.gain))
+        lattice = declared or observed_lattice(self._first_samples(x), seen)
+        if not (found := lattice and lattice.grid(site.scheme.activations, site.scheme.symmetric)):
+            return False
+        _set_grid(graph, site.node, found.grid, "half_up" if declared else found.rounding)
+        self._offsets[site.node] = found.offset
+        if declared and found.offset.any():  # exactly on the grid, so that nothing is rescaled
+            graph.update(site.node, inputs=[corrected(graph, site.node, found.offset.squeeze())])
+        return True
+
+    def _first_samples(self, x: Node) -> Array:
+        count = min(len(self._data), -(-_LATTICE_ELEMENTS // x.type.size))
+        batch, nodes = self._data.read(np.arange(count)).x, ancestry([x])
+        given = {n: n.op.admit(n, batch[n.name]) for n in nodes if isinstance(n.op, Input)}
+        return x.type.real(Evaluator(nodes).run(given, [x])[0])
+
+
+def _set_grid(graph: Graph, quantizer: Node, grid: Grid, rounding: Rounding) -> None:
+    op, step, zero = Quantize(rounding=rounding), grid.step.squeeze(), grid.zero.squeeze()
+    graph.update(quantizer, op, dtype=grid.dtype, step=step, zero=zero)
 
 
 def possible_range(node: Node) -> tuple[float, float]:
@@ -72,18 +96,3 @@ def possible_range(node: Node) -> tuple[float, float]:
         case Pointwise(name="sigmoid" | "tanh"):
             return -1.0, 1.0
     return -np.inf, np.inf
-
-
-def _lossless(x: Node, site: Site, seen: Observed, data: Dataset) -> tuple[Grid, Rounding] | None:
-    """The grid of the integers that `x` was made from, if it was."""
-    scheme = site.scheme
-    if not site.before_weights or scheme.pow2:
-        return None
-    lattice = declared_lattice(x, len(seen.gain))
-    if lattice is None:
-        count = min(len(data), -(-_LATTICE_ELEMENTS // x.type.size))
-        batch, nodes = data.read(np.arange(count)).x, ancestry([x])
-        given = {n: n.op.admit(n, batch[n.name]) for n in nodes if isinstance(n.op, Input)}
-        (values,) = Evaluator(nodes).run(given, [x])
-        lattice = observed_lattice(x.type.real(values), seen)
-    return lattice.grid(scheme.activations, scheme.symmetric) if lattice else None

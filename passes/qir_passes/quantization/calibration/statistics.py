@@ -47,14 +47,16 @@ class Observed:
         return np.asarray(self.largest.max(0))
 
 
-class Extents:
-    """Accumulates the extents of each channel and, in a last column, of the whole tensor."""
+class Statistics:
+    """Accumulates the mean sample, and the extents of each channel and, in a last column, of the
+    whole tensor."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         self._channels = shape[-1] if shape else 1
         self._rows = shape[0] if len(shape) > 2 else 1
         self._size = int(np.prod(shape))
         self._samples = 0
+        self._total = np.zeros(shape, np.float32)
         self._top = np.zeros((2, 2, self._channels + 1), np.float32)  # the two largest, rising
         self._sums = np.zeros((2, 2, self._channels + 1))  # of the extents and of their squares
 
@@ -69,10 +71,15 @@ class Extents:
         np.abs(extents, out=extents)
         extents[..., -1] = extents[..., :-1].max(-1)
         self._samples += len(x)
+        self._total += x.sum(0) if len(x) > 1 else x[0]
         self._top = np.sort(np.concatenate([self._top, extents]), 0)[-2:]
         wide = extents.astype(np.float64)
         self._sums += wide.sum(0), np.square(wide).sum(0)
         return np.asarray(np.isfinite(extents[..., -1]).all(1))
+
+    @property
+    def mean(self) -> Array:
+        return self._total / self._samples
 
     def observed(self, per_channel: bool, gain: Floats) -> Observed:
         groups = slice(-1) if per_channel else slice(-1, None)
@@ -112,8 +119,8 @@ class Watcher:
         for batch in self._reporter.progress(self._data.batches(self._batch), description, count):
             yield {self._names[key]: x for key, x in self._runner.run(batch.x).items()}
 
-    def extents(self) -> dict[str, Extents]:
-        found = {name: Extents(shape) for name, shape in self._shapes.items()}
+    def statistics(self) -> dict[str, Statistics]:
+        found = {name: Statistics(shape) for name, shape in self._shapes.items()}
         for number, batch in enumerate(self.batches("calibrating")):
             for name, x in batch.items():
                 if not (finite := found[name].add(x)).all():

@@ -1,0 +1,39 @@
+"""Corrections to biases, which cancel the mean of a layer's error."""
+
+import numpy as np
+
+from qir.ir import Array, Graph, Node
+from qir.ir.evaluate import constant_reals
+from qir.ops import Conv, Linear
+from qir_passes.quantization.batch_norm import bias_of
+from qir_passes.quantization.marks import corrected, original
+
+
+def shift_bias(graph: Graph, layer: Node, change: Array) -> None:
+    x, weights, *bias = layer.inputs
+    base = bias[0] if bias else graph.constant(bias_of(layer), f"{layer.name}.bias")
+    total = change + constant_reals(base) - constant_reals(original(base))
+    graph.update(layer, inputs=(x, weights, corrected(graph, base, total)))
+
+
+def cancel_mean_error(graph: Graph, layer: Node, mean: Array, offset: Array) -> None:
+    """Correct for the rounding of weights, given the `mean` of the layer's float input and the
+    `offset` that quantizing adds to it. Unlike `biascorrect`, this runs nothing."""
+    weights = layer.inputs[1]
+    exact = _mean_result(layer, mean, constant_reals(original(weights), np.float32))
+    actual = _mean_result(layer, mean + offset, constant_reals(weights, np.float32))
+    shift_bias(graph, layer, exact - actual)
+
+
+def _mean_result(layer: Node, x: Array, weights: Array) -> Array:
+    """For one sample, the mean of each filter's sums of products."""
+    op = layer.op
+    assert isinstance(op, Linear)
+    if isinstance(op, Conv):
+        taps = np.einsum("nyxijc->ijc", op.patches(x[None], weights.shape[1:3]))
+    else:
+        taps = x.reshape(-1, x.shape[-1]).sum(0)
+    taps = taps.reshape(-1, op.group_count, weights.shape[-1]).swapaxes(0, 1)
+    filters = weights.reshape(op.group_count, -1, taps[0].size)
+    sums = filters @ taps.reshape(op.group_count, -1, 1)
+    return np.asarray(sums.ravel() * (layer.type.channels / layer.type.size))

@@ -1,0 +1,55 @@
+"""What the refining passes share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qir.data import Dataset
+from qir.errors import PipelineError
+from qir.ir import Graph, Stage
+from qir.pipeline.context import Context
+from qir.plugins.components import Pass
+from qir_passes.quantization.marks import RECIPE
+from qir_passes.quantization.quantize import Calibrate
+from qir_passes.quantization.recipe import record
+from qir_passes.quantization.scheme import option
+
+_MOST_ELEMENTS = 1 << 27  # of one tensor over all the samples: half a gigabyte
+
+
+@dataclass(frozen=True)
+class Refinement(Pass):
+    """Adjusts what `calibrate` placed. On a float graph it first calibrates with the defaults."""
+
+    needs = Calibrate.needs
+    leaves = Stage.QUANTIZED
+
+    samples: int = option(256, "the most calibration samples to use, evenly spaced")
+
+    def __post_init__(self) -> None:
+        if self.samples < 1:
+            raise PipelineError(f"samples must be at least 1, not {self.samples}")
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        data = context.calibration(self.name)
+        if RECIPE not in graph.meta:
+            graph = Calibrate().run(graph, context)
+        largest = max(node.type.size for node in graph.nodes if not node.is_constant)
+        count = min(len(data), self.samples, max(_MOST_ELEMENTS // largest, 1))
+        self.refine(graph, data.subset(spread(len(data), count)), context)
+        record(graph, self)
+        return graph
+
+    def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
+        raise NotImplementedError
+
+
+def spread(total: int, count: int) -> np.ndarray:
+    """`count` of the numbers below `total`, one from each equal stretch, in rising order.
+
+    The place in each stretch is random, so that it cannot fall in step with the data's own order.
+    """
+    if count >= total:
+        return np.arange(total)
+    ends = np.arange(count + 1) * total // count
+    return np.random.default_rng(0).integers(ends[:-1], ends[1:])

@@ -1,0 +1,97 @@
+"""The nearest integer weights, where distance is the error in a layer's result.
+
+With `H = L L'` the covariance of the layer's inputs, that error is `|L' (q - w) - z|^2`, where
+`z` is the part of the incoming error that the inputs predict. `L'` is triangular, so the weights
+can be rounded one at a time, each making up for those before it. Every array here has the groups
+of a convolution on its first axis.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qir.ir import Array, Ints
+from qir.plugins.components import WeightLimit
+from qir_passes.quantization.grids import rounded
+
+_BLOCK = 64
+import os
+
+P = lambda k, d: float(os.environ.get(k, d))
+
+
+class Problem(NamedTuple):
+    order: Ints  # of the filter elements in the other two, least important first
+    factor: Array  # L: [groups, elements, elements]
+    predictable: Array  # z: [groups, elements, filters]
+
+
+def pose(x: Array, errors: Array) -> Problem:
+    """From rows of integer inputs, and of what the float weights' result lacks. Consumes both."""
+    _, count, size = x.shape
+    x -= x.mean(1, keepdims=True)  # the bias takes care of means
+    errors -= errors.mean(1, keepdims=True)
+    transposed = x.swapaxes(1, 2)
+    gram = transposed @ x
+    order = np.argsort(np.einsum("gii->i", gram), kind="stable")
+    # Float64, because nearly constant channels make the matrix nearly singular.
+    gram = gram.take(order, 1).take(order, 2).astype(np.float64)
+    diagonal = np.einsum("gii->gi", gram)
+    # With few rows for its size, the matrix shows directions as unused that are merely unseen.
+    doubt = P("L0", 0.002) + P("L1", 0.1) * size / count
+    diagonal += doubt * (diagonal + P("LM", 0.3) * diagonal.mean(1, keepdims=True)) + count * P(
+        "LN", 0.01
+    )
+    factor = np.linalg.cholesky(gram).astype(np.float32)
+
+    # Only as much of the fit is trusted as the two halves of the samples agree on.
+    halves = [transposed[..., part] @ errors[:, part] for part in np.s_[: count // 2, count // 2 :]]
+    first, second = np.split(_solve_lower(factor, np.concatenate(halves, 2).take(order, 1)), 2, 2)
+    fit = first + second
+    agreed, whole = 4 * (first * second).sum((1, 2)), np.square(fit).sum((1, 2))
+    trust = np.clip(agreed / np.maximum(whole, 1e-30), 0, 1) * P("TR", 1)
+    return Problem(order, factor, fit * trust[:, None, None])
+
+
+def _solve_lower(factor: Array, right: Array) -> Array:
+    for start in range(0, factor.shape[1], _BLOCK):
+        block = slice(start, start + _BLOCK)
+        known = factor[:, block, :start] @ right[:, :start]
+        right[:, block] = np.linalg.inv(factor[:, block, block]) @ (right[:, block] - known)
+    return right
+
+
+def round_with_feedback(
+    problem: Problem, weights: Array, steps: Array, lo: Array, hi: Array, limit: WeightLimit | None
+) -> tuple[Array, Array]:
+    """Integers for `weights`, [groups, elements, filters], and each filter's squared error.
+
+    `steps`, `lo` and `hi` are [groups, filters].
+    """
+    order, factor, predictable = problem
+    size = len(order)
+    pivots = np.einsum("gii->gi", factor)
+    feedback = np.ascontiguousarray((factor / pivots[:, None]).swapaxes(1, 2))
+    start_at = weights.take(order, 1) / steps[:, None]
+    wanted = start_at + predictable / (pivots[..., None] * steps[:, None])
+    whole, moved = np.empty_like(wanted), np.empty_like(wanted)
+    if limit:  # what each run may still spend on negative weights, and on positive ones
+        down = np.full((-(-size // limit.run), *steps.shape), -limit.total, np.float32)
+        up = -down
+    for stop in range(size, 0, -_BLOCK):
+        start = max(stop - _BLOCK, 0)
+        wanted[:, start:stop] -= feedback[:, start:stop, stop:] @ moved[:, stop:]
+        for k in range(stop - 1, start - 1, -1):
+            wanted[:, k] -= (feedback[:, k, None, k + 1 : stop] @ moved[:, k + 1 : stop])[:, 0]
+            column = whole[:, k]
+            column[...] = wanted[:, k]
+            rounded(column, lo, hi)
+            if limit:
+                run = order[k] // limit.run
+                rounded(column, down[run], up[run])
+                down[run] -= np.minimum(column, 0)
+                up[run] -= np.maximum(column, 0)
+            np.subtract(column, start_at[:, k], out=moved[:, k])
+    wanted -= whole
+    errors = np.einsum("gio,gio,gi->go", wanted, wanted, pivots**2) * steps.astype(float) ** 2
+    return whole.take(np.argsort(order), 1), errors

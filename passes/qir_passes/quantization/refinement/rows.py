@@ -1,0 +1,42 @@
+"""A sample of the sums of products that a layer computes, as rows of a matrix."""
+
+import numpy as np
+
+from qir.ir import Array, Ints, Node
+from qir.ops import Conv, Linear
+from qir_passes.quantization.refinement.base import spread
+from qir_passes.quantization.refinement.sweep import chunks
+
+
+def chosen_rows(layer: Node, samples: int, count: int) -> Ints:
+    """Up to `count` of the layer's places in all the samples, numbered in order."""
+    return spread(samples * layer.type.size // layer.type.channels, count)
+
+
+def input_rows(layer: Node, x: Array, rows: Ints) -> Array:
+    """What the filters multiply at each of `rows`: [groups, rows, filter elements]."""
+    op = layer.op
+    assert isinstance(op, Linear)
+    if not isinstance(op, Conv):
+        return np.asarray(x.reshape(-1, x.shape[-1])[rows][None])
+    window, groups = layer.inputs[1].shape[1:3], op.groups
+    sample, down, across = np.unravel_index(rows, (len(x), *layer.shape[:2]))
+    out = np.empty((groups, len(rows), *window, x.shape[-1] // groups), x.dtype)
+    for part in chunks(len(x), x[0].size // 8 + 1):
+        here = slice(*np.searchsorted(sample, (part.start, part.stop)))
+        patches = op.patches(x[part], window)[sample[here] - part.start, down[here], across[here]]
+        out[:, here] = np.moveaxis(patches.reshape(*patches.shape[:3], groups, out.shape[-1]), 3, 0)
+    return out.reshape(groups, len(rows), -1)
+
+
+def output_rows(layer: Node, y: Array, rows: Ints) -> Array:
+    """The layer's result `y` at each of `rows`: [groups, rows, filters of a group]."""
+    assert isinstance(layer.op, Linear)
+    picked = y.reshape(-1, layer.type.channels)[rows]
+    return np.ascontiguousarray(picked.reshape(len(rows), layer.op.group_count, -1).swapaxes(0, 1))
+
+
+def by_group(layer: Node, filters: Array) -> Array:
+    """From [filters, elements] to [groups, elements, filters of a group]."""
+    assert isinstance(layer.op, Linear)
+    return filters.reshape(layer.op.group_count, -1, filters.shape[-1]).swapaxes(1, 2)
