@@ -23,7 +23,6 @@ from qir.preprocessing import Preprocessing, set_input_range
 from qir.runner import Runner
 from qir.summary import operations
 
-_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 # Below this many operations in all, NumPy is done before a C compiler would be.
 _WORTH_BUILDING = 5e9
 
@@ -79,11 +78,6 @@ def load(
     frontend = next((each for each in frontends if each.accepts(source)), None)
     if frontend is None:
         suffixes = ", ".join(sorted(suffix for each in frontends for suffix in each.suffixes))
-        if is_file and source.suffix.lower() in _PICKLES:
-            raise ModelError(
-                f"{what} is a pickle, and loading one can run code; load the module yourself and "
-                "call qir.load(module, example_inputs), or export it as .onnx or .pt2"
-            )
         raise ModelError(f"cannot read {what}: a model is a {suffixes} file, or a torch.nn.Module")
     options = LoadOptions(registry.classes("op"), example_inputs, settings.output_names, dims or {})
     try:

@@ -31,8 +31,10 @@ class Override:
     def layers(self, graph: Graph) -> list[Node]:
         if self.name is None:
             return [node for match in matches(graph, self.pattern or "") for node in match]
-        name = self.name
-        return [node for node in graph.nodes if node.name == name or fnmatchcase(node.name, name)]
+        name, layers = self.name, [node for node in graph.nodes if not node.is_constant]
+        # A name as it stands comes first, for those that hold brackets or stars themselves.
+        named = [node for node in layers if node.name == name]
+        return named or [node for node in layers if fnmatchcase(node.name, name)]
 
 
 class Reporter:

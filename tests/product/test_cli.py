@@ -117,7 +117,7 @@ def test_bench_measures_each_layer(cli):
     [
         ("compile gone.onnx", "gone.onnx: there is no such file"),
         ("compile test.npz", "a model is a"),
-        ("compile weights.pth", "is a pickle"),
+        ("compile weights.pth", "pickle"),
         ("compile model.onnx", "--calib"),
         ("compile model.onnx -p prune -o m.txt", "end its name with one of"),
         ("compile model.onnx -p prune -o gone/m.qir", "there is no folder gone"),

@@ -115,7 +115,7 @@ def test_huge_but_finite_values_are_data():
 
 
 def test_wrong_names_and_counts(tmp_path):
-    with pytest.raises(DataError, match="must have arrays named x .* but has a, b"):
+    with pytest.raises(DataError, match=r"must have arrays named x .* but has a, b"):
         everything(saved(tmp_path / "d.npz", a=X, b=Y))
     with pytest.raises(DataError, match="10 samples but 9 labels"):
         everything((X, Y[1:]))

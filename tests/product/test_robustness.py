@@ -125,7 +125,7 @@ def test_damaged_files(name, project):
         "y = max_pool(x, window=[1000000000000, 1], pads=[1000000000000, 0, 0, 0])",
         "y = const(" + "[" * 100_000 + "]" * 100_000 + ")",
         "y = rescale(x, multipliers=" + "(" * 20_000 + ")" * 20_000 + ")",
-        "y = const(" + "9" * 100_000 + ")",
+        "y = const(" + "9" * 100_000 + ") : i64",
     ],
     ids=lambda line: line[:30],
 )

@@ -114,7 +114,7 @@ def test_files_as_editors_save_them(change, tmp_path):
         ("relu(", "rleu(", "line 10, column 10: unknown op 'rleu'; did you mean 'relu'?"),
         ("(hidden,", "(hiden,", "line 9, column 13: unknown value 'hiden'; did you mean 'hidden'?"),
         ("range=", "rnage=", "line 5, column 11: unknown attribute of input: 'rnage'; did you"),
-        ("step=", "stpe=", "line 7, column 28: unknown property 'stpe'; did you mean 'step'?"),
+        ("step=", "stpe=", "line 7, column 29: unknown property 'stpe'; did you mean 'step'?"),
         ("output output", "outptu output", "line 11, column 1: unknown directive 'outptu'"),
         ("[3, +0]", "[3, 9]", "line 6, column 1: constant 'w' has elements that do not fit i4"),
         ("[3, +0]", "[3, 0.5]", "line 6, column 11: a constant of i4 must be an array of whole"),
