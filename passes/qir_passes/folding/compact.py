@@ -39,7 +39,7 @@ def compact(graph: Graph, node: Node) -> None:
     if not isinstance(op, IntThreshold) or node.type.dtype == BIPOLAR or op.at.shape[-1] < 3:
         return
     steps = _Steps.of(op, node)
-    if np.abs(steps.at).max() > 2**31:
+    if node.inputs[0].bounds.signed_bits > 48:  # no bits would be left for a slope
         return
     for form in (_as_rescale, _as_spaced):
         found = form(op, node, steps)
@@ -81,10 +81,13 @@ def _as_rescale(op: IntThreshold, node: Node, steps: _Steps) -> Op | None:
     levels = op.base + 1 + np.arange(count)
     # The slope is near 2**shift / spacing, where the spacing is at least this.
     inner = steps.reachable & steps.missable
-    span = at.max(1, where=inner, initial=-(2**31)) - at.min(1, where=inner, initial=2**31)
+    span = at.max(1, where=inner, initial=-(2**48)) - at.min(1, where=inner, initial=2**48)
     spacing = np.maximum(span, 1) / np.maximum(inner.sum(1) - 1, 1)
-    finest = np.minimum(28 + np.frexp(spacing)[1], 59 - int(np.abs(levels).max()).bit_length())
-    steepest = min(2**31 - 1, 2**60 // (int(np.abs(at).max()) + 1))
+    steepest = min(2**31 - 1, 2**60 // (node.inputs[0].bounds.magnitude + 2))
+    finest = np.minimum(
+        steepest.bit_length() - 3 + np.frexp(spacing)[1],
+        59 - int(np.abs(levels).max()).bit_length(),
+    )
 
     roundings: tuple[ShiftRounding, ...] = ("half_up", "half_even", "half_away")
     for rounding in roundings:
