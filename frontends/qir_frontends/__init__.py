@@ -15,5 +15,6 @@ def qir_frontends() -> list[type[Frontend]]:
     from qir_frontends.onnx import OnnxFrontend
     from qir_frontends.pytorch import TorchFrontend
     from qir_frontends.text import TextFrontend
+    from qir_frontends.tflite import TfliteFrontend
 
-    return [TextFrontend, OnnxFrontend, TorchFrontend]
+    return [TextFrontend, OnnxFrontend, TorchFrontend, TfliteFrontend]

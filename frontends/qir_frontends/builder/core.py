@@ -55,16 +55,18 @@ class Builder:
         self._moved: dict[tuple[Node, Walk, Shape], Node] = {}
 
     @contextmanager
-    def layer(self, name: str, kind: str) -> Iterator[None]:
+    def layer(self, name: str, kind: str, *, is_result: bool = False) -> Iterator[None]:
         """Name the nodes added inside after a source layer. If that is unsupported, note it and
-        carry on, so that every problem is reported at once."""
+        carry on, so that every problem is reported at once. `is_result` says that `name` is not
+        the layer's but its result's."""
         self._layer, self._parts = name, []
         try:
             with np.errstate(all="ignore"):
                 yield
             if self._parts:  # the name itself goes to the part with the weights, or to the last
                 weighted = (node for node in self._parts if isinstance(node.op, ops.Linear))
-                self.graph.rename(next(weighted, self._parts[-1]), name)
+                last = self._parts[-1]
+                self.graph.rename(last if is_result else next(weighted, last), name)
                 self._parts = []
         except UnsupportedError as error:
             self.problems.setdefault(f"{kind}: {error}", []).append(name)

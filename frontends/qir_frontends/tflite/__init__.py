@@ -1,0 +1,20 @@
+"""The TFLite frontend. A quantized file loads as the integer program that TFLite-Micro runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qir.ir import Graph
+from qir.plugins.components import Frontend, LoadOptions
+
+
+@dataclass(frozen=True)
+class TfliteFrontend(Frontend):
+    """Reads TFLite models: float, with quantized weights, or fully quantized."""
+
+    name = "tflite"
+    suffixes = (".tflite",)
+
+    def load(self, source: Path, options: LoadOptions) -> Graph:
+        from qir_frontends.tflite.importer import import_file
+
+        return import_file(source, options)

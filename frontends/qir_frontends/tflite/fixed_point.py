@@ -1,0 +1,125 @@
+"""TFLite's fixed-point arithmetic, in the IR's integer ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qir import ops
+from qir.integer_forms import Grid
+from qir.ir import I32, I64, Array, Form, Ints, Node
+from qir.ir.arrays import collapsed
+from qir.ir.rounding import ShiftRounding, round_real, shift_right
+from qir_frontends.builder import Builder, Tensor, Value
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """The factor `mantissa * 2**(exponent - 31)`."""
+
+    mantissa: Ints
+    exponent: Ints
+
+    @staticmethod
+    def of(factor: ArrayLike) -> Multiplier:
+        fraction, exponent = np.frexp(np.asarray(factor, np.float64))
+        mantissa = np.asarray(round_real(fraction * 2.0**31, "half_away"), np.int64)
+        carry = (np.abs(mantissa) == 2**31).astype(np.int64)
+        counts = exponent + carry >= -31
+        return Multiplier((mantissa >> carry) * counts, (exponent + carry) * counts)
+
+    @property
+    def short_mantissa(self) -> Ints:
+        """With 15 fraction bits, for kernels that have no room for 31."""
+        return np.asarray(np.minimum((self.mantissa + 2**15) >> 16, 2**15 - 1))
+
+
+def wide(step: ArrayLike) -> Grid:
+    return Grid(I32, np.asarray(step, np.float64))
+
+
+def exactly(b: Builder, value: Value, step: ArrayLike) -> Tensor:
+    """Make the float ops that were just applied to integers the same ops in integers."""
+    x = b.tensor(value)
+
+    def convert(node: Node) -> None:  # as deep as the parts of one layer, and no deeper
+        for operand in node.inputs:
+            if operand.is_float:
+                convert(operand)
+        if node.is_float and node.op.form is Form.EXACT:
+            b.graph.update(node, dtype=I64, step=step)
+            if node.op.working_bounds(node).signed_bits <= 32:
+                b.graph.update(node, dtype=I32)
+
+    convert(x.node)
+    return x
+
+
+def rescaled(
+    b: Builder,
+    x: Tensor,
+    grid: Grid,
+    multiplier: ArrayLike = 1,
+    shift: ArrayLike = 0,
+    bias: ArrayLike = 0,
+    rounding: ShiftRounding = "half_up",
+) -> Tensor:
+    """One rescale. Arrays broadcast to the node of `x`."""
+    times, by, plus = (collapsed(np.asarray(a, np.int64)) for a in (multiplier, shift, bias))
+    op = ops.Rescale((times,), by, plus, rounding, lo=grid.lo, hi=grid.hi)
+    return x.holding(b.emit(op, x.node, dtype=grid.dtype, step=grid.step, zero=grid.zero))
+
+
+def multiplied(b: Builder, x: Tensor, factor: Multiplier, grid: Grid, left: int = 0) -> Tensor:
+    """`(x << left) * factor`, rounded twice: the product to its high 32 bits with ties up, then
+    the exponent's shift with ties away from zero."""
+    first = 31 - left - np.maximum(factor.exponent, 0)
+    second = np.maximum(-factor.exponent, 0)
+    if not second.any() or x.node.bounds.least >= 0 or grid.limits[0] >= grid.zero:
+        # With no negative result to round, one shift does the work of both.
+        nudge = (1 << first >> 1) * (second > 0)
+        return rescaled(b, x, grid, factor.mantissa, first + second, nudge)
+    high = rescaled(b, x, wide(grid.step / 2.0**second), factor.mantissa, first)
+    return rescaled(b, high, grid, shift=second, rounding="half_away")
+
+
+def requantized(b: Builder, x: Tensor, grid: Grid) -> Tensor:
+    """The same reals on another grid."""
+    kind, (lo, hi), reach = x.node.type, grid.limits, x.node.bounds
+    if not (kind.step == grid.step).all():
+        return multiplied(b, x, Multiplier.of(kind.step / grid.step), grid)
+    fits = lo <= reach.least + grid.zero and reach.greatest + grid.zero <= hi
+    is_same = fits and kind.dtype == grid.dtype and (kind.zero == grid.zero).all()
+    return x if is_same else rescaled(b, x, grid)
+
+
+def averaged(b: Builder, sums: Tensor, counts: Array, grid: Grid) -> Tensor:
+    """`sums / counts`, with a tie going away from the *stored* number 0.
+
+    The reciprocal is a little too large: by enough to settle a tie, and to change nothing else.
+    """
+    shift = 2 * int(counts.max()).bit_length() + grid.dtype.bits
+    reciprocal = (1 << shift) // counts + 1
+    return rescaled(b, sums, grid, reciprocal, shift, grid.zero * (counts * reciprocal - 2**shift))
+
+
+def hard_swish(values: Array, step: float, result_step: float) -> Array:
+    """The results, in steps, of the 8-bit kernel, which works in 16 bits."""
+
+    def short(x: Array) -> Array:
+        return np.asarray(np.clip(x, -(2**15), 2**15 - 1))
+
+    def times(x: Array, factor: Multiplier) -> Array:
+        return shift_right(x * factor.short_mantissa, np.asarray(15), "half_up")
+
+    fine, fine_step = values.astype(np.int64) << 7, np.float32(step) / np.float32(128)
+    to_result = Multiplier.of(fine_step / np.float32(result_step))
+    to_gate = Multiplier.of(fine_step / np.float32(3 / 2**15))
+    if to_gate.exponent > 0:
+        gate = short(times(short(fine << to_gate.exponent - 1), to_gate) << 1)
+    else:
+        gate = shift_right(times(fine, to_gate), -to_gate.exponent, "half_away")
+    product = np.trunc(((gate + 2**15) >> 1) * times(fine, to_result) / 2**15)
+    return round_real(product * 2.0**to_result.exponent, "half_away")
