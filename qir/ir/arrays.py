@@ -46,6 +46,15 @@ def aligned(*batches: Array) -> list[Array]:
     return [x.reshape(x.shape[:1] + (1,) * (rank - x.ndim) + x.shape[1:]) for x in batches]
 
 
+def along_rows(array: Array, shape: Shape, dtype: DTypeLike) -> Array:
+    """A per-channel array repeated along the rows of a tensor of `shape`.
+
+    NumPy then runs one loop for each row, rather than a far shorter one for each pixel.
+    """
+    array = collapsed(array).astype(dtype)
+    return np.tile(array, (*shape[-2:-1], 1)) if array.shape == shape[-1:] != () else array
+
+
 def unbounded(array: ArrayLike) -> Array:
     """Python integers, which cannot overflow, in an array of at least one axis."""
     return np.atleast_1d(array).astype(object)

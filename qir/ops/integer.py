@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qir.ir import Array, Bounds, Form, Ints, Kernel, Node, Op, TensorType
-from qir.ir.arrays import aligned, broadcasts_to, unbounded
+from qir.ir.arrays import aligned, along_rows, broadcasts_to, unbounded
 from qir.ir.node import default, require, working_type
 from qir.ir.rounding import ShiftRounding, rounding_term, shift_right
 from qir.ops.arithmetic import broadcast_type
@@ -64,26 +64,33 @@ class Rescale(Saturating):
         return Bounds(*(np.minimum(np.maximum(x, limits.lo), limits.hi) for x in ends))
 
     def kernel(self, node: Node) -> Kernel:
-        limits = self.limits(node)
-        wide = working_type(self.sum_bounds(node), limits, *(x.bounds for x in node.inputs))
+        limits, sums = self.limits(node), self.sum_bounds(node)
+        wide = working_type(sums, limits, *(x.bounds for x in node.inputs))
         result = working_type(node.bounds)
-        multipliers = [m.astype(wide) for m in self.multipliers]
-        shift, lo, hi = (a.astype(wide) for a in (self.shift, limits.lo, limits.hi))
         ignores_ties = self.rounding in ("half_up", "floor")
-        bias = (self.bias + rounding_term(self.shift, self.rounding) * ignores_ties).astype(wide)
+        bias = self.bias + rounding_term(self.shift, self.rounding) * ignores_ties
+        bias, shift, *multipliers = (
+            along_rows(array, node.shape, wide) for array in (bias, self.shift, *self.multipliers)
+        )
+        unclamped = Bounds(sums.lo >> self.shift, sums.hi >> self.shift)
+        narrow = working_type(unclamped, limits)
+        lo, hi = (along_rows(end, node.shape, narrow) for end in (limits.lo, limits.hi))
 
         def run(*operands: Array) -> Array:
             total = np.empty((max(map(len, operands)), *node.shape), wide)
-            first, *others = aligned(*operands, total)[:-1]
-            np.multiply(first, multipliers[0], out=total, dtype=wide)
+            total[...], *others = aligned(*operands, total)[:-1]
+            total *= multipliers[0]
             for x, multiplier in zip(others, multipliers[1:], strict=True):
-                total += np.multiply(x, multiplier, dtype=wide)
+                total += x.astype(wide) * multiplier
             total += bias
             if ignores_ties:
                 total >>= shift
             else:
                 total = shift_right(total, shift, self.rounding)
-            return np.asarray(np.clip(total, lo, hi, out=total), result)
+            total = total.astype(narrow, copy=False)
+            if lo.ndim or hi.ndim:  # `clip` is fast for scalars only, and these two for arrays only
+                return np.asarray(np.minimum(np.maximum(total, lo), hi), result)
+            return np.asarray(total.clip(lo, hi, out=total), result)
 
         return run
 

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from qir.ir import F32, Array, Bounds, Form, Kernel, Node, Op, TensorType
+from qir.ir.arrays import along_rows
 from qir.ir.evaluate import constant_values
 from qir.ir.node import require, working_type
 from qir.ir.rounding import shift_right
 from qir.ops.windows import Windowed
+
+_MANY_CHANNELS = 32
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,7 +66,7 @@ class Linear(Op):
             else np.float64
         )
         weights = constant_values(node.inputs[1]).astype(exact)
-        bias = self.bias(node).astype(result)
+        bias = along_rows(self.bias(node), node.shape, result)
         products = self._shifted_products if self.product_shift else self.products
 
         def run(x: Array, *_: Array) -> Array:
@@ -181,10 +184,17 @@ class Conv(Linear, Windowed):
         return np.moveaxis(grouped, 5, 3).reshape(*patches.shape[:3], self.groups, -1)
 
     def products(self, x: Array, weights: Array) -> Array:
-        if weights.shape[3] == 1 and len(weights) == self.groups > 1:
-            taps = np.ascontiguousarray(weights[..., 0].transpose(1, 2, 0))
-            return np.asarray(np.einsum("nyxijc,ijc->nyxc", self.patches(x, taps.shape[:2]), taps))
-        return super().products(x, weights)
+        if not (weights.shape[3] == 1 and len(weights) == self.groups > 1):
+            return super().products(x, weights)
+        # Depthwise. NumPy's inner loop runs over one pixel's channels unless rows are made flat,
+        # which takes a copy if there is a stride.
+        patches, taps = self.patches(x, weights.shape[1:3]), weights[..., 0].transpose(1, 2, 0)
+        if self.strides[1] > 1 and len(weights) >= _MANY_CHANNELS:
+            return np.asarray(np.einsum("nyxijc,ijc->nyxc", patches, np.ascontiguousarray(taps)))
+        batch, height, width = patches.shape[:3]
+        rows = np.moveaxis(patches, 2, 4).reshape(batch, height, *taps.shape[:2], -1)
+        sums = np.einsum("nyijk,ijk->nyk", rows, np.ascontiguousarray(np.tile(taps, width)))
+        return np.asarray(sums.reshape(batch, height, width, -1))
 
     def operand_bounds(self, node: Node) -> Bounds:
         bounds = node.inputs[0].bounds
