@@ -43,9 +43,17 @@ def test_a_lookalike_is_left_alone_and_a_gate_is_no_quantizer(tmp_path):
     m = Model()
     x = m.input("n", 2)
     y = m.Where(m.Less(x, 1.0), m.Mul(x, m.HardSigmoid(x, alpha=0.2)), m.Tanh(x))
+    y = m.Mul(m.Where(m.GreaterOrEqual(x, [0.5, -1]), y, -2.0), m.Sign(x))
     graph = checked_import(m.save(tmp_path, y), GRID)
     assert "hard_swish" not in layer_ops(graph)
     assert graph.stage is Stage.FLOAT
+
+
+def test_a_jump_between_probes_is_not_taken_for_a_clip(tmp_path):
+    m = Model()
+    x = m.input("n", 2)
+    path = m.save(tmp_path, m.Where(m.Greater(x, 2.501), 2.5, x))
+    checked_import(path, np.float32([[2.5008, 2.6]]), 1e-6)
 
 
 def straight_through(m, x, q):

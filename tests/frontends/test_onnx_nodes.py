@@ -1,23 +1,27 @@
-"""ONNX's own node tests: each passes, or is refused for a reason that the docs state."""
+"""ONNX's own node tests, and the page that lists the ops and counts those tests."""
 
+import onnx
+import pytest
+
+from tests.support import ops_page
 from tests.support.onnx_node_cases import node_outcomes
 
-# What each refusal's message must hold -> the ops that may be refused so.
-REFUSALS = {
-    "3-D": None,
-    "training": None,
-    "elements of type": None,
-    "no tensor": {"Identity"},
-    "is empty": None,
-    "its output 'z'": {"MaxPool"},
-    "for constants only": {"Cast", "CastLike", "ReduceProd"},
-    "one constant number": {"Pow"},
-}
+STALE = "run `python -m tests.support.ops_page`"
 
 
-def test_node_tests_pass_or_are_refused_by_name():
+def test_node_tests_pass_or_are_refused_for_a_stated_reason():
     outcomes = node_outcomes()
     for name, (op, refusal) in outcomes.items():
-        allowed = [text for text, ops in REFUSALS.items() if not ops or op in ops]
-        assert refusal is None or any(text in refusal for text in allowed), (name, refusal)
+        assert refusal is None or ops_page.reason(op, refusal), (name, refusal)
     assert sum(refusal is None for _, refusal in outcomes.values()) > 500
+
+
+def test_the_page_lists_the_ops():
+    assert ops_page.PAGE.read_text().startswith("\n\n".join(ops_page.lists())), STALE
+
+
+def test_the_page_counts_the_node_tests():
+    page = ops_page.PAGE.read_text()
+    if f"onnx {onnx.__version__} has" not in page:
+        pytest.skip("the page counts the tests of another version of onnx")
+    assert "\n\n".join(ops_page.node_tests()) in page, STALE

@@ -79,6 +79,13 @@ def test_ceil_mode(tmp_path, x, window, expected):
     assert run(m.save(tmp_path, y), [[x]]).ravel().tolist() == list(expected)
 
 
+def test_max_pool_indices(tmp_path):
+    m = Model()
+    window = {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1], "dilations": [2, 1], "strides": [1, 2]}
+    outputs = m.MaxPool(m.input(1, 2, 4, 5), outputs=2, storage_order=1, **window)
+    checked_import(m.save(tmp_path, *outputs), m.random(1, 2, 4, 5).round())
+
+
 def test_gemm_scales_and_transposes(tmp_path):
     m = Model()
     path = m.save(tmp_path, m.Gemm(m.input(1, 1), [[3.0]], [1.0], alpha=2.0, beta=0.5))

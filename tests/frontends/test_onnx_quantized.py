@@ -70,6 +70,21 @@ def test_codes_can_be_outputs_and_be_read_with_another_scale(tmp_path):
     checked_import(m.save(tmp_path, *outputs), GRID, 1e-6)
 
 
+def test_weights_in_blocks_of_four_bits_compile(tmp_path):
+    m = Model(opset=21)
+    stored = onnx.helper.make_tensor("w", onnx.TensorProto.INT4, [4, 3], np.arange(-6, 6))
+    m.initializers.append(stored)
+    weights = m.DequantizeLinear("w", np.abs(m.random(2, 3)), axis=0, block_size=2)
+    x = m.DequantizeLinear(m.QuantizeLinear(m.input("n", 4), 0.5), 0.5)
+    graph, data = (
+        checked_import(m.save(tmp_path, m.MatMul(x, weights)), GRID.repeat(2, 1)),
+        GRID.repeat(2, 1),
+    )
+    np.testing.assert_allclose(
+        qir.build(qir.compile(graph))(data), qir.build(graph)(data), atol=0.05
+    )
+
+
 def run_qonnx_op(folder, op, *operands, **attributes):
     m = Model()
     y = getattr(m, op)(m.input(1, 2), *operands, domain=QONNX, **attributes)

@@ -89,6 +89,9 @@ def on_images(b: Builder, value: Value, window: Window, layer: Callable[[Node], 
 
 
 def _parameters(b: Builder, weights: Const, bias: Value | None) -> list[Node]:
+    if any(math.prod(np.shape(a)[1 - weights.rank :]) > 1 for a in (weights.step, weights.zero)):
+        # Steps that vary within a filter, as in blocks, cannot be taken out of its sum.
+        weights = Const(weights.array, weights.name)
     nodes = [b.constant(weights, "weight")]
     if bias is not None:
         vector = fixed(bias, "bias").moved(lambda a: np.broadcast_to(a.ravel(), weights.shape[:1]))

@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from qir import ops
+from qir.ir import Array
 from qir_frontends.builder.core import Builder
-from qir_frontends.builder.elementwise import scaled
+from qir_frontends.builder.elementwise import mul, scaled
 from qir_frontends.builder.layers import Window, on_images
-from qir_frontends.builder.movement import take
+from qir_frontends.builder.logic import greater
+from qir_frontends.builder.movement import reshape, take
 from qir_frontends.builder.reductions import reduce
 from qir_frontends.builder.resize import resample
 from qir_frontends.builder.values import Value, axis_indices
@@ -54,6 +56,22 @@ def max_pool(b: Builder, x: Value, window: Window, *, ceil: bool = False) -> Val
     window = _rounded_up(window, x) if ceil else window
     op = ops.MaxPool(tuple(window.planar().size), **window.attributes)
     return on_images(b, x, window, lambda image: b.emit(op, image))
+
+
+def max_places(b: Builder, x: Value, window: Window, *, ceil: bool, numbers: Array) -> Value:
+    """Which element each window's first maximum is, as the entry of `numbers` at its place."""
+    window = _rounded_up(window, x) if ceil else window
+    flat, lengths = window.planar(), (1, *x.shape[2:])[-2:]
+    # Earlier places rank higher, and padding repeats a place within the window.
+    ranks = np.arange(numbers.size, 0, -1).reshape(1, *lengths, 1)
+    taps = ops.MaxPool(tuple(flat.size), **window.attributes).patches(ranks, tuple(flat.size))
+    taps = taps.reshape(*taps.shape[5 - x.rank : 3], -1)
+    taps = np.where(taps, taps, taps.max(-1, keepdims=True))
+    values = take(b, reshape(x, (*x.shape[:2], -1)), 2, numbers.size - taps)
+    for entries in (taps, numbers.ravel()[numbers.size - taps]):
+        best = greater(b, values, reduce(b, "max", values, [-1]), strict=False)
+        values = mul(b, best, entries.astype(np.float32))
+    return reduce(b, "max", values, [-1], keep=False)
 
 
 def avg_pool(

@@ -56,6 +56,12 @@ def _sized(program: Program, dims: Mapping[str, int]) -> list[SourceInput]:
     ]
 
 
+def _path(call: Call) -> str:
+    """The innermost module of `call`, short of the parts of a Brevitas quantizer."""
+    quantizers = (path for path in call.modules if path.endswith("_quant"))
+    return next(quantizers, call.modules[-1] if call.modules else "")
+
+
 def _layer_names(program: Program) -> dict[str, str]:
     """A call is named by its module's path if it is all, or the heart, of what that computes."""
     variable = {x.name for x in program.inputs}
@@ -64,12 +70,11 @@ def _layer_names(program: Program) -> dict[str, str]:
     for call in program.calls:
         if not variable.isdisjoint(call.reads):
             variable.update(call.results)
-            path = call.modules[-1] if call.modules else ""
-            keys[call.name] = path, call.op.startswith(_WEIGHTED)
+            keys[call.name] = _path(call), call.op.startswith(_WEIGHTED)
             counts[keys[call.name]] += 1
     names = {}
     for call in program.calls:
-        path, weighted = keys.get(call.name, (call.modules[-1] if call.modules else "", False))
+        path, weighted = keys.get(call.name, (_path(call), False))
         alone = call.name in keys and counts[path, True] + counts[path, False] * (not weighted) == 1
         names[call.name] = (path if alone else f"{path}.{call.name}") if path else call.name
     return names

@@ -1,7 +1,8 @@
 """Recognise what sources spell with several ops, in a graph that is otherwise complete."""
 
 from qir.ir import Graph
-from qir_frontends.builder.idioms.activations import merge_activations, merge_clips, soften_gates
+from qir_frontends.builder.idioms.activations import merge_activations, merge_clips
+from qir_frontends.builder.idioms.gates import soften_gates
 from qir_frontends.builder.idioms.linear import absorb_moves, attach_biases, drop_straight_through
 from qir_frontends.builder.idioms.rounding import merge_roundings
 from qir_frontends.builder.idioms.staircases import merge_staircases

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from qir import ops
-from qir.ir import Array, Form, Graph, Node, Op
-from qir.ir.evaluate import constant_values, kernel_of
-from qir_frontends.builder.idioms.matching import affine_step, close, substitute
+from qir.ir import Array, Graph, Node, Op
+from qir.ir.evaluate import Evaluator
+from qir_frontends.builder.idioms.matching import TOLERANCE, affine_step, close, substitute
 
 _LONGEST = 12  # ops from the start of a spelling to its end
 _FAR = 4.0 ** np.arange(2, 20)
 _PROBES = np.concatenate(
-    [[-1.0, 1.0, 0.0, -1e30, 1e30], np.linspace(-9, 9, 146), _FAR, -_FAR, 1 / _FAR, -1 / _FAR]
+    [[-1.0, -1e30, 1e30, 0.0], np.linspace(-9, 9, 146), _FAR, -_FAR, 1 / _FAR, -1 / _FAR]
 )
 
 
@@ -35,29 +35,48 @@ def _lineage(node: Node | None, sources: dict[Node, Node]) -> Iterator[Node]:
         node = sources.get(node)
 
 
-def _probe(node: Node, known: dict[Node, Array]) -> Array:
-    if node not in known:
-        if node.is_constant:
-            return np.asarray(constant_values(node))[None]
-        if len(known) > 4 * _LONGEST:
-            return np.full(_PROBES.shape, np.nan)
-        known[node] = _PROBES  # counts it, so that the recursion is bounded
-        known[node] = kernel_of(node, np.float64)(*(_probe(x, known) for x in node.inputs))
-    return known[node]
+def _spelling(node: Node, source: Node) -> list[Node] | None:
+    """The nodes after `source` up to `node`, in order, unless probes could miss what they do."""
+    order: list[Node] = []
+    pending = [node]
+    while pending and len(order) + len(pending) < 4 * _LONGEST:
+        if missing := [x for x in pending[-1].variables if x is not source and x not in order]:
+            pending.append(missing[0])
+        else:
+            order.append(pending.pop())
+    jumps = any(
+        type(x.op) in (ops.Round, ops.Floor, ops.Ceil)
+        or (isinstance(x.op, ops.Threshold) and x.inputs[0] is not source)
+        for x in order
+    )
+    return None if pending or jumps else order
 
 
-def _identify(values: Array) -> Op | None:
+def _sampled(spelling: list[Node], source: Node) -> tuple[Array, Array]:
+    """Probes, on each side of every threshold too, and what the spelling makes of them."""
+    edges = [x.op.at * x.op.sign for x in spelling if isinstance(x.op, ops.Threshold)]
+    sides = [np.nextafter(at, limit) for at in edges for limit in (-np.inf, np.inf)]
+    probes = np.concatenate([_PROBES, *edges, *sides])
+    return probes, Evaluator(spelling, np.float64).run({source: probes}, spelling[-1:])[0]
+
+
+def _clip(lo: float, hi: float) -> ops.Clip:
+    return ops.Relu() if (lo, hi) == (0, np.inf) else ops.Clip(lo, hi)
+
+
+def _identify(probes: Array, values: Array) -> Op | None:
+    at_minus_one, ends = values[0], values[1:3]
     candidates = (
-        ops.Relu(),
-        ops.Clip(*np.where(np.abs(ends := values[3:5]) < _FAR[-1], ends, _PROBES[3:5] * np.inf)),
+        _clip(*np.where(np.abs(ends) < _FAR[-1], ends, probes[1:3] * np.inf)),
         ops.Silu(),
         ops.HardSwish(),
         ops.Gelu(),
         ops.Gelu(approximate=True),
-        ops.LeakyRelu(-values[0]),
-        ops.Elu(values[0] / np.expm1(-1)),
+        ops.LeakyRelu(-at_minus_one),
+        ops.Elu(at_minus_one / np.expm1(-1)),
     )
-    fits = (op for op in candidates if np.allclose(values, op.compute(_PROBES), 1e-6, 1e-6))
+    slack = TOLERANCE * (np.abs(values) + np.minimum(np.abs(probes), 1) + 1e-9)
+    fits = (op for op in candidates if (np.abs(values - op.compute(probes)) <= slack).all())
     return next(fits, None) if np.isfinite(values).all() else None
 
 
@@ -75,12 +94,17 @@ def merge_activations(graph: Graph) -> None:
 
 
 def _replace(graph: Graph, node: Node, source: Node) -> Node | None:
-    values = _probe(node, {source: _PROBES})
+    if not (spelling := _spelling(node, source)):
+        return None
+    probes, values = _sampled(spelling, source)
     reader = graph.sole_reader(node)
     scaling = affine_step(reader) if reader else None
-    if not (op := _identify(values)) and reader and scaling and not scaling[1].ndim:
+    if not (op := _identify(probes, values)) and reader and scaling and not scaling[1].ndim:
         # A last factor, as in `x * relu6(x + 3) / 6`.
-        node, op = reader, _identify(values * scaling[1]) if close(scaling[2], 0.0) else None
+        node, op = (
+            reader,
+            _identify(probes, values * scaling[1]) if close(scaling[2], 0.0) else None,
+        )
     return substitute(graph, node, graph.add(op, source)) if op else None
 
 
@@ -93,37 +117,8 @@ def merge_clips(graph: Graph) -> None:
         op, source = node.op, node.inputs[0].inputs
         if isinstance(op, ops.Clip) and graph.sole_reader(node.inputs[0]):
             lo, hi = op.function(np.array([inner.lo, inner.hi]))
-            graph.update(node, ops.Relu() if (lo, hi) == (0, np.inf) else ops.Clip(lo, hi), source)
+            graph.update(node, _clip(lo, hi), source)
         elif isinstance(op, ops.Threshold):
             at = op.at * op.sign[..., None]
             if inner.lo < at.min() and at.max() < inner.hi:
                 graph.update(node, inputs=source)
-
-
-def _gates(graph: Graph, node: Node) -> bool:
-    """Whether `node` does nothing but switch floats on and off."""
-    return not graph.is_output(node) and all(
-        isinstance(reader.op, ops.Mul) and any(x.is_float for x in reader.variables)
-        for reader in graph.readers(node)
-    )
-
-
-def soften_gates(graph: Graph) -> None:
-    """In a float model, a comparison that selects between floats is no quantizer."""
-    quantizers = [node for node in graph.nodes if node.op.form is Form.QUANTIZER]
-    if not all(isinstance(x.op, ops.Threshold) and x.op.at.shape[-1] == 1 for x in quantizers):
-        return
-    if not all(_gates(graph, x) for x in quantizers):
-        return
-    for node in quantizers:
-        op = node.op
-        assert isinstance(op, ops.Threshold)
-        if op.strict.size > 1:
-            continue
-        low, high = (level * node.type.step for level in op.levels(node, np.arange(2)))
-        # From the side on which a tie falls, `ceil(clip(distance, 0, 1))` is the exact step.
-        sign, start, end = (op.sign, low, high) if op.strict.all() else (-op.sign, high, low)
-        x = graph.add(ops.Sub(), node.inputs[0], graph.constant(op.at[..., 0] * op.sign))
-        x = graph.add(ops.Clip(0, 1), graph.add(ops.Mul(), x, graph.constant(sign)))
-        x = graph.add(ops.Mul(), graph.add(ops.Ceil(), x), graph.constant(end - start))
-        substitute(graph, node, graph.add(ops.Add(), x, graph.constant(start)))

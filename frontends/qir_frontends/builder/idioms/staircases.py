@@ -118,7 +118,7 @@ def _stairs(node: Node, known: dict[Node, Stairs]) -> Stairs | None:
     if len(node.inputs) != 2 or len(node.variables) != 2:
         return None
     a, b = (known[x] for x in node.inputs)
-    if a.source is not b.source:
+    if a.source is not b.source or len(a.at) + len(b.at) > 2 * MAX_THRESHOLDS:
         return None
     match node.op:
         case ops.Add():

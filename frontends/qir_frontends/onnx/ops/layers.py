@@ -1,5 +1,6 @@
 """Convolution, pooling, dense layers, normalization and softmax."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
@@ -7,8 +8,18 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from qir.errors import UnsupportedError
-from qir_frontends.builder import Builder, Const, Value, layers, movement, pooling, reductions
-from qir_frontends.builder.elementwise import clip, div, mul, sub
+from qir_frontends.builder import (
+    Builder,
+    Const,
+    Tensor,
+    Value,
+    codes,
+    layers,
+    movement,
+    pooling,
+    reductions,
+)
+from qir_frontends.builder.elementwise import clip, div, mul, scaled, sub
 from qir_frontends.builder.layers import Window
 from qir_frontends.builder.values import checked_axis, fixed
 from qir_frontends.onnx.table import Site, rule
@@ -81,9 +92,18 @@ def _max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Value:
+) -> list[Value]:
     window = _padded(Window(kernel_shape, strides, dilations, pads), x, auto_pad)
-    return pooling.max_pool(site.b, x, window, ceil=bool(ceil_mode))
+    maxima = pooling.max_pool(site.b, x, window, ceil=bool(ceil_mode))
+    if site.outputs == 1 or not isinstance(x, Tensor) or x.dynamic:
+        return [maxima]
+    x.leave_batch(0)  # the indices count through the whole batch
+    size = math.prod(x.shape[2:])
+    numbers = np.arange(size).reshape(x.shape[2:], order="F" if storage_order else "C")
+    x = codes.as_numbers(site.b, x)
+    places = pooling.max_places(site.b, x, window, ceil=bool(ceil_mode), numbers=numbers)
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * (x.rank - 2))
+    return [maxima, scaled(site.b, places, shift=planes * size)]
 
 
 @rule("AveragePool")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from onnx import TensorProto
 
+from qir.errors import UnsupportedError
 from qir.ir import Array, DType
 from qir_frontends.builder import Const, Tensor, Value, codes, logic, movement
 from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
@@ -156,6 +157,32 @@ def _slice(
 @rule("Gather", keeps_codes=True)
 def _gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return movement.take(site.b, x, axis, fixed(indices, "indices").array)
+
+
+def _first_axis(indices: Value) -> Array:
+    """Exporters transpose the axis that they index to the front."""
+    array = fixed(indices, "indices").array
+    if array.shape[-1] != 1:
+        raise UnsupportedError("it is covered for indices into the first axis only")
+    return array[..., 0]
+
+
+@rule("GatherND", keeps_codes=True)
+def _gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: Literal[0] = 0) -> Value:
+    return movement.take(site.b, x, 0, _first_axis(indices))
+
+
+@rule("ScatterND")
+def _scatter_nd(
+    site: Site, x: Value, indices: Value, updates: Value, *, reduction: Literal["none"] = "none"
+) -> Value:
+    b, places, length = site.b, _first_axis(indices).ravel(), x.shape[0]
+    updates = movement.reshape(updates, (len(places), *x.shape[1:]))
+    if (np.diff(places) == 1).all() and places[0] >= 0:
+        return movement.overwrite(b, x, updates, 0, int(places[0]))
+    sources = np.arange(length)
+    sources[places] = length + np.arange(len(places))
+    return movement.take(b, movement.concat(b, [x, updates], 0), 0, sources)
 
 
 @rule("Expand", keeps_codes=True)

@@ -235,7 +235,7 @@ def _targets(
 ) -> list[tuple[int, int, float | None]]:
     """Each spatial axis, its new size, and the scale that was asked for, if one was."""
     factors: Sequence[Any] = scales[0] if scales and isinstance(scales[0], list) else scales
-    factors = [*factors, None, None][: x.rank - 2]
+    factors = factors or [None] * (x.rank - 2)
     sizes = size or [int(n * scale) for n, scale in zip(x.shape[2:], factors, strict=True)]
     return list(zip(range(2, x.rank), sizes, factors, strict=True))
 
