@@ -86,6 +86,9 @@ class Layer:
                 first = y * pooled * op.strides[0] - op.pads[0]
                 extent = (pooled - 1) * op.strides[0] + (height - 1) * op.dilations[0] + 1
                 spans.append((first, first + extent))
+            elif isinstance(op, ops.Slice) and len(node.shape) >= 3:
+                first = op.starts[0] + y * op.strides[0]
+                spans.append((first, first + 1))
             elif _keeps_rows(node, source):
                 spans.append((y, y + 1))
             else:

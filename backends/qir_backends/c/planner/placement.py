@@ -47,29 +47,39 @@ class _Arena:
         return offset
 
     def admit(self, group: Group) -> Placed:
-        work = 0
-        if group.work_bytes:
-            fitting = [gap for gap in self.gaps() if gap[1] - gap[0] >= group.work_bytes]
-            tightest = sorted(fitting, key=lambda gap: gap[1] - gap[0])[:1]
-            work = self.take("work", group.work_bytes, tightest)
-        offset = work + group.scratch_bytes
-        for buffer, rows in group.rings.items():
-            buffer.ring, buffer.offset = rows, offset
-            offset += self.lifetimes.size(buffer.bytes)
-        upwards = False
-        for buffer in sorted(group.results, key=lambda x: -x.bytes):
-            try:
-                buffer.offset = self.take(buffer, buffer.bytes, list(self.gaps()))
-            except _Full:
-                if not group.chase or buffer is not group.chase.result:
-                    raise
-                upwards = self._chase(group.chase)
+        before, upwards = dict(self.taken), False
+        results = sorted(group.results, key=lambda buffer: -buffer.bytes)
+        try:  # results outlive the work space, so they have the first choice if all can fit apart
+            for buffer in results:
+                self.store(buffer)
+            work = self._work(group)
+        except _Full:
+            self.taken = before
+            work = self._work(group)
+            for buffer in results:
+                if group.chase and buffer is group.chase.result:
+                    upwards = self._chase(group.chase)
+                else:
+                    self.store(buffer)
         self.taken = {
             x: span
             for x, span in self.taken.items()
             if isinstance(x, Buffer) and self.lifetimes.last_use[x] >= group.steps.stop
         }
         return Placed(group, work, group.sweeps[upwards] if group.sweeps else None)
+
+    def store(self, buffer: Buffer) -> None:
+        buffer.offset = self.take(buffer, buffer.bytes, list(self.gaps()))
+
+    def _work(self, group: Group) -> int:
+        """Put the scratch space and the rings in the tightest gap that holds them."""
+        fitting = [gap for gap in self.gaps() if gap[1] - gap[0] >= group.work_bytes]
+        work = self.take("work", group.work_bytes, sorted(fitting, key=lambda g: g[1] - g[0])[:1])
+        offset = work + group.scratch_bytes
+        for buffer, rows in group.rings.items():
+            buffer.ring, buffer.offset = rows, offset
+            offset += self.lifetimes.size(rows * buffer.row_bytes)
+        return work
 
     def _chase(self, chase: Chase) -> bool:
         """Lay a result over its source: starting below it or, for a sweep upwards, ending above."""
@@ -81,8 +91,8 @@ class _Arena:
         for lead in chase.leads[1:]:
             lowest = size(source.offset + source.bytes + lead - result.bytes)
             allowed += [(max(start, lowest), stop) for start, stop in gaps]
-        result.offset = self.take(result, result.bytes, allowed)
-        return result.offset > highest
+        result.offset = self.take(result, result.bytes, [*self.gaps(), *allowed])
+        return highest < result.offset < source.offset + source.bytes
 
 
 def place(lifetimes: Lifetimes, groups: list[Group]) -> tuple[int, list[Placed]]:
@@ -94,7 +104,7 @@ def place(lifetimes: Lifetimes, groups: list[Group]) -> tuple[int, list[Placed]]
         arena = _Arena(lifetimes, least + lifetimes.size(spare))
         try:
             for buffer in lifetimes.inputs:
-                buffer.offset = arena.take(buffer, buffer.bytes, list(arena.gaps()))
+                arena.store(buffer)
             return arena.size, [arena.admit(group) for group in groups]
         except _Full:
             spare += spare // 2 + least // 128 + 1
