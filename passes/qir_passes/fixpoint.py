@@ -1,11 +1,13 @@
 """The `fixpoint` pass."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from qir.errors import PipelineError
+from qir.evaluation import evaluate
+from qir.integer_forms import Affine
 from qir.ir import Graph, Stage
 from qir.ir.evaluate import Evaluator
 from qir.ops import Input, IntThreshold
@@ -20,6 +22,8 @@ from qir_passes.pruning import prune
 _MAX_Q = 30
 _MANY_THRESHOLDS = 15  # more than these take longer to compare with than to compute
 _BATCH_ELEMENTS = 1 << 20
+_CHECKED_SAMPLES = 8
+_ENOUGH_DECIBELS = 40
 
 
 @dataclass(frozen=True)
@@ -46,21 +50,40 @@ class Fixpoint(Pass):
                 raise PipelineError(f"q must be a whole number from -{_MAX_Q} to {_MAX_Q}, not {q}")
 
         declare_byte_inputs(graph, context)
-        undeclared = [node.name for node in graph.inputs if node.is_float]
-        graph = lower_graph(graph, Precision(self.q, layer_q, _magnitudes(graph, context)))
-        for node in graph.nodes:
+        program = _lowered(graph, Precision(self.q, layer_q, _magnitudes(graph, context)), context)
+        for node in program.nodes:
             if isinstance(node.op, IntThreshold) and node.op.at.shape[-1] > _MANY_THRESHOLDS:
-                compact(graph, node)
-        for node in (node for node in graph.inputs if node.name in undeclared):
-            lo, hi = (
-                (node.bounds.lo * node.type.step).min(),
-                (node.bounds.hi * node.type.step).max(),
-            )
-            context.reporter.note(
-                f"input {node.name!r} is {node.type.dtype}: it takes {lo:g} to {hi:g}, "
-                "and saturates beyond"
-            )
-        return prune(graph)
+                compact(program, node)
+        for before, after in zip(graph.inputs, program.inputs, strict=True):
+            if before.is_float:
+                lo, hi = Affine.of(after).extremes()
+                context.reporter.note(
+                    f"input {after.name!r} is {after.type.dtype}: it takes {lo:g} to {hi:g}, "
+                    "and saturates beyond"
+                )
+        return prune(program)
+
+
+def _lowered(graph: Graph, precision: Precision, context: Context) -> Graph:
+    """The program with 16-bit values, unless samples show that it needs 32.
+
+    One format for a whole tensor fails where its channels differ a thousandfold.
+    """
+    narrow = lower_graph(graph, precision)
+    if context.calib is None or not precision.magnitudes or precision.q is not None:
+        return narrow
+    samples, source = (
+        context.calib.subset(range(min(len(context.calib), _CHECKED_SAMPLES))),
+        context.build(graph),
+    )
+
+    def sqnr(program: Graph) -> float:
+        return evaluate(context.build(program), samples, source).sqnr or 0.0
+
+    if (reached := sqnr(narrow)) >= _ENOUGH_DECIBELS:
+        return narrow
+    wide = lower_graph(graph, replace(precision, wide=True))
+    return wide if sqnr(wide) > reached + 6 else narrow
 
 
 def _magnitudes(graph: Graph, context: Context) -> dict[str, float]:

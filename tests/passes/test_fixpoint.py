@@ -116,3 +116,14 @@ def test_softmax(classes):
     x = np.float32(np.random.default_rng(0).normal(size=(20, classes)) * 4)
     got = qir.build(qir.compile(graph, "fixpoint"))(x)
     np.testing.assert_allclose(got, qir.build(graph)(x), atol=1e-3)
+
+
+def test_channels_far_apart_get_wide_values():
+    graph = Graph()
+    x = graph.input("x", (2,))
+    hidden = graph.add(ops.Dense(), x, graph.constant([[1000, 0], [0, 0.5]]))
+    y = graph.add(ops.Dense(), graph.add(ops.Relu(), hidden), graph.constant([[0, 2]]))
+    graph.set_outputs({"y": y})
+    samples = np.float32(np.random.default_rng(0).normal(size=(32, 2)))
+    program = qir.compile(graph, "fixpoint", calib=samples)
+    np.testing.assert_allclose(qir.build(program)(samples), samples[:, 1:].clip(0), atol=1e-3)

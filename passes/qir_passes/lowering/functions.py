@@ -11,7 +11,7 @@ from qir.integer_forms import Affine, Grid, add_rescale, add_table
 from qir.integer_forms.tables import DIRECT_ENTRIES
 from qir.ir import Array, DType, Node
 from qir.ops import Maximum, Mul, Pointwise, Quantize
-from qir_passes.lowering.precision import I16, fraction_bits
+from qir_passes.lowering.precision import HEADROOM, I16, fraction_bits
 from qir_passes.lowering.quantizers import quantizer_grid
 from qir_passes.lowering.state import Lowering
 
@@ -32,19 +32,21 @@ def lower_table(op: Pointwise, node: Node, state: Lowering) -> Affine:
         return _direct_table(op.function, node, state, value)
 
     lo, hi = value.extremes()
-    if (seen := state.precision.magnitudes.get(node.inputs[0].name)) is not None:
-        lo, hi = (min(max(end, -2 * seen), 2 * seen) for end in (lo, hi))
+    seen = state.precision.magnitudes.get(node.inputs[0].name)
     below = above = 0.0
-    is_quantized = value.single and value.terms[0][0].type.dtype.bits <= 16
-    if max(-lo, hi) > _WIDE_DOMAIN and (tails := _straight_tails(op.function)):
-        below, above, bend = tails
-        lo, hi = (min(max(end, -bend), bend) for end in (lo, hi))
-
-    elif max(-lo, hi) > _WIDE_DOMAIN and seen is None and not is_quantized:
+    is_wide = max(-lo, hi) > _WIDE_DOMAIN
+    if is_wide and (tails := _straight_tails(op.function)):
+        below, above, reach = tails
+    elif seen is not None:
+        reach = HEADROOM * seen
+    elif not is_wide or (value.single and value.terms[0][0].type.dtype.bits <= 16):
+        reach = math.inf
+    else:
         raise UnsupportedError(
             f"{node} needs a table, but its operand can be anything from {lo:.3g} to {hi:.3g}; "
             "give sample inputs with --calib"
         )
+    lo, hi = (min(max(end, -reach), reach) for end in (lo, hi))
 
     def bent(x: Array) -> Array:
         return np.asarray(op.function(x) - np.where(x < 0, below, above) * x)

@@ -15,6 +15,7 @@ I16 = DType.integer(16, signed=True)
 # Worst-case ranges grow with every layer, far past what real inputs reach. From here on a 32-bit
 # value saturates rather than give up more fraction bits.
 LEAST_FRACTION_BITS = 16
+HEADROOM = 2  # over the largest magnitude that calibration saw
 _LEAST_WEIGHT_BITS = 12  # fewer than this, and a layer takes a 64-bit accumulator instead
 _FILTER_SPREAD_BITS = 12  # how many more fraction bits a filter may have than its layer's largest
 
@@ -32,6 +33,7 @@ class Precision:
     q: int | None = None
     layer_q: Mapping[str, int] = field(default_factory=dict)
     magnitudes: Mapping[str, float] = field(default_factory=dict)  # seen in calibration, by name
+    wide: bool = False  # keep 32 bits even where calibration gives a range
     # With none, rescales have full precision and keep each quantizer's own tie rule.
     tolerance: float | None = None
     accumulator: int | None = None
@@ -41,14 +43,15 @@ class Precision:
 
     def grid(self, node: Node, magnitude: float, *, is_tight: bool = False) -> Grid:
         """The format of `node`, which never exceeds `magnitude`; `is_tight` if it can reach it."""
-        if node.name in self.magnitudes:
-            magnitude, is_tight = min(magnitude, 2 * self.magnitudes[node.name] or 1.0), True
+        if (seen := self.magnitudes.get(node.name)) is not None and not self.wide:
+            magnitude, is_tight = min(magnitude, HEADROOM * seen or 1.0), True
         if (q := self.chosen_q(node)) is not None:
             dtype = I16 if fraction_bits(magnitude, 16) >= q else I32
         elif is_tight:
             dtype, q = I16, fraction_bits(magnitude, 16)
         else:
-            dtype, q = I32, max(fraction_bits(magnitude, 32), LEAST_FRACTION_BITS)
+            least = min(LEAST_FRACTION_BITS, fraction_bits(HEADROOM * (seen or 0), 32))
+            dtype, q = I32, max(fraction_bits(magnitude, 32), least)
         return Grid(dtype, np.asarray(2.0**-q))
 
     def weight_steps(self, layer: Node, weights: Array, input_magnitude: int) -> Floats:

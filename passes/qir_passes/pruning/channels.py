@@ -28,7 +28,9 @@ def without_idle_channels(graph: Graph) -> Graph:
     for space in reversed(_spaces(graph)):
         if space.is_fixed:
             continue
-        keep: Bools = np.logical_or.reduce([_needed(reader, kept.get(reader)) for reader in space.readers])
+        keep: Bools = np.logical_or.reduce(
+            [_needed(reader, kept.get(reader)) for reader in space.readers]
+        )
         keep[0] |= not keep.any()
         if not keep.all():
             kept.update(dict.fromkeys(space.members, keep))
