@@ -94,7 +94,7 @@ def byte_network(seed):
         else:
             size = net.pick((1, 1), (1, 1), (3, 3), (2, 5))
             y = net.linear(x, net.pick(2, 5, 8, 16, 34), size, weights, **net.window(x, size))
-        dtype = net.pick(*["u8"] * 5, "i8", "i8", "u4", "i12", "u7")
+        dtype = net.pick(*["u8"] * 5, "i8", "i8", "u4", "u4", "i2", "i12", "u7")
         x = net.rescale(
             *net.pick([y, *others], [*others, y]),
             dtype=dtype,
@@ -102,7 +102,7 @@ def byte_network(seed):
             shift=net.pick(22, 22, 30, rng.integers(14, 34, y.shape[-1])),
             bias=net.pick(0, rng.integers(-(2**22), 2**22, y.shape[-1])),
             rounding=net.pick(*["half_up"] * 6, "floor", "half_even"),
-            **net.pick({}, {}, {}, {"lo": 3}, {"hi": 13, "lo": 0}),
+            **net.pick({}, {}, {}, {"lo": 1}, {"hi": DType.parse(dtype).hi * 3 // 4}),
         )
         if net.pick(False, False, False, True):
             x = net.rescale(x)

@@ -20,8 +20,7 @@ from qir_backends.c.cortex_m.sliding_tile import SlidingTile
 from qir_backends.c.cortex_m.taps_tile import WIDTH, TapsTile
 from qir_backends.c.kernel import Tile
 from qir_backends.c.portable.linear import is_depthwise
-from qir_backends.c.portable.pooling import window_taps
-from qir_backends.c.position import Position
+from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
 _COLUMNS_IN_REACH = 8  # that the sliding tile must be able to address by immediate offsets
@@ -29,14 +28,43 @@ _MOST_TAPS = 121  # they are all unrolled
 
 
 class _Depthwise(LinearKernel):
-    packs = False
+    """Computes a row at a time. The scratch space holds pointers, then the rows that are packed
+    elsewhere: those of the window, and that of the result."""
+
     finishes = True
+    pointer_bytes = 0
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
         demand(is_depthwise(self.head) and self.source.dtype.itemsize == 1 and not self.other)
         demand(self.head.inputs[1].bounds.signed_bits <= 8)
         self.elements = element_of(self.source), element_of(layer.output)
+        self.tile = Tile(1, self.extent.x, self.extent.c)
+
+    @property
+    def scratch_bytes(self) -> int:  # type: ignore[override]
+        out = self.layer.output
+        return self._row_offset(len(self.weights[0])) + out.packed * out.row_elements
+
+    def _row_offset(self, ky: int) -> int:
+        return self.pointer_bytes + ky * self.source.packed * self.source.row_elements
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        source, rows = self.source, []
+        for ky in range(len(self.weights[0])):
+            at = Position(source.node.shape, self.input_row("y", str(ky)), "0", "0")
+            rows.append(code.variable("const uint8_t *", "0"))
+            with code.block(f"if ((unsigned){at.y} < {source.grid[0]})"):
+                spare = f"scratch + {self._row_offset(ky)}"
+                row = self.operand_run(code, source, at, source.row_elements, spare)
+                code.line(f"{rows[-1]} = (const uint8_t *){row};")
+        at, spare = Position(self.head.shape, "y", "0", "0"), self._row_offset(len(rows))
+        with self.result_run(code, at, tile.x * tile.c, f"scratch + {spare}") as out:
+            self.compute_row(code, rows, out)
+
+    def compute_row(self, code: Code, rows: list[str], out: str) -> None:
+        """`rows` point to the rows of the window, and are null for those in the padding."""
+        raise NotImplementedError
 
     def scaled(self, channels: Array) -> Scaling:
         if scaling := self.scaling(channels):
@@ -54,44 +82,43 @@ class SlidingDepthwise(_Depthwise):
         demand(self.weights.shape[1:3] == (3, 3))
         demand(stride <= 3 and window.dilations[1] == 1 and max(window.pads[1::2]) <= 2)
         demand(_COLUMNS_IN_REACH * channels * max(stride, self.elements[1].size) <= MAX_OFFSET)
-        self.tile = Tile(1, self.extent.x, channels)
         geometry = width, self.extent.x, channels, stride, window.pads[1]
         scaling = self.scaled(np.arange(channels))
         self.sliding = SlidingTile(*geometry, self.zero, *self.elements, scaling, unroll)
 
-    def compute(self, code: Code, tile: Tile) -> None:
-        height, width, channels = self.source.grid
-        rows = []
-        for ky in "012":
-            iy = self.input_row("y", ky)
-            row = self.source.row(iy)
-            if any(self.window.pads[::2]):
-                row = f"(unsigned){iy} < {height} ? {row} : {self.padding(code, width)}"
-            rows.append(code.variable("const void *const", row))
+    def compute_row(self, code: Code, rows: list[str], out: str) -> None:
+        if any(self.window.pads[::2]):
+            padding = self.padding(code, self.source.grid[1])
+            rows = [f"{row} ? {row} : (const uint8_t *){padding}" for row in rows]
         stream = code.constant(self.sliding.stream(self.weights.astype(np.int32)))
-        code.weight_bytes += 12 * channels
-        call(code, self.sliding.routine(), *rows, self.layer.output.row("y"), stream)
+        code.weight_bytes += 12 * self.extent.c
+        call(code, self.sliding.routine(), *rows, out, stream)
 
 
 class TapsDepthwise(_Depthwise):
-    """Any window, a pixel at a time. The scratch space holds the pointers to its taps."""
+    """Any window, a pixel at a time."""
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
         channels, taps = self.extent.c, self.weights[0].size
         demand(WIDTH <= channels < 2**16 and taps <= _MOST_TAPS)
-        self.tile, self.scratch_bytes = Tile(1, 1, channels), 4 * taps
+        self.pointer_bytes = 4 * taps
         order = in_blocks(channels, WIDTH)
         self.taps = TapsTile(taps, order, *self.elements, self.scaled(order))
 
-    def compute(self, code: Code, tile: Tile) -> None:
-        code.line("const void **tap = (void *)scratch;")
-        with window_taps(code, self.head, self.weights.shape[1:3], self.at) as inside:
-            pixel = self.source.pointer(Position(self.source.node.shape, "iy", "ix", "0"))
-            if any(self.window.pads):
-                pixel = f"{inside} ? {pixel} : {self.padding(code, 1)}"
-            code.line(f"*tap++ = {pixel};")
-        stream = code.constant(self.taps.stream(self.weights.reshape(tile.c, -1)))
+    def compute_row(self, code: Code, rows: list[str], out: str) -> None:
+        window, (_, width, channels) = self.window, self.source.grid
+        stream = code.constant(self.taps.stream(self.weights.reshape(channels, -1)))
         code.weight_bytes += self.taps.taps * len(self.taps.order)
-        out = self.layer.output.pointer(Position(self.head.shape, c="0"))
-        call(code, self.taps.routine(), "(void *)scratch", stream, out)
+        code.line("const uint8_t **const taps = (void *)scratch;")
+        with code.loop("i", self.extent.x):
+            with code.loop("kx", self.weights.shape[2]):
+                terms = ("i", window.strides[1]), ("kx", window.dilations[1])
+                code.line(f"const int ix = {linear(*terms, offset=-window.pads[1])};")
+                for ky, row in enumerate(rows):
+                    pixel = f"{row} + ix * {channels}"
+                    if any(window.pads):
+                        padding = f"(const uint8_t *){self.padding(code, 1)}"
+                        pixel = f"{row} && (unsigned)ix < {width} ? {pixel} : {padding}"
+                    code.line(f"taps[{ky * self.weights.shape[2]} + kx] = {pixel};")
+            call(code, self.taps.routine(), "taps", stream, f"{out} + i * {channels}")

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.code import Code, c_type, round_up
+from qir_backends.c.code import Code, round_up
 from qir_backends.c.cortex_m.assembly import MAX_OFFSET, Element
 from qir_backends.c.cortex_m.dot_tile import MAX_PIXELS, DotTile
 from qir_backends.c.cortex_m.layers import (
@@ -19,29 +17,16 @@ from qir_backends.c.cortex_m.layers import (
     in_blocks,
 )
 from qir_backends.c.cortex_m.panel import Widening
+from qir_backends.c.cortex_m.runs import padded_reader, reader
 from qir_backends.c.cortex_m.weight_formats import choose_format
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
-_PAD_ROW = """\
-/* Copy `span` bytes from `start` on of a row of `width` bytes, with padding where it has none. */
-static QIR_FUNCTION const void *padded_row(
-    uint8_t *patch, const void *row, const void *padding, int start, int span, int width)
-{
-    const int first = start >= 0 ? 0 : -start < span ? -start : span;
-    const int stop = width - start >= span ? span : width - start > first ? width - start : first;
-    if (first) memcpy(patch, padding, (size_t)first);
-    if (stop > first)
-        memcpy(patch + first, (const uint8_t *)row + (start + first), (size_t)(stop - first));
-    if (stop < span) memcpy(patch + stop, padding, (size_t)(span - stop));
-    return patch;
-}"""
-
 
 class Dot(LinearKernel):
-    """The scratch space holds the panel, a row of padded or unpacked inputs and, unless the tile
-    finishes the layer itself, its sums."""
+    """The scratch space holds the panel, a row of padded or unpacked inputs, and then the tile's
+    sums or, if it finishes the layer itself, its results and residuals where they are packed."""
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
@@ -66,23 +51,20 @@ class Dot(LinearKernel):
         self.tile = Tile(1, outputs, filters)
         self.paired = in_blocks(filters, 2)
         even, odd = (self.scaling(self.paired[i::2], format.scales[i]) for i in (0, 1))
-        self.scalings = (even, odd) if even and odd and filters > 1 else ()
-        self.finishes = bool(self.scalings)
-
-    @cached_property
-    def dot(self) -> DotTile:
-        """The tile, which depends on what the planner has packed."""
-        out, other = self.layer.output, self.other
-        shape = (self.steps, self.filters, self.format, self.unroll)
-        if not self.scalings or out.packed or (other and other.packed):
-            return DotTile(*shape, Element(4, True))
-        return DotTile(*shape, element_of(out), self.scalings, element_of(other) if other else None)
+        shape = (self.steps, self.filters, format, unroll)
+        self.dot = DotTile(*shape, Element(4, True))
+        if even and odd and filters > 1:
+            residual = element_of(self.other) if self.other else None
+            self.dot = DotTile(*shape, element_of(layer.output), (even, odd), residual)
+            self.finishes = True
 
     @property
     def scratch_bytes(self) -> int:  # type: ignore[override]
         rows, columns = self.layer.pool_window
-        sums = 0 if self.dot.scalings else 4 * rows * columns * self.tile.x * self.filters
-        return self._sums_offset + sums
+        each = 4 * rows * columns
+        if self.finishes:
+            each = self.layer.output.packed + bool(self.other and self.other.packed)
+        return self._sums_offset + each * self.tile.x * self.filters
 
     @property
     def _patch_offset(self) -> int:
@@ -121,11 +103,15 @@ class Dot(LinearKernel):
         return np.ascontiguousarray(np.hstack(halves), "<u2").view("<u4")
 
     def compute(self, code: Code, tile: Tile) -> None:
-        if self.dot.scalings:
-            at = Position(self.layer.result.shape, c="0")
+        if self.finishes:
             self._widen(code, "y", "x", tile.x)
-            ends = self.layer.output.pointer(at), self.other.pointer(at) if self.other else "0"
-            call(code, self.dot.routine(tile.x), "scratch", self._stream, *ends)
+            at, count = Position(self.layer.result.shape, c="0"), tile.x * tile.c
+            spare, other = f"scratch + {self._sums_offset}", "0"
+            if self.other:
+                beyond = f"{spare} + {count * self.layer.output.packed}"
+                other = self.operand_run(code, self.other, at, count, beyond)
+            with self.result_run(code, at, count, spare) as out:
+                call(code, self.dot.routine(tile.x), "scratch", self._stream, out, other)
             return
         rows, columns = self.layer.pool_window
         code.line(f"int32_t *const sums = (void *)(scratch + {self._sums_offset});")
@@ -141,38 +127,24 @@ class Dot(LinearKernel):
     def _widen(self, code: Code, y: str, x: str, pixels: int) -> None:
         """Fill the panel with the windows of the head's row `y`, from column `x` on."""
         source, window, span = self.source, self.window, self._span(pixels)
-        height, width, _ = source.grid
+        (height, width, _), size = source.grid, self._pixel_bytes
+        patch, run = f"scratch + {self._patch_offset}", f"ix * {size}, {span * size}"
+        padding = self.padding(code, self._span(self.pixels)) if any(window.pads) else ""
+        cases = {}
+        if any(window.pads[::2]):
+            cases[f"(unsigned)iy >= {height}"] = f"row = {padding}"
+        if any(window.pads[1::2]):
+            arguments = f"{patch}, {source.row('iy')}, {padding}, {run}, {width * size}"
+            cases[f"ix < 0 || ix > {width - span}"] = f"{padded_reader(code, source)}({arguments})"
         with code.loop("ky", self.weights.shape[1]):
             code.line(f"const int iy = {self.input_row(y, 'ky')};")
             code.line(f"const int ix = {linear((x, window.strides[1]), offset=-window.pads[1])};")
-            code.line("const void *row;")
-            if any(window.pads[::2]):
-                padding = self.padding(code, self._span(self.pixels))
-                code.line(f"if ((unsigned)iy >= {height}) row = {padding}; else")
+            code.line(f"const void *row = {patch};")
+            for condition, statement in cases.items():
+                code.line(f"if ({condition}) {statement}; else")
             if source.packed:
-                self._unpack(code, span)
+                code.line(f"{reader(code, source)}({patch}, {source.row('iy')}, {run});")
             else:
-                if any(window.pads[1::2]):
-                    code.helper(_PAD_ROW)
-                    size, padding = self._pixel_bytes, self.padding(code, self._span(self.pixels))
-                    code.line(f"if (ix < 0 || ix > {width - span}) row = padded_row(")
-                    code.line(f"    scratch + {self._patch_offset}, {source.row('iy')}, {padding},")
-                    code.line(f"    ix * {size}, {span * size}, {width * size}); else")
                 code.line(f"row = {source.pointer(Position(source.node.shape, 'iy', 'ix', '0'))};")
             panel = linear(("ky", 4 * pixels * len(self.widening.order)))
             call(code, self.widening.routine(pixels), f"scratch + {panel}", "row")
-
-    def _unpack(self, code: Code, span: int) -> None:
-        source, type = self.source, c_type(self.source.dtype)
-        _, width, channels = source.grid
-        at = Position(source.node.shape, "iy", "(ix + i)", "j")
-        with code.block():
-            code.line(f"{type} *const patch = (void *)(scratch + {self._patch_offset});")
-            with code.loop("i", span):
-                each = f"for (int j = 0; j < {channels}; j++) patch[i * {channels} + j] = ({type})"
-                if any(self.window.pads[1::2]):
-                    code.line(f"if ((unsigned){at.x} >= {width})")
-                    code.line(f"    {each}{code.element(self.zero, at)};")
-                    code.line("else")
-                code.line(f"{each}{source.load(at)};")
-            code.line("row = patch;")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +13,8 @@ from qir import ops
 from qir.ir import Array, Node
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.code import Code, arithmetic_type
-from qir_backends.c.cortex_m.assembly import Element, Routine, content_name
+from qir_backends.c.cortex_m.assembly import Element, Routine
+from qir_backends.c.cortex_m.runs import packer, reader
 from qir_backends.c.cortex_m.scaling import Operand, Scaling, fit_scaling
 from qir_backends.c.kernel import Tile
 from qir_backends.c.portable.elementwise import ScalarKernel, tap
@@ -50,13 +53,6 @@ def in_blocks(count: int, size: int) -> Array:
 def call(code: Code, routine: Routine, *arguments: str) -> None:
     code.helper(routine.source)
     code.line(f"{routine.name}({', '.join(arguments)});")
-
-
-def shared_function(code: Code, stem: str, parameters: str, body: Code) -> str:
-    """Define a C function once for all the layers that write the same `body`, and name it."""
-    name = content_name(stem, body.lines)
-    code.helper(body.function(f"QIR_LAYER {name}{parameters}"))
-    return name
 
 
 class LinearKernel(ScalarKernel):
@@ -112,6 +108,23 @@ class LinearKernel(ScalarKernel):
             magnitude = np.maximum(abs(bounds.lo + zero), abs(bounds.hi + zero))
             operands.append(Operand(1 - position, zero, magnitude))
         return fit_scaling(node, operands, channels)
+
+    def operand_run(self, code: Code, buffer: Buffer, at: Position, count: int, spare: str) -> str:
+        """A pointer to `count` elements from `at` on, which are unpacked to `spare` if need be."""
+        if not buffer.packed:
+            return buffer.pointer(at)
+        code.line(
+            f"{reader(code, buffer)}({spare}, {buffer.row(at.y)}, {buffer.index(at)}, {count});"
+        )
+        return spare
+
+    @contextmanager
+    def result_run(self, code: Code, at: Position, count: int, spare: str) -> Iterator[str]:
+        """Yield where to store `count` results from `at` on: at `spare`, if they will be packed."""
+        out = self.layer.output
+        yield spare if out.packed else out.pointer(at)
+        if out.packed:
+            code.line(f"{packer(code, out)}({out.row(at.y)}, {spare}, {out.index(at)}, {count});")
 
     def padding(self, code: Code, pixels: int) -> str:
         """A constant run of pixels that have the value zero."""

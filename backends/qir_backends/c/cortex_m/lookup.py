@@ -13,7 +13,8 @@ import numpy as np
 from qir.ir import BIPOLAR, Array
 from qir_backends.c.code import Code, round_up
 from qir_backends.c.cortex_m.assembly import Routine, routine, slot, transfer, until
-from qir_backends.c.cortex_m.layers import LinearKernel, call, demand, shared_function
+from qir_backends.c.cortex_m.layers import LinearKernel, call, demand
+from qir_backends.c.cortex_m.runs import shared_function
 from qir_backends.c.kernel import Tile
 from qir_backends.c.portable.weights import Coding
 from qir_backends.c.position import linear
@@ -75,7 +76,7 @@ class Lookup(LinearKernel):
     def write(self, code: Code) -> None:
         self._weights = code.constant(self._packed_weights(), weights=True)
         parameters = "(uint32_t *table, const uint8_t *const in[4], int chunk, uint32_t inside)"
-        self._tabulate = shared_function(code, "tabulate", parameters, self._tables(code))
+        self._tabulate = shared_function(code, "tabulate", self._tables(code).function(parameters))
         super().write(code)
 
     def _offset(self) -> Array:

@@ -59,7 +59,7 @@ class TapsTile:
             ]
         else:
             lines.append("bne 1b")
-        parameters = ("const void *const *taps", "const void *stream", "void *out")
+        parameters = ("const void *taps", "const void *stream", "void *out")
         return routine("taps", parameters, 0, lines)
 
     def _products(self, first: int, count: int) -> Lines:
