@@ -16,7 +16,7 @@ from qir_backends.c.position import Position, grid, linear
 class Buffer:
     """The stored integers (value plus zero point) of a node: rows of columns of channels.
 
-    Targets set `margins` when they choose kernels. The planner sets `offset`, and may set `ring`
+    Targets set `margins` and `spare` when they choose kernels. The planner sets `offset`, and may set `ring`
     and `packed` if the buffer is not `plain` and every kernel that touches it allows them.
     """
 
@@ -25,6 +25,7 @@ class Buffer:
     plain: bool = False  # it must stay one dense array: an input, an output, or a view's bytes
     offset: int = 0  # of its first byte in the arena
     margins: tuple[int, ...] = (0, 0, 0, 0)  # pixels of value 0: top, left, bottom, right
+    spare: int = 0  # channels that follow each pixel's own, and may hold anything
     ring: int = 0  # if not 0, only so many rows exist, and row y is at y % ring
     packed: bool = False  # `bits` an element, low bits first; each row starts on a byte
 
@@ -45,9 +46,13 @@ class Buffer:
         return 8 * self.dtype.itemsize
 
     @property
+    def pitch(self) -> int:
+        """Elements from one pixel to the next."""
+        return self.grid[2] + self.spare
+
+    @property
     def row_elements(self) -> int:
-        _, columns, channels = self.grid
-        return (self.margins[1] + columns + self.margins[3]) * channels
+        return (self.margins[1] + self.grid[1] + self.margins[3]) * self.pitch
 
     @property
     def row_bytes(self) -> int:
@@ -61,13 +66,13 @@ class Buffer:
         """A pointer to column 0 of row `y`: to its element type or, if packed, to bytes."""
         top, left = self.margins[:2]
         start = (self.owner or self).offset + top * self.row_bytes
-        start += left * self.grid[2] * self.dtype.itemsize
+        start += left * self.pitch * self.dtype.itemsize
         slot = f"(int)((unsigned){y} % {self.ring})" if self.ring else y
         type = "uint8_t" if self.packed else c_type(self.dtype)
         return f"(({type} *)(arena + {linear((slot, self.row_bytes), offset=start)}))"
 
     def index(self, at: Position) -> str:
-        return linear((at.x, self.grid[2]), (at.c, 1))
+        return linear((at.x, self.pitch), (at.c, 1))
 
     def pointer(self, at: Position) -> str:
         """The address of an element that is not packed."""

@@ -129,7 +129,7 @@ class Code:
             name = self.unit.names[key] = f"k{len(self.unit.names)}"
             self.unit.constants[name] = flat
             self.constant_bytes += flat.nbytes
-        self.weight_bytes += flat.nbytes * weights
+            self.weight_bytes += flat.nbytes * weights
         return self.unit.names[key]
 
     def element(self, array: ArrayLike, at: Position) -> str:

@@ -14,6 +14,7 @@ def write_margins(code: Code, buffer: Buffer) -> None:
     rows, columns, channels = buffer.grid
     top, left, bottom, right = buffer.margins
     pixel = np.broadcast_to(buffer.node.type.zero, channels).astype(buffer.dtype)
+    pixel = np.resize(pixel, buffer.pitch)
     raw = pixel.view(np.uint8)
     pitch = left + columns + right
     together = max(_PIECE_BYTES // pixel.nbytes, 1)

@@ -61,16 +61,14 @@ class Rescaling:
         return Bounds(total.lo >> self.shift, total.hi >> self.shift)
 
     def in_32_bits(self) -> Rescaling | None:
-        """The same function with a total that fits 32 bits, so that wrapping arithmetic is exact.
-
-        The widest operand can be clamped to where the result saturates whatever the others are.
-        """
+        """The same function with a total that fits 32 bits, so that wrapping arithmetic is exact."""
         if max(x.signed_bits for x in self.operands) > 32 or self.shift.max() > 31:
             return None
-        narrow = self if _fits(self.total) else self._clamped()
+        narrow = self if _fits(self.total) else self.saturated()
         return narrow if _fits(narrow.total) else None
 
-    def _clamped(self) -> Rescaling:
+    def saturated(self) -> Rescaling:
+        """With the widest operand clamped to where the result saturates whatever the others are."""
         products = self.products
         widest = max(range(len(products)), key=lambda i: products[i].magnitude)
         rest = sum(products[:widest] + products[widest + 1 :], Bounds(self.bias, self.bias))

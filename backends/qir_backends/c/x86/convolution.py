@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -14,13 +15,15 @@ from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 from qir_backends.c.x86.epilogue import Vector, Wide
-from qir_backends.c.x86.products import Longs, Product, Stream, sum_tile
+from qir_backends.c.x86.products import Longs, Product
 from qir_backends.c.x86.simd import Isa, Simd
+from qir_backends.c.x86.sums import Stream, sum_tile
 from qir_backends.c.x86.tiling import best_tile
 from qir_backends.c.x86.vector_kernel import Slot, VectorKernel
 
 FIRST_LEVEL_BYTES = 24 * 1024  # what can stay in the first-level cache, beside other data
 SECOND_LEVEL_BYTES = 512 * 1024
+FEW_CHANNELS = 8  # below this, pixels get no spare channels
 
 
 class Filters:
@@ -45,11 +48,15 @@ class Filters:
         return np.asarray(bias - (sums * zeros).sum(2).ravel())
 
     @property
+    def reads_rows(self) -> bool:
+        """Whether the taps of a row are read as one run, which wastes least on few channels."""
+        return self.op.dilations[1] == self.op.groups == 1 and self.weights.shape[3] < FEW_CHANNELS
+
+    @property
     def segments(self) -> Array:
         """The weights as [outputs, runs of inputs that are neighbours in memory, length]."""
         outputs, height, width, _ = self.weights.shape
-        whole_rows = self.op.dilations[1] == self.op.groups == 1
-        return self.weights.reshape(outputs, height * (1 if whole_rows else width), -1)
+        return self.weights.reshape(outputs, height * (1 if self.reads_rows else width), -1)
 
 
 class Linear(VectorKernel):
@@ -74,8 +81,6 @@ class Linear(VectorKernel):
 
 class Direct(Linear):
     """Broadcasts a few inputs at a time, and multiplies them with vectors of output channels."""
-
-    expansion = 1  # bytes that the product reads for each byte of the input
 
     def __init__(self, layer: Layer, product: Product) -> None:
         super().__init__(layer, product.isa, wide_head=isinstance(product, Longs))
@@ -106,13 +111,18 @@ class Direct(Linear):
 
     def _step_offsets(self) -> Array:
         """From a pixel's first tap to each step's inputs, in bytes."""
-        _, height, width, channels = self.filters.weights.shape
+        height = self.filters.weights.shape[1]
         _, runs, length = self.filters.segments.shape
-        rows = np.arange(height) * self.op.dilations[0] * self.input.row_elements
-        columns = np.arange(runs // height) * self.op.dilations[1] * channels * self.op.groups
-        within = np.arange(0, self.span * length, self.product.depth)
-        elements = reduce(np.add.outer, (rows, columns, within)).ravel()
-        return np.asarray(elements * self.input.dtype.itemsize * self.expansion)
+        down, across, onward = self.distances()
+        rows = np.arange(height) * self.op.dilations[0] * down
+        columns = np.arange(runs // height) * self.op.dilations[1] * across
+        within = np.arange(-(-self.span * length // self.product.depth)) * onward
+        return np.asarray(reduce(np.add.outer, (rows, columns, within)).ravel())
+
+    def distances(self) -> tuple[int, int, int]:
+        """The bytes from what a step reads to what it reads a row, a column and a step further."""
+        size = self.input.dtype.itemsize
+        return self.input.row_bytes, self.input.pitch * size, self.product.depth * size
 
     def _packed_weights(self) -> list[Array]:
         """For each tile of channels, [steps, registers, bytes]."""
@@ -122,7 +132,8 @@ class Direct(Linear):
         for first in range(0, outputs, self.tile.c):
             own = segments[first : first + self.tile.c]
             padded = round_up(len(own), max(self.isa.lanes, product.channels))
-            block = np.zeros((padded, runs, round_up(self.span * length, product.depth)), own.dtype)
+            shape = padded, runs, round_up(self.span * length, product.depth)
+            block = np.zeros(shape, own.dtype)
             groups = np.arange(first, first + len(own)) // self.group_filters
             for i, group in enumerate(range(groups[0], groups[-1] + 1)):
                 (rows,) = np.nonzero(groups == group)
@@ -134,43 +145,42 @@ class Direct(Linear):
     def inputs_at(self, at: Position) -> str:
         return f"(const uint8_t *){self.input.pointer(at)}"
 
-    def compute(self, code: Code, tile: Tile) -> None:
-        simd, lanes = Simd(code, self.isa), self.isa.lanes
+    def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, Vector]:
+        lanes = self.isa.lanes
         rows, columns = self.layer.pool_window
         group = f"(c / {self.group_filters})" if self.op.groups > 1 else "0"
         channel = linear((group, self.filters.weights.shape[3]))
-        corner = self.corner(linear(("y", rows)), linear(("x", columns)), channel)
-        inputs = code.variable("const uint8_t *const", self.inputs_at(corner))
-        block = f"{self._weights} + c / {self.tile.c} * {self._block_bytes}L"
-        weights = code.variable("const uint8_t *const", block)
-        gaps = np.unique(np.diff(self._offsets))
-        if len(gaps) > 1:
-            offset = f"{code.constant(self._offsets.astype(np.int32))}[s]"
-        else:
-            offset = f"s * {int(gaps.sum())}"
-        stream = Stream(len(self._offsets), inputs, offset, weights, self._register_bytes)
+        corner = self.corner(linear((at.y, rows)), linear((at.x, columns)), channel)
+        block = f"{self._weights} + (unsigned)c / {self.tile.c} * {self._block_bytes}L"
+        stream = Stream(self._offsets, self.inputs_at(corner), block, self._register_bytes)
+        if self.order[0] == "c" and self.weight_bytes > SECOND_LEVEL_BYTES // 4:
+            # Each tile fetches its part of the weights that the next channels need.
+            across = -(-self.extent.x // self.tile.x)
+            tiles = across * (self.extent.y // self.tile.y)
+            rate = min(-(-self._block_bytes // (tiles * len(self._offsets))), 64)
+            order = f"(y / {self.tile.y} * {across} + x / {self.tile.x})"
+            ahead = f"{block} + {self._block_bytes} + {order} * {rate * len(self._offsets)}"
+            stream = replace(stream, prefetch=(ahead, rate))
 
-        size = self.input.dtype.itemsize * self.expansion
-        down = self.op.strides[0] * self.input.row_elements * size
-        across = self.op.strides[1] * self.input.grid[2] * size
+        down, across, _ = self.distances()
         pixels = list(np.ndindex(tile.y * rows, tile.x * columns))
+        offsets = [
+            y * self.op.strides[0] * down + x * self.op.strides[1] * across for y, x in pixels
+        ]
         channels = range(0, round_up(tile.c, max(lanes, self.product.channels)), lanes)
-        starts = [self._start(simd, c) for c in channels]
-        offsets = [y * down + x * across for y, x in pixels]
+        starts = [self._start(simd, at.moved(channels=c), c < tile.c) for c in channels]
+        sums = sum_tile(simd, self.product, stream, offsets, starts)
         heads: dict[Slot, Vector] = {}
-        for (y, x), sums in zip(pixels, sum_tile(simd, self.product, stream, offsets, starts), strict=True):
-            for c, total in zip(range(0, tile.c, lanes), sums, strict=False):
+        for (y, x), totals in zip(pixels, sums, strict=True):
+            for c, total in zip(range(0, tile.c, lanes), totals, strict=False):
                 slot = Slot(y // rows, x // columns, c)
                 heads[slot] = _greater(simd, heads[slot], total) if slot in heads else total
-        self.finish_tile(simd, tile, heads)
+        return heads
 
-    def _start(self, simd: Simd, channel: int) -> Vector:
-        if channel >= self.extent.c:
-            return simd.splat(0)
-        at = self.at.moved(channels=channel)
+    def _start(self, simd: Simd, at: Position, exists: bool) -> Vector:
         if isinstance(self.product, Longs):
             return Wide(*(simd.elements(self.bias, at, 64, half) for half in (0, 1)))
-        return simd.elements(self.bias, at)
+        return simd.elements(self.bias * exists, at)
 
 
 def _greater(simd: Simd, a: Vector, b: Vector) -> Vector:

@@ -9,6 +9,7 @@ import numpy as np
 from qir.ir import Array
 from qir_backends.c.code import Code, round_up
 from qir_backends.c.kernel import Tile
+from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
 from qir_backends.c.x86.convolution import Linear
 from qir_backends.c.x86.products import Product
@@ -32,7 +33,7 @@ class Depthwise(Linear):
         def badness(shape: tuple[int, int]) -> float:
             columns, together = shape
             odd = bool(extent.x % columns) + bool(vectors % together)
-            whole_stores = together == 4 or (together == vectors and extent.c % isa.lanes == 0)
+            whole_stores = together == 4 or together == vectors
             return 1.5 / columns + 1 / (rows * columns * together) + 0.1 * odd - 0.1 * whole_stores
 
         sums = isa.registers * 3 // 4 - 2 * (not isa.is_512)
@@ -40,7 +41,9 @@ class Depthwise(Linear):
         columns, together = min((s for s in shapes if rows * s[0] * s[1] <= sums), key=badness)
         self.tile = Tile(rows, columns, together * isa.lanes)
         used = (extent.x - 1) * self.op.strides[1] + (self.width - 1) * self.op.dilations[1] + 1
-        self.strip_elements = round_up(used * extent.c + -extent.c % isa.lanes, isa.bytes)
+        self.strip_elements = round_up(
+            used * self.input.pitch + -self.input.pitch % isa.lanes, isa.bytes
+        )
         self.scratch_bytes = len(self.strips) * self.strip_elements * 4
 
     def _tap_rows(self, y: int) -> list[int]:
@@ -67,7 +70,10 @@ class Depthwise(Linear):
             for s, rows in enumerate(self.strips):
                 pointers = [self.input.pointer(corner.moved(row)) for row in rows if row <= last]
                 for k, lanes in enumerate(self._interleaved(simd, pointers) if pointers else []):
-                    simd.store(f"scratch + i * 4 + {s * self.strip_elements * 4 + k * self.isa.bytes}", lanes)
+                    simd.store(
+                        f"scratch + i * 4 + {s * self.strip_elements * 4 + k * self.isa.bytes}",
+                        lanes,
+                    )
 
     def _interleaved(self, simd: Simd, pointers: list[str]) -> list[str]:
         depth, lanes = self.product.depth, self.isa.lanes
@@ -111,14 +117,14 @@ class Depthwise(Linear):
                     taps[use, : len(weights), self.strips[s].index(row)] = weights[:, k, column]
         return self.product.pack(taps.reshape(shape[0], -1, lanes, shape[2]).swapaxes(0, 1))
 
-    def compute(self, code: Code, tile: Tile) -> None:
-        simd, isa, channels = Simd(code, self.isa), self.isa, self.extent.c
+    def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
+        isa, channels = self.isa, self.input.pitch
         stride, dilation = self.op.strides[1], self.op.dilations[1]
-        strips = code.variable("const uint8_t *const", f"scratch + (x * {stride * channels} + c) * 4")
-        weights = code.variable("const uint8_t *const", f"{self.weights} + c * {len(self.uses) * 4}")
+        strips = simd.opaque(f"scratch + (x * {stride * channels} + c) * 4")
+        weights = simd.opaque(f"{self.weights} + c * {len(self.uses) * 4}")
         heads: dict[Slot, str] = {}
         for c in range(0, tile.c, isa.lanes):
-            bias = simd.elements(self.bias, self.at.moved(channels=c))
+            bias = simd.elements(self.bias, at.moved(channels=c))
             heads |= {slot: simd.copy(bias) for slot in self.slots(tile) if slot.c == c}
             for s in range(len(self.strips)):
                 uses = [(i, k, y) for i, (t, k, y) in enumerate(self.uses) if t == s and y < tile.y]
@@ -126,11 +132,17 @@ class Depthwise(Linear):
                 for batch in (uses[i : i + room] for i in range(0, len(uses), room)):
                     taps: dict[int, list[tuple[Slot, str]]] = {}  # by column of the strip
                     for i, k, y in batch:
-                        register = simd.load(f"{weights} + {c * len(self.uses) * 4 + i * isa.bytes}")
+                        register = simd.load(
+                            f"{weights} + {c * len(self.uses) * 4 + i * isa.bytes}"
+                        )
                         for x in range(tile.x):
-                            taps.setdefault(x * stride + k * dilation, []).append((Slot(y, x, c), register))
+                            taps.setdefault(x * stride + k * dilation, []).append(
+                                (Slot(y, x, c), register)
+                            )
                     for column, readers in sorted(taps.items()):
-                        lanes = simd.load(f"{strips} + {(s * self.strip_elements + column * channels + c) * 4}")
+                        lanes = simd.load(
+                            f"{strips} + {(s * self.strip_elements + column * channels + c) * 4}"
+                        )
                         for slot, register in readers:
                             self.product.accumulate(simd, heads[slot], lanes, register)
-        self.finish_tile(simd, tile, heads)
+        return heads

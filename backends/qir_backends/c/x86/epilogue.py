@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +16,7 @@ from qir_backends.c.code import wrapped
 from qir_backends.c.position import Position
 from qir_backends.c.rescaling import Rescaling
 from qir_backends.c.schedule import Copy, Layer
-from qir_backends.c.x86.simd import Simd
+from qir_backends.c.x86.simd import Isa, Simd
 
 
 class Wide(NamedTuple):
@@ -46,8 +48,9 @@ class NotInLanes(Exception):
 class Epilogue:
     """Each vector holds a node's values plus an offset, which spares work on zero points."""
 
-    def __init__(self, layer: Layer, *, wide_head: bool = False) -> None:
-        self.layer = layer
+    def __init__(self, layer: Layer, isa: Isa, *, wide_head: bool = False) -> None:
+        self.layer, self.isa = layer, isa
+        self.in_top_bytes = False  # whether the results end in the top byte of their lanes
         self.first = layer.pool or layer.head
         self.wide = self.first if wide_head else None
         self.offsets: dict[Node, Array] = {self.first: _ZERO} if self.first else {}
@@ -72,12 +75,16 @@ class Epilogue:
         """The integers to store at `places`, which all have the same channels. They still need
         saturating to their storage type."""
         values: dict[Node, list[Vector]] = {self.first: heads} if self.first else {}
+        load = cache(lambda node, at: self._load(simd, node, at))
         for node, step in self.steps.items():
             uniform = all(np.ndim(a) <= 1 for a in _arrays(node))
             apply = step(simd, places[0]) if uniform else None
             results: list[Vector] = []
             for i, at in enumerate(places):
-                operands = (values[x][i] if x in values else self._load(simd, x, at) for x in node.inputs)
+                operands = (
+                    values[x][i] if x in values else load(x, at.within(x.shape))
+                    for x in node.inputs
+                )
                 results.append((apply or step(simd, at))(*operands))
             values[node] = results
         result = self.layer.result
@@ -87,10 +94,10 @@ class Epilogue:
     def _load(self, simd: Simd, node: Node, at: Position) -> str:
         if node.is_constant:
             return simd.elements(constant_values(node), at)
-        buffer, place = self.layer.buffers[node], at.within(node.shape)
+        buffer = self.layer.buffers[node]
         if node.type.channels == 1:
-            return simd.copy(f"(V){{0}} + (int32_t){buffer.load(place)}")
-        return simd.widened(buffer.pointer(place), buffer.dtype)
+            return simd.copy(f"(V){{0}} + (int32_t){buffer.load(at)}")
+        return simd.widened(buffer.pointer(at), buffer.dtype)
 
     def _step(self, node: Node) -> Step:
         op, offsets = node.op, [self.offsets[x] for x in node.inputs]
@@ -122,6 +129,10 @@ class Epilogue:
         lift = result.type.zero if self._is_stored(node) else _ZERO
         self.offsets[node] = lift
         rule = Rescaling.of(node, offsets, lift)
+        is_bytes = self._is_stored(node) and result.type.dtype.storage.itemsize == 1
+        if self.isa.is_512 and is_bytes and (top := _in_top_byte(rule)):
+            self.in_top_bytes = True
+            return _sum_in_32_bits(top, node, offsets)
         narrow = rule.in_32_bits()
         rule = narrow or rule
         factors = (Bounds(m, m) for m in rule.multipliers)
@@ -148,7 +159,9 @@ class Epilogue:
             raise NotInLanes
         # -x reaches t exactly when x is under 1 - t.
         rising = op.sign > 0
-        columns = [np.where(rising, t, 1 - t.astype(object)) for t in np.atleast_2d(op.thresholds()).T]
+        columns = [
+            np.where(rising, t, 1 - t.astype(object)) for t in np.atleast_2d(op.thresholds()).T
+        ]
         bits = 64 if is_wide else 32
         columns = [wrapped(np.clip(t, x.least, x.greatest + 1) + offset, bits) for t in columns]
         scale, base = (2, -1) if node.type.dtype == BIPOLAR else (1, op.base)
@@ -165,7 +178,9 @@ class Epilogue:
                 under = ""
                 for limit in limits:
                     if isinstance(value, Wide):
-                        even, odd = (simd.op("vpsubq", *pair) for pair in zip(value, limit, strict=True))
+                        even, odd = (
+                            simd.op("vpsubq", *pair) for pair in zip(value, limit, strict=True)
+                        )
                         gap = simd.odd_from(simd.op("vpsrlq", even, immediate=32), odd)
                     else:
                         gap = simd.op("vpsubd", value, limit[0])
@@ -220,13 +235,28 @@ def _clamp(known: Bounds, limits: Bounds) -> Step:
     return _in_turn(raised, _with("vpminsd", limits.hi, known.hi > limits.hi))
 
 
+def _in_top_byte(rule: Rescaling) -> Rescaling | None:
+    """If clamping its operand alone keeps a result within its limits, it needs no shift either."""
+    if len(rule.operands) > 1 or rule.shift.max() > 24 or rule.operands[0].signed_bits > 32:
+        return None
+    rule = rule.saturated()
+    if (rule.shifted.lo < rule.limits.lo).any() or (rule.shifted.hi > rule.limits.hi).any():
+        return None
+    up = 24 - rule.shift
+    return replace(
+        rule, multipliers=[rule.multipliers[0] << up], bias=rule.bias << up, shift=0 * up
+    )
+
+
 def _sum_in_32_bits(rule: Rescaling, node: Node, offsets: list[Array]) -> Step:
     terms = []
     for i, multiplier in enumerate(rule.multipliers):
         known = node.inputs[i].bounds + Bounds(offsets[i], offsets[i])
         scaled = _with("vpmulld", multiplier, multiplier != 1)
         terms.append(_in_turn(_clamp(known, rule.operands[i]), scaled))
-    ending = _in_turn(_with("vpaddd", rule.bias, rule.bias), _with("vpsravd", rule.shift, rule.shift))
+    ending = _in_turn(
+        _with("vpaddd", rule.bias, rule.bias), _with("vpsravd", rule.shift, rule.shift)
+    )
 
     def step(simd: Simd, at: Position) -> Callable[..., str]:
         functions, end = [term(simd, at) for term in terms], ending(simd, at)
@@ -278,7 +308,9 @@ def _table(node: Node, op: ops.Table, offset: Array) -> Step:
     ends = Bounds(np.array(op.start), np.array(op.start + op.span))
     start = np.array(-op.start)
     position = _in_turn(
-        _with("vpsubd", offset, offset), _clamp(node.inputs[0].bounds, ends), _with("vpaddd", start, start)
+        _with("vpsubd", offset, offset),
+        _clamp(node.inputs[0].bounds, ends),
+        _with("vpaddd", start, start),
     )
     rows = np.arange(len(entries)) * entries.shape[1]
     # Lanes past the last channel hold anything, so every index is forced into the table.
@@ -294,7 +326,9 @@ def _table(node: Node, op: ops.Table, offset: Array) -> Step:
             if not op.shift:
                 return below
             fraction = simd.bitwise("and", place, simd.splat((1 << op.shift) - 1))
-            rise = simd.op("vpmulld", simd.gather(simd.code.constant(wrapped(rises)), entry), fraction)
+            rise = simd.op(
+                "vpmulld", simd.gather(simd.code.constant(wrapped(rises)), entry), fraction
+            )
             rise = simd.op("vpaddd", rise, simd.splat(1 << op.shift >> 1))
             return simd.op("vpaddd", below, simd.op("vpsrad", rise, immediate=op.shift))
 

@@ -9,10 +9,11 @@ from qir.ir import Array, Bounds, DType, Graph, Node, TensorType
 from qir_backends.c.code import round_up
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.portable.linear import is_depthwise
-from qir_backends.c.schedule import Layer, copy_of, is_view
-from qir_backends.c.x86.convolution import Direct, Filters, Linear
+from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view
+from qir_backends.c.x86.convolution import FEW_CHANNELS, Direct, Filters, Linear
 from qir_backends.c.x86.depthwise import Depthwise
 from qir_backends.c.x86.lookup import Lookup, Lookups
+from qir_backends.c.x86.pooling import Pooling
 from qir_backends.c.x86.products import ByteRuns, Bytes, Longs, Product, Words
 from qir_backends.c.x86.simd import Isa
 from qir_backends.c.x86.vector_kernel import VectorKernel
@@ -62,11 +63,14 @@ def _zero_for(node: Node, storage: type[np.generic]) -> Array:
 
 def _lookups(filters: Filters, isa: Isa, greatest: int) -> Lookups | None:
     weights, bounds = filters.weights, filters.node.inputs[1].bounds
-    if bounds.magnitude > 3 or greatest > 7 or filters.op.groups > 1:
+    few = bounds.magnitude <= 3 and greatest <= 15
+    if not few or filters.op.groups > 1 or filters.reads_rows:
         return None
     levels = tuple(v for v in range(bounds.least, bounds.greatest + 1) if (weights == v).any())
-    lookups = Lookups(isa, levels, greatest)
-    return lookups if lookups.is_exact and weights.shape[3] % lookups.depth == 0 else None
+    lookups = Lookups(isa, levels, max(greatest, 1))
+    steps = weights[0, ..., 0].size * -(-weights.shape[3] // lookups.depth)
+    is_exact = len(levels) <= 4 and steps * lookups.largest_entry < 2**16
+    return lookups if is_exact and lookups.run >= _SHORTEST_RUN else None
 
 
 def _longest_run(segments: Array, greatest: int) -> int:
@@ -102,7 +106,9 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
             continue
         source, storage = node.inputs[0], product.input_type
         type, zero = source.type, _zero_for(source, storage)
-        widens = is_depthwise(node) and type.dtype.storage.itemsize == 1 and isinstance(product, Words)
+        widens = (
+            is_depthwise(node) and type.dtype.storage.itemsize == 1 and isinstance(product, Words)
+        )
         if widens and np.array_equal(zero, type.zero) and _holds_padding(source):
             pass
         elif type.dtype.storage != storage or not np.array_equal(zero, type.zero):
@@ -128,11 +134,21 @@ def _stays_dense(graph: Graph, node: Node) -> bool:
     return fixed or isinstance(node.op, ops.Input) or graph.is_output(node)
 
 
+def align_pixels(schedule: Schedule, isa: Isa) -> None:
+    """Give pixels a whole number of vectors, wherever the layout is free."""
+    fixed = {x for n in schedule.graph.nodes if "c" in n.op.lowerings for x in (n, *n.inputs)}
+    for node, buffer in schedule.buffers.items():
+        if not buffer.plain and node not in fixed and node.type.channels >= FEW_CHANNELS:
+            buffer.spare = -node.type.channels % isa.lanes
+
+
 def kernel_for(layer: Layer, isa: Isa) -> Kernel | None:
     head = layer.head
     if head is None:
         kernel = VectorKernel(layer, isa)
         return kernel if kernel.epilogue and 2 * kernel.extent.c >= isa.lanes else None
+    if Pooling.suits(head):
+        return Pooling(layer, isa)
     if not isinstance(head.op, ops.Linear) or not (product := product_for(head, isa)):
         return None
     if linear := _linear_kernel(layer, head, product):

@@ -7,6 +7,7 @@ accumulators in place under GCC, builds fast, and is spelled alike for both inst
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,17 +48,29 @@ _PRELUDE = """\
 
 typedef int32_t V __attribute__((vector_size({isa.bytes})));
 typedef int32_t UnalignedV __attribute__((vector_size({isa.bytes}), aligned(1), may_alias));
-typedef int32_t Xmm __attribute__((vector_size(16)));
+typedef uint32_t UnsignedV __attribute__((vector_size({isa.bytes})));
 #define AT(p) (*(UnalignedV *)(p))
 #define BYTES(p, n) (*(uint8_t (*)[n])(p))
 #define R "{register}"
 #define OP1(m, r, a) V r; __asm__(m " %1, %0" : "=" R(r) : R(a))
 #define OP2(m, r, a, b) V r; __asm__(m " %2, %1, %0" : "=" R(r) : R(a), R(b))
+#define OP2M(m, r, a, p, n) V r; __asm__ volatile(m : "=" R(r) : R(a), "m"(BYTES(p, n)))
+#define INTOM(m, r, a, p, n) __asm__ volatile(m : "+" R(r) : R(a), "m"(BYTES(p, n)))
 #define INTO(m, r, a, b) __asm__ volatile(m " %2, %1, %0" : "+" R(r) : R(a), R(b))
 #define LOAD(m, r, p, n) V r; __asm__ volatile(m " %1, %0" : "=" R(r) : "m"(BYTES(p, n)))
 #define STORE(m, p, n, a) __asm__ volatile(m ", %0" : "=m"(BYTES(p, n)) : R(a))"""
 
 _SUFFIXES = {1: "b", 2: "w", 4: "d", 8: "q"}
+
+
+class Memory(NamedTuple):
+    """A last operand that its instruction loads. With AVX-512, 4 bytes are broadcast."""
+
+    pointer: str
+    size: int
+
+
+Operand: TypeAlias = str | Memory
 
 
 class Simd:
@@ -66,15 +79,33 @@ class Simd:
     def __init__(self, code: Code, isa: Isa) -> None:
         self.code, self.isa = code, isa
 
-    def op(self, mnemonic: str, *operands: str, immediate: int | None = None) -> str:
+    def op(
+        self, mnemonic: str, a: str, b: Operand | None = None, immediate: int | None = None
+    ) -> str:
         text = mnemonic if immediate is None else f"{mnemonic} ${immediate},"
         result = self.code.name()
-        self.code.line(f'OP{len(operands)}("{text}", {result}, {", ".join(operands)});')
+        if b is None:
+            self.code.line(f'OP1("{text}", {result}, {a});')
+        else:
+            self._write("OP2", text, result, a, b)
         return result
 
-    def into(self, mnemonic: str, result: str, a: str, b: str) -> None:
+    def into(self, mnemonic: str, result: str, a: str, b: Operand) -> None:
         """An instruction that overwrites `result`, and stays where it is written."""
-        self.code.line(f'INTO("{mnemonic}", {result}, {a}, {b});')
+        self._write("INTO", mnemonic, result, a, b)
+
+    def _write(self, macro: str, text: str, result: str, a: str, b: Operand) -> None:
+        if isinstance(b, Memory):
+            text += f" %2{'%{1to16%}' * (b.size == 4)}, %1, %0"
+            macro, b = f"{macro}M", f"{b.pointer}, {b.size}"
+        self.code.line(f'{macro}("{text}", {result}, {a}, {b});')
+
+    def opaque(self, value: str, type: str = "const uint8_t *") -> str:
+        """A variable that the compiler knows nothing of. It then reaches memory at fixed distances
+        from it, rather than keep a pointer for each place."""
+        name = self.code.variable(type, value)
+        self.code.line(f'__asm__ volatile("" : "+r"({name}));')
+        return name
 
     def copy(self, value: str) -> str:
         return self.code.variable("V", value)
@@ -95,6 +126,9 @@ class Simd:
 
     def store(self, pointer: str, value: str) -> None:
         self.code.line(f'STORE("vmovups %1", {pointer}, {self.isa.bytes}, {value});')
+
+    def add_to_memory(self, mnemonic: str, pointer: str, value: str) -> None:
+        self.store(pointer, self.op(mnemonic, value, Memory(pointer, self.isa.bytes)))
 
     def store_part(self, pointer: str, value: str, start: int, size: int) -> None:
         """Store `size` bytes of `value`, from byte `start` on."""
@@ -147,18 +181,27 @@ class Simd:
     def bitwise(self, name: str, a: str, b: str) -> str:
         return self.op(f"vp{name}{'d' * self.isa.is_512}", a, b)
 
+    def select(self, a: str, b: str, mask: Array) -> str:
+        """The lanes of `b` where `mask`, repeated, is -1, and those of `a` where it is 0."""
+        if not self.isa.is_512:
+            bits = np.packbits(np.resize(mask, 8) < 0, bitorder="little")
+            return self.op("vpblendd", a, b, immediate=int(bits[0]))
+        result = self.copy(a)
+        self.into("vpternlogd $0xd8,", result, b, self.pattern(mask))
+        return result
+
     def odd_from(self, even: str, odd: str) -> str:
         """The even lanes of one vector and the odd lanes of another."""
-        if not self.isa.is_512:
-            return self.op("vpblendd", even, odd, immediate=0xAA)
-        result = self.copy(even)
-        self.into("vpternlogd $0xd8,", result, odd, self.pattern(np.array([0, -1], np.int32)))
-        return result
+        return self.select(even, odd, np.array([0, -1], np.int32))
 
     def gather(self, table: str, index: str) -> str:
         result = self.copy("{0}")
         if self.isa.is_512:
-            mask, operand, text = self.code.variable("uint16_t", "0xffff"), '"Yk"', "(%2,%3,4), %0%{%1%}"
+            mask, operand, text = (
+                self.code.variable("uint16_t", "0xffff"),
+                '"Yk"',
+                "(%2,%3,4), %0%{%1%}",
+            )
         else:
             mask, operand, text = self.copy(self.splat(-1)), "R", "%1, (%2,%3,4), %0"
         outputs = f'"+&" R({result}), "+&" {operand}({mask})'

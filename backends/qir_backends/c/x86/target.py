@@ -10,9 +10,9 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from qir.errors import UnsupportedError
 from qir.ir import Graph
 from qir_backends.c.kernel import Kernel
-from qir_backends.c.schedule import Layer
+from qir_backends.c.schedule import Layer, Schedule
 from qir_backends.c.target import CTarget
-from qir_backends.c.x86.selection import adapt_inputs, kernel_for
+from qir_backends.c.x86.selection import adapt_inputs, align_pixels, kernel_for
 from qir_backends.c.x86.simd import AVX2, AVX512, Isa
 
 
@@ -35,6 +35,10 @@ class X86(CTarget):
 
     def prepare(self, graph: Graph) -> None:
         adapt_inputs(graph, self.isa)
+
+    def kernels(self, schedule: Schedule) -> list[Kernel]:
+        align_pixels(schedule, self.isa)
+        return super().kernels(schedule)
 
     def kernel(self, layer: Layer) -> Kernel | None:
         return kernel_for(layer, self.isa)

@@ -9,6 +9,7 @@ from qir_backends.c.x86.products import Product
 
 _LATENCY = 4  # cycles before a sum can be added to again
 _TILE_CYCLES = 8  # loop control and constants, for each tile
+_MOST_VECTORS = 64  # of sums in a tile, each of which has its own epilogue code
 _ODD_TILE = 0.01  # the price of the extra code for the tiles at an edge
 
 
@@ -39,7 +40,8 @@ def best_tile(
         range(1, min(-(-extent.c // unit), 8) + 1),
     ):
         pixels, registers = rows * columns * held, units * each
-        if pixels * registers > min(most_sums, free - (registers if pixels > 1 else 1)):
+        crowded = pixels * registers > min(most_sums, free - (registers if pixels > 1 else 1))
+        if crowded or pixels * units * unit > _MOST_VECTORS * isa.lanes:
             continue
         tile = Tile(rows, columns, units * unit)
         shapes = list(combinations(*map(_cut, extent, tile)))

@@ -26,7 +26,7 @@ class Slot(NamedTuple):
 
 
 class VectorKernel(ScalarKernel):
-    """A layer with no head. Subclasses compute a head, and hand a tile of it to `finish_tile`."""
+    """A layer with no head. Subclasses compute one in `heads`."""
 
     streams = packs = False
 
@@ -35,7 +35,7 @@ class VectorKernel(ScalarKernel):
         self.isa = isa
         self.overread_bytes = 8 * isa.bytes
         try:
-            self.epilogue: Epilogue | None = Epilogue(layer, wide_head=wide_head)
+            self.epilogue: Epilogue | None = Epilogue(layer, isa, wide_head=wide_head)
         except NotInLanes:
             self.epilogue = None
         vectors = min(-(-self.extent.c // isa.lanes), 4)
@@ -47,13 +47,18 @@ class VectorKernel(ScalarKernel):
         return [Slot(*place) for place in places]
 
     def compute(self, code: Code, tile: Tile) -> None:
-        self.finish_tile(Simd(code, self.isa), tile, dict.fromkeys(self.slots(tile), ""))
+        simd = Simd(code, self.isa)
+        at = Position(self.at.shape, *(simd.opaque(axis, "long") for axis in "yxc"))
+        self.finish_tile(simd, tile, self.heads(simd, tile, at), at)
+
+    def heads(self, simd: Simd, tile: Tile, at: Position) -> Mapping[Slot, Vector]:
+        """Compute the head's values, after the pool if there is one, for the tile at `at`."""
+        return dict.fromkeys(self.slots(tile), "")
 
     def finish_tile(
-        self, simd: Simd, tile: Tile, heads: Mapping[Slot, Vector], at: Position | None = None
+        self, simd: Simd, tile: Tile, heads: Mapping[Slot, Vector], at: Position
     ) -> None:
-        """Run the chain on the head's values, by slot, and store the results."""
-        at = at or self.at
+        """Run the chain, and store the results."""
         if not self.epilogue:
             self._finish_by_element(simd, tile, heads, at)
             return
@@ -65,7 +70,9 @@ class VectorKernel(ScalarKernel):
         slots, together = sorted(results), 4 // self.layer.output.dtype.itemsize
         for first in range(0, len(slots), together):
             group = slots[first : first + together]
-            self._store(simd, self._packed(simd, [results[slot] for slot in group]), group, tile, at)
+            self._store(
+                simd, self._packed(simd, [results[slot] for slot in group]), group, tile, at
+            )
 
     def _packed(self, simd: Simd, vectors: list[str]) -> str:
         """Narrow the lanes to the result's type, with saturation, one vector after another."""
@@ -74,6 +81,13 @@ class VectorKernel(ScalarKernel):
             return vectors[0]
         sign = "u" if dtype.kind == "u" else "s"
         a, b, c, d = (vectors + vectors[-1:] * 3)[:4]
+        if self.epilogue and self.epilogue.in_top_bytes:
+            tops = simd.pattern(np.arange(3, 128, 4, dtype=np.uint8))
+            halves = [simd.copy(x) for x in (a, c)[: (len(vectors) + 1) // 2]]
+            for half, other in zip(halves, (b, d), strict=False):
+                simd.into("vpermt2b", half, tops, other)
+            upper = np.repeat(np.array([0, -1], np.int32), 8)
+            return simd.select(halves[0], halves[1], upper) if len(halves) > 1 else halves[0]
         if dtype.itemsize == 2:
             packed = simd.op(f"vpack{sign}sdw", a, b)
         else:
@@ -81,7 +95,9 @@ class VectorKernel(ScalarKernel):
             high = simd.op("vpackssdw", c, d) if len(vectors) > 2 else low
             packed = simd.op(f"vpack{sign}swb", low, high)
         # Packing works within each 128 bits.
-        order = np.arange(self.isa.lanes, dtype=np.int32).reshape(-1, 4 // dtype.itemsize, dtype.itemsize)
+        order = np.arange(self.isa.lanes, dtype=np.int32).reshape(
+            -1, 4 // dtype.itemsize, dtype.itemsize
+        )
         return simd.op("vpermd", simd.pattern(order.transpose(1, 0, 2).ravel()), packed)
 
     def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, at: Position) -> None:
@@ -91,8 +107,8 @@ class VectorKernel(ScalarKernel):
         runs: list[tuple[Slot, int, int]] = []  # the first slot, its lane, and how many lanes
         following = None
         for i, slot in enumerate(slots):
-            place = slot.y * output.row_elements + slot.x * self.extent.c + slot.c
-            count = min(lanes, tile.c - slot.c)
+            place = slot.y * output.row_elements + slot.x * output.pitch + slot.c
+            count = lanes if output.spare else min(lanes, tile.c - slot.c)
             if place == following:
                 runs[-1] = (*runs[-1][:2], runs[-1][2] + count)
             else:
@@ -111,7 +127,9 @@ class VectorKernel(ScalarKernel):
         for slot, head in heads.items():
             for half, vector in enumerate(head if isinstance(head, Wide) else [head]):
                 simd.store(f"&acc[{slot.y}][{slot.x}][{slot.c + half * lanes // 2}]", vector)
-        lane = f"(j & -{lanes}) + (j & 1) * {lanes // 2} + (j & {lanes - 1}) / 2" if is_wide else "j"
+        lane = (
+            f"(j & -{lanes}) + (j & 1) * {lanes // 2} + (j & {lanes - 1}) / 2" if is_wide else "j"
+        )
         with code.loop("ty", tile.y), code.loop("tx", tile.x), code.loop("j", tile.c):
             steps = zip((at.y, at.x, at.c), ("ty", "tx", "j"), strict=True)
             place = Position(at.shape, *(linear((start, 1), (step, 1)) for start, step in steps))

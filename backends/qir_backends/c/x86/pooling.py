@@ -1,0 +1,65 @@
+"""Pools, and reductions over whole images."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from qir import ops
+from qir.ir import Node
+from qir_backends.c.kernel import Tile
+from qir_backends.c.portable.pooling import window_taps
+from qir_backends.c.position import Position
+from qir_backends.c.schedule import Layer
+from qir_backends.c.x86.simd import Isa, Simd
+from qir_backends.c.x86.vector_kernel import Slot, VectorKernel
+
+
+class Pooling(VectorKernel):
+    @staticmethod
+    def suits(node: Node) -> bool:
+        op, source = node.op, node.inputs[0]
+        of_image = isinstance(op, ops.Reduce) and len(node.shape) == 3 and 2 not in op.axes
+        narrow = source.type.dtype.storage.itemsize <= 2 and node.bounds.signed_bits <= 32
+        return (of_image or isinstance(op, ops.Pool)) and narrow and source.type.zero.ndim <= 1
+
+    def __init__(self, layer: Layer, isa: Isa) -> None:
+        super().__init__(layer, isa)
+        assert layer.head
+        self.head, self.source = layer.head, layer.head.inputs[0]
+        self.tile, self.order = (
+            Tile(1, 1, min(self.extent.c + -self.extent.c % isa.lanes, 8 * isa.lanes)),
+            "yxc",
+        )
+
+    def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
+        buffer, zero = self.layer.buffers[self.source], self.source.type.zero
+        selects = isinstance(self.head.op, ops.MaxPool | ops.Max)
+        totals = {slot: simd.copy(simd.splat(-(2**31) * selects)) for slot in self.slots(tile)}
+        count = simd.code.variable("int", "0")
+        with self._taps(simd, at) as place:
+            pixel = simd.opaque(f"(const uint8_t *){buffer.pointer(place)}")
+            simd.code.line(f"{count}++;")
+            for slot, total in totals.items():
+                lanes = simd.widened(f"{pixel} + {slot.c * buffer.dtype.itemsize}", buffer.dtype)
+                simd.into("vpmaxsd" if selects else "vpaddd", total, total, lanes)
+        simd.code.line(f"(void){count};")
+        for slot, total in totals.items() if zero.any() else ():
+            excess = simd.elements(zero, at.moved(*slot))
+            if not selects:
+                excess = simd.op("vpmulld", excess, f"(V){{0}} + {count}")
+            simd.into("vpsubd", total, total, excess)
+        return totals
+
+    @contextmanager
+    def _taps(self, simd: Simd, at: Position) -> Iterator[Position]:
+        code, op, shape = simd.code, self.head.op, self.source.shape
+        if isinstance(op, ops.Pool):
+            with window_taps(code, self.head, op.window, at) as inside:
+                code.line(f"if (!({inside})) continue;")
+                yield Position(shape, "iy", "ix", at.c)
+            return
+        assert isinstance(op, ops.Reduce)
+        rows, columns = (shape[axis] if axis in op.axes else 1 for axis in (0, 1))
+        with code.loop("iy", rows), code.loop("ix", columns):
+            yield Position(shape, f"({at.y} + iy)", f"({at.x} + ix)", at.c)
