@@ -225,11 +225,10 @@ def rearrangements(m, x):
 
 @case(types="float32 int8")
 def dilated_by_batches(m, x):
-    pads = [[2, 2], [2, 3]]
-    if not m.is_float:  # what TFLite-Micro's own operator pads integers with varies from run to run
-        x, pads = m.move("PAD", [x, m.ints([[0, 0], *pads, [0, 0]])], (1, 10, 12, 4)), [[0, 0]] * 2
+    # Padded apart: TFLite-Micro's own operator pads with whatever its memory holds.
+    x = m.move("PAD", [x, m.ints([[0, 0], [2, 2], [2, 3], [0, 0]])], (1, 10, 12, 4))
     blocks, options = m.ints([2, 2]), {"padding": VALID, "strideH": 1, "strideW": 1}
-    y = m.move("SPACE_TO_BATCH_ND", [x, blocks, m.ints(pads)], (4, 5, 6, 4))
+    y = m.move("SPACE_TO_BATCH_ND", [x, blocks, m.ints([[0, 0]] * 2)], (4, 5, 6, 4))
     y = m.op("CONV_2D", [y, *m.parameters(y, (5, 3, 3, 4))], (4, 3, 4, 5), "Conv2D", **options)
     m.move("BATCH_TO_SPACE_ND", [y, blocks, m.ints([[0, 0], [0, 1]])], (1, 6, 7, 5))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qir import ops
-from qir.ir import DType, Graph, Node
+from qir.ir import Array, DType, Graph, Node
 from qir.ir.evaluate import constant_values
 from qir_backends.onnx.exact import ExactWriter
 from qir_backends.onnx.model import f32
@@ -71,8 +71,12 @@ class QdqWriter(ExactWriter):
             return super().constant(node, arrange, held)
         values, kind = constant_values(node).astype(np.int64), node.type
         # Biases must be int32 however small they are; weights go in the first type that fits.
-        narrow = [(np.int8, 0), (np.uint8, kind.zero), (np.int16, 0)] * (kind.dtype.bits <= 16)
-        for container, offset in (*narrow, (np.int32, 0)):
+        choices: list[tuple[type, Array | int]] = [
+            (np.int8, 0),
+            (np.uint8, kind.zero),
+            (np.int16, 0),
+        ]
+        for container, offset in [*choices * (kind.dtype.bits <= 16), (np.int32, 0)]:
             stored = np.asarray(values + offset)
             step, zero = np.broadcast_arrays(
                 *(arranged(a, node, arrange) for a in (kind.step, offset))

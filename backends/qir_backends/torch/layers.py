@@ -35,7 +35,7 @@ _DIRECT: dict[type[Op], Function] = {
     ),
     **dict.fromkeys(
         (ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum),
-        lambda op, a, b: getattr(torch, op.name)(*aligned(a, b)),
+        lambda op, *operands: getattr(torch, op.name)(*aligned(*operands)),
     ),
     ops.Softmax: lambda op, x: x.softmax(op.axis + 1),
     ops.Max: lambda op, x: x.amax(op.batch_axes, keepdim=True) if op.axes else x,

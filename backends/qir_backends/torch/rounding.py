@@ -76,7 +76,7 @@ def _rescale(op: ops.Rescale, node: Node, tensor: ToTensor) -> Function:
 def _staircase(op: ops.Staircase, node: Node, tensor: ToTensor) -> Function:
     """The stand-in is a ramp from half a stair below the first to half a stair above the last."""
     at, sign = np.atleast_2d(op.thresholds()).astype(np.float64), tensor(op.sign)
-    count, lowest, second = at.shape[1], *op.levels(node, np.arange(2)).tolist()
+    count, (lowest, second) = at.shape[1], op.levels(node, np.arange(2)).tolist()
     exact = torch.tensor(at, device=sign.device)
     reachable = np.ma.masked_invalid(at)
     first, last = (tensor(end.filled(0)) for end in (reachable.min(1), reachable.max(1)))

@@ -63,9 +63,10 @@ class TorchRunner(Runner):
         """From the reals of the operands of `node` (of a source, its own) to its reals."""
         if node.op.form is Form.SOURCE:
             return (lambda x: x) if node.is_float else on_grid(node, self._tensor)
-        lowering = node.op.lowerings.get("torch")
-        rule = _RULES.get(type(node.op))
-        function = rule(node.op, node, self._tensor) if rule else partial(lowering, node)  # type: ignore[arg-type]
+        if lowering := node.op.lowerings.get("torch"):
+            function: Callable[..., Tensor] = partial(lowering, node)
+        else:
+            function = _RULES[type(node.op)](node.op, node, self._tensor)
         if node.is_float or node.op.form is Form.SELECT:
             return function
         step = self._tensor(node.type.step)

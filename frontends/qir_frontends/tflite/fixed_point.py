@@ -66,10 +66,16 @@ def rescaled(
     bias: ArrayLike = 0,
     rounding: ShiftRounding = "half_up",
 ) -> Tensor:
-    """One rescale. Arrays broadcast to the node of `x`."""
-    times, by, plus = (collapsed(np.asarray(a, np.int64)) for a in (multiplier, shift, bias))
-    op = ops.Rescale((times,), by, plus, rounding, lo=grid.lo, hi=grid.hi)
-    return x.holding(b.emit(op, x.node, dtype=grid.dtype, step=grid.step, zero=grid.zero))
+    """One rescale, which also does the adding if `x` is a sum. Arrays broadcast to its node."""
+    times, by, plus = (np.asarray(a, np.int64) for a in (multiplier, shift, bias))
+    used = int(np.bitwise_or.reduce(times | plus | 1 << by, axis=None))
+    spare = (used & -used).bit_length() - 1  # low bits that are zero throughout
+    times, by, plus = map(collapsed, map(np.asarray, (times >> spare, by - spare, plus >> spare)))
+    signs = {"add": (1, 1), "sub": (1, -1)}.get(x.node.op.name, (1,))
+    operands = x.node.inputs if len(signs) > 1 else (x.node,)
+    multipliers = tuple(times * sign for sign in signs)
+    op = ops.Rescale(multipliers, by, plus, rounding, lo=grid.lo, hi=grid.hi)
+    return x.holding(b.emit(op, *operands, dtype=grid.dtype, step=grid.step, zero=grid.zero))
 
 
 def multiplied(b: Builder, x: Tensor, factor: Multiplier, grid: Grid, left: int = 0) -> Tensor:

@@ -10,7 +10,7 @@ from functools import partial, reduce
 import numpy as np
 
 from qir import ops
-from qir.errors import ModelError
+from qir.errors import ModelError, UnsupportedError
 from qir.integer_forms import Affine, add_rescale, add_softmax, add_table
 from qir.ir import I32, Array, Bounds
 from qir_frontends.builder import Const, Tensor, Value, elementwise, layers, movement
@@ -28,6 +28,7 @@ from qir_frontends.tflite.fixed_point import (
 )
 from qir_frontends.tflite.site import Rule, Site
 
+_MOST_DIVISORS = 2**20  # one for each window of a padded average pool
 _RESIZE_BITS = 10  # the fraction bits of a position
 
 
@@ -47,7 +48,7 @@ def _linear(site: Site, *operands: Value | None) -> Value:
         raise ModelError("it needs an input and weights")
     step = _step(x) * _step(weights).ravel()
     if kind in ("FULLY_CONNECTED", "BATCH_MATMUL") and step.size == 1:
-        step = np.float32(step).astype(np.float64)
+        step = step.astype(np.float32).astype(np.float64)
     sums = exactly(site.b, float_ops.FLOAT_RULES[kind](site, *operands), step.squeeze())
     factor = Multiplier.of(sums.spread(step) / grid.step)
     if grid.dtype.bits == 16 and not (isinstance(bias, Const) and bias.dtype == I32):
@@ -100,6 +101,10 @@ def _average_pool(site: Site, x: Tensor) -> Value:
     else:
         sums = site.on_planes(x, lambda v: layers.on_images(b, v, window, partial(b.emit, op)))
     total = exactly(b, sums, grid.step)
+    if not any(window.pads):
+        return averaged(b, total, np.asarray(math.prod(window.size)), grid)
+    if math.prod(total.shape[1:3]) > _MOST_DIVISORS:
+        raise UnsupportedError(f"with padding, it may have at most {_MOST_DIVISORS} windows")
     return averaged(b, total, total.spread(op.counts(x.shape[1:])), grid)
 
 

@@ -77,7 +77,10 @@ def _pad(site: Site, x: Value, paddings: Value, value: Value | None = None) -> V
     fill = 0.0
     if value:  # in float64, so that a whole number of steps stays one
         given = fixed(value, "value")
-        fill = (np.subtract(given.stored, given.zero, dtype=np.float64) * given.step).item()
+        fill = (
+            np.subtract(given.stored, given.zero, dtype=float).item()
+            * np.asarray(given.step).item()
+        )
     return movement.pad(site.b, x, _amounts(paddings), value=fill)
 
 

@@ -51,7 +51,8 @@ def rescale(state: Raising, op: ops.Rescale, node: Node) -> None:
         is_one = error < 2**-9 and error * x.bounds.magnitude * np.abs(gain).max() < 8 * state.slack
         terms.append(state.stand_ins[x] if is_one else state.times(state.stand_ins[x], factor))
     y = reduce(lambda a, b: state.graph.add(ops.Add(), a, b), terms)
-    if np.abs(total.offset).max() > state.slack:
+    finer = 2 ** max(node.bounds.signed_bits - 9, 0) if state.for_kernels else 1
+    if np.abs(total.offset).max() > state.slack * min(finer, 2**8):
         y = state.apply(ops.Add(), y, total.offset * scale)
     if y.shape != node.shape:
         y = state.graph.add(ops.Add(), y, state.graph.constant(np.zeros(node.shape)))
@@ -80,10 +81,9 @@ def put_on_grid(state: Raising, node: Node, y: Node, quantize: ops.Quantize) -> 
         return
     limits = quantize.limits(node)
     lo, hi = limits.lo * scale, limits.hi * scale
-    if node.type.zero.ndim:
+    if not (isinstance(y.op, ops.Softmax) and lo.max() <= 0 and hi.min() >= 1):
+        # Not a clip, which would keep onnxruntime from fusing the layer before it.
         y = state.apply(ops.Minimum(), state.apply(ops.Maximum(), y, lo), hi)
-    elif not (isinstance(y.op, ops.Softmax) and lo <= 0 and hi >= 1):
-        y = state.graph.add(ops.Clip(lo, hi), y, name=node.name)
     state.define(node, y, scale)
 
 
@@ -107,7 +107,10 @@ def _absorb(
             offset, rest, wide = offset + rest, np.zeros(()), np.maximum(wide, least)
     weights = np.rint(weights * (np.abs(gain) / wide).reshape(by_filter)).astype(np.int64)
     bias = np.rint(offset / wide).astype(np.int64)
-    total.gains[node], total.offset = wide, rest + offset - bias * wide
+    fraction = offset - bias * wide  # of the bias, which no 8-bit kernel has a place for
+    is_8_bit = min(x.type.dtype.bits for x in node.inputs) >= 8
+    is_dropped = state.for_kernels and is_8_bit and np.abs(fraction).max() <= 0.5
+    total.gains[node], total.offset = wide, rest if is_dropped else rest + fraction
     return weights, bias, wide * own_scale(reader)
 
 

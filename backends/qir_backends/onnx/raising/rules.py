@@ -98,7 +98,7 @@ def _table(state: Raising, op: ops.Table, node: Node) -> None:
     if zero.ndim or not (function := table_function(op, node)):
         _keep(state, op, node)
         return
-    x, step = state.reals(operand), operand.type.step
+    x, step = state.reals(operand), operand.type.step.item()
     if operand.bounds.least < op.start or operand.bounds.greatest > op.start + op.span:
         x = state.graph.add(ops.Clip(op.start * step, (op.start + op.span) * step), x)
     quantize = ops.Quantize()
