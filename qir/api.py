@@ -69,8 +69,9 @@ def compile(
     """
     chosen = compiler.read_pipeline(pipeline)
     settings = Settings(calib, eval, target, scale, mean, std, input_range, outputs).over(chosen)
+    source = settings.adapt(compiler.checked(graph).copy())
     compilation = Compilation.prepare(
-        settings.adapt(graph), chosen, settings, Registry(plugins), metric=metric, loss=loss
+        source, chosen, settings, Registry(plugins), metric=metric, loss=loss
     )
     result = compilation.run()
     write_files(compilation.context.files)

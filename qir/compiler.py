@@ -51,9 +51,9 @@ class Settings:
         return tuple(name.strip() for name in names)
 
     def adapt(self, graph: Graph) -> Graph:
-        """A copy of `graph` with these outputs, preprocessing and input range."""
-        graph, names = checked(graph), self.output_names
-        graph = graph.cut(names) if names and names != tuple(graph.outputs) else graph.copy()
+        """`graph`, which this may edit, with these outputs, preprocessing and input range."""
+        names = self.output_names
+        graph = graph.cut(names) if names and names != tuple(graph.outputs) else graph
         if names:
             graph.meta["outputs"] = names
         Preprocessing.of(self.scale, self.mean, self.std).apply(graph)

@@ -1,6 +1,7 @@
 """The `qir` command. Nothing heavy is imported until the arguments have been read."""
 
 import errno
+import gc
 import os
 import sys
 import warnings
@@ -14,6 +15,7 @@ from qir.errors import PluginWarning, QirError
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0, with 2 for bad input, with 130 on Ctrl-C, and with 1 for a bug."""
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
+    gc.set_threshold(20_000)  # imports and graphs make many objects, and nearly all of them last
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", PluginWarning)

@@ -53,7 +53,7 @@ class Config:
 
 
 def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_PRESETS.glob("*.toml"))}
+    return dict(sorted((path.stem, path) for path in _PRESETS.glob("*.toml")))
 
 
 def read_config(path: Path) -> Config:

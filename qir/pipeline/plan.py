@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -71,6 +71,17 @@ def create(kind: str, span: Span, registry: Registry) -> Any:
     return _Planner(registry).component(kind, calls[0])
 
 
+def offered_options(steps: Iterable[Step], registry: Registry) -> dict[str, Option]:
+    """The options of `steps`, and of the pipelines that they search over."""
+    offered = {}
+    for step in steps:
+        for name, option in options_of(step.action).items():
+            offered[name] = option
+            if option.kind == "pipeline" and (inner := getattr(step.action, name)):
+                offered |= offered_options(_Planner(registry).item(inner), registry)
+    return offered
+
+
 def spell_component(component: Component) -> str:
     """The text that makes `component`."""
     changed = [
@@ -115,7 +126,7 @@ class _Planner:
 
     def ruled(self, steps: list[Step], rules: list[LayerRule], by_user: bool) -> list[Step]:
         """`steps` under the overrides that `rules` describe."""
-        offered = self._offered(steps) if rules else {}
+        offered = offered_options(steps, self._registry) if rules else {}
         pending = []
         for rule in rules:
             options = self._values(Call("the passes", rule.at, dict(rule.arguments)), offered)
@@ -140,18 +151,6 @@ class _Planner:
             except (QirError, ValueError) as error:
                 raise call.at.error(error) from None
         return steps
-
-    def _offered(self, steps: list[Step]) -> dict[str, Option]:
-        """The options of `steps`, and of the pipelines that they search over."""
-
-        def walk(steps: list[Step]) -> Iterator[tuple[str, Option]]:
-            for step in steps:
-                for name, option in options_of(step.action).items():
-                    yield name, option
-                    if option.kind == "pipeline":
-                        yield from walk(self.item(getattr(step.action, name)))
-
-        return dict(walk(steps))
 
     def _values(self, call: Call, options: Any) -> dict[str, Any]:
         values = {}

@@ -127,11 +127,11 @@ def parse_calls(span: Span, folder: Path = Path()) -> list[Call]:
             arguments[name] = Argument(at, value_of(value), part(value.start, value.end))
         return Call(str(item.name), part(item.start, item.end), arguments, folder)
 
-    if re.fullmatch(_WORD, span.text):  # the usual case needs no parser
-        return [Call(span.text, span, folder=folder)]
     try:
         if len(span.text) > MAX_LENGTH:
             raise Mistake(f"a pipeline may have {MAX_LENGTH} characters at most")
+        if re.fullmatch(f"({_WORD}(,{_WORD})*)?", span.text):  # the usual case needs no parser
+            return [Call(w[0], part(*w.span()), {}, folder) for w in re.finditer(_WORD, span.text)]
         return [call_of(item) for item in _language().parse(span.text)]
     except Mistake as mistake:
         raise part(mistake.offset or 0, 0).error(mistake) from None

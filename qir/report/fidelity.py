@@ -1,12 +1,8 @@
-"""Measures, tensor by tensor, how far a program is from its source and which layer is to blame.
-
-Passes fuse and rename layers, so each tensor that the program stores is first paired with the
-tensor of the source that it stands for: its name says where to look, and its values decide.
-"""
+"""Measures, tensor by tensor, how far a program is from its source and which layer is to blame."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,15 +13,15 @@ from qir.errors import DataError
 from qir.evaluation import sqnr
 from qir.ir import Array, Form, Graph, Node
 from qir.ir.evaluate import Evaluator
-from qir.ops import Input, Linear
+from qir.ops import Input
 from qir.ops.quantizers import Saturating
 from qir.pipeline.context import Reporter
+from qir.report.pairing import pair, power
 from qir.summary import layers_of, operations
 
 BINS = 32
-_HELD_ELEMENTS = 1 << 26  # every tensor of both graphs is held, for all the samples used
+_HELD_ELEMENTS = 1 << 25  # every tensor of both graphs is held, for all the samples used
 _MOST_SAMPLES = 128
-_FUSED_LAYERS = 8  # how far past its namesake a tensor's counterpart can be
 # Following one layer's error to the outputs takes a run of the source. These limit the runs.
 _TRACED_WORK, _WORK_PER_LAYER, _FEWEST_TRACED = 4e11, 3e6, 6
 
@@ -55,31 +51,33 @@ def measure(program: Graph, source: Graph, data: Dataset, reporter: Reporter) ->
     got, wanted = _all_values(program, inputs), _all_values(source, inputs)
     stored = {node: node.type.real(x) for node, x in got.items() if _is_stored(node)}
     truth = {node: node.type.real(x) for node, x in wanted.items()}
-    pairs = _pair(stored, source, truth, program)
-    ideal = _given_inputs_of_program(source, wanted, {b: stored[a] for a, b in pairs.items()})
+    twins = pair(program, stored, source, truth)
+    actual = {twin.node: twin.filled(stored[x], truth[twin.node]) for x, twin in twins.items()}
+    ideal = _given_inputs_of_program(source, wanted, actual)
 
-    layers = {}
+    layers, errors = {}, {}
     for node, x in stored.items():
-        layer = Fidelity(_histogram(node, got[node]), _contribution(x))
-        if twin := pairs.get(node):
-            layer = replace(
+        layers[node.name] = layer = Fidelity(_histogram(node, got[node]), _contribution(x))
+        if twin := twins.get(node):
+            own = twin.kept(ideal[twin.node])
+            errors[node] = twin.filled(x - own, np.zeros_like(truth[twin.node]))
+            layers[node.name] = replace(
                 layer,
-                own_sqnr=_sqnr(ideal[twin], x),
-                cumulative_sqnr=_sqnr(truth[twin], x),
-                clipped=_clipped(node, ideal[twin]),
+                own_sqnr=_sqnr(own, x),
+                cumulative_sqnr=_sqnr(twin.kept(truth[twin.node]), x),
+                clipped=_clipped(node, own),
             )
-        layers[node.name] = layer
 
-    suspects = sorted(pairs, key=lambda node: layers[node.name].own_sqnr or 0)
+    suspects = sorted(twins, key=lambda node: layers[node.name].own_sqnr or 0)
     work = sum(count * operations(node) + _WORK_PER_LAYER for node in layers_of(source))
     traced = suspects[: max(_FEWEST_TRACED, int(_TRACED_WORK / max(work, 1)))]
     noise = {
-        node: _noise_at_outputs(source, wanted, pairs[node], stored[node] - ideal[pairs[node]])
+        node: _noise_at_outputs(source, wanted, twins[node].node, errors[node])
         for node in reporter.progress(traced, "tracing errors", len(traced))
     }
     if total := sum(noise.values()):
-        for node, power in noise.items():
-            layers[node.name] = replace(layers[node.name], error_share=100 * power / total)
+        for node, each in noise.items():
+            layers[node.name] = replace(layers[node.name], error_share=100 * each / total)
     return Measurements(count, layers)
 
 
@@ -99,35 +97,6 @@ def _all_values(graph: Graph, inputs: list[Array]) -> dict[Node, Array]:
         if isinstance(node.op, Input)
     }
     return given | dict(Evaluator(layers_of(graph)).walk(given))
-
-
-def _pair(
-    stored: Mapping[Node, Array], source: Graph, truth: Mapping[Node, Array], program: Graph
-) -> dict[Node, Node]:
-    """For as many of the `stored` tensors as have one, its counterpart in `source`."""
-    named = {node.name: node for node in truth}
-    outputs = {node: source.outputs.get(name) for name, node in program.outputs.items()}
-    chosen: dict[Node, Node] = {}
-    for node, x in stored.items():
-        candidates = [outputs.get(node), *_near(node.name, named, source)]
-        alike = [each for each in candidates if each in truth and each and each.shape == node.shape]
-        if alike:
-            # Of two tensors that stand for one, the later holds the error of both.
-            chosen[min(alike, key=lambda each: _power(truth[each] - x))] = node
-    return {node: twin for twin, node in chosen.items()}
-
-
-def _near(name: str, named: Mapping[str, Node], source: Graph) -> Iterator[Node]:
-    """The source's layer that `name` derives from, and those that can have been fused into it."""
-    while name and name not in named:
-        name = name.rpartition(".")[0]
-    node = named.get(name)
-    for _ in range(_FUSED_LAYERS):
-        if node is None:
-            return
-        yield node
-        reader = source.sole_reader(node)
-        node = None if reader is None or isinstance(reader.op, Linear) else reader
 
 
 def _given_inputs_of_program(
@@ -159,7 +128,7 @@ def _noise_at_outputs(
     outputs = [node for node in source.outputs.values() if node in reached]
     results = Evaluator([node for node in reached if node is not site]).run(given, outputs)
     pairs = zip(outputs, results, strict=True)
-    return sum(_power(node.type.real(y) - node.type.real(wanted[node])) for node, y in pairs)
+    return sum(power(node.type.real(y) - node.type.real(wanted[node])) for node, y in pairs)
 
 
 def _as_values(node: Node, reals: Array) -> Array:
@@ -169,12 +138,8 @@ def _as_values(node: Node, reals: Array) -> Array:
     return np.asarray(whole, np.int64)
 
 
-def _power(x: Array) -> float:
-    return float(np.nan_to_num(np.square(x, dtype=np.float64).sum(), nan=1e300, posinf=1e300))
-
-
 def _sqnr(wanted: Array, got: Array) -> float:
-    return sqnr(_power(wanted), _power(got - wanted))
+    return sqnr(power(wanted), power(got - wanted))
 
 
 def _clipped(node: Node, ideal: Array) -> float | None:

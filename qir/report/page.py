@@ -1,5 +1,6 @@
 """The report: one HTML page with no script and nothing to fetch."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from html import escape
@@ -8,11 +9,11 @@ from typing import Any
 
 from qir.compiler import Compilation
 from qir.evaluation import Scores
-from qir.ir import Graph, Node, Stage
+from qir.ir import Graph, Node
 from qir.options import options_of
 from qir.patterns import chains, matches
 from qir.pipeline.config import format_override
-from qir.pipeline.plan import spell_component
+from qir.pipeline.plan import offered_options, spell_component
 from qir.report import drawing
 from qir.report.advice import worth_widening
 from qir.report.fidelity import Measurements, measure
@@ -39,7 +40,7 @@ def render_report(
 ) -> str:
     context = compilation.context
     data = context.eval or context.calib
-    measured = measure(program, _reference(compilation), data, context.reporter) if data else None
+    measured = measure(program, compilation.source, data, context.reporter) if data else None
     rows = layer_rows(summary, measured)
     sections = {
         "Worth widening": _advice(compilation, program, measured),
@@ -71,12 +72,6 @@ def render_report(
 
 def _text(value: Any) -> str:
     return escape(cell(value))
-
-
-def _reference(compilation: Compilation) -> Graph:
-    """The last float graph: a float pass may rescale channels, and leave the outputs the same."""
-    graphs = [compilation.source, *(record.graph for record in compilation.records[:-1])]
-    return next((graph for graph in reversed(graphs) if graph.stage is Stage.FLOAT), graphs[0])
 
 
 def _headline(source: Graph, summary: Summary, scores: Scores | None) -> str:
@@ -116,12 +111,15 @@ def _advice(compilation: Compilation, program: Graph, measured: Measurements | N
         f"<li><code>{_text(each.layer)}</code> causes {each.error_share:.0f}% of the error</li>"
         for each in advice
     )
-    if compilation.source.stage is not Stage.FLOAT:
-        return f"<ol>{items}</ol><p>Their widths come from the model's own quantizers.</p>"
+    steps = compilation.steps
+    if "weights" not in offered_options(steps, compilation.context.registry):
+        return f"<ol>{items}</ol><p>This pipeline has no option for a layer's width.</p>"
+    passes = ",".join(span.text for span in dict.fromkeys(step.at for step in steps) if span)
     lines = "\n\n".join(format_override(each.override) for each in advice)
     return (
-        f'<div class="advice"><div><ol>{items}</ol><p>To widen them, put these lines in a pipeline '
-        f"file, and compile with <code>-c FILE.toml</code>.</p></div>"
+        f'<div class="advice"><div><ol>{items}</ol><p>To widen them, add these lines to your '
+        "pipeline file (<code>-c FILE.toml</code>).<br>A new one starts with "
+        f"<code>passes = {escape(json.dumps(passes, ensure_ascii=False))}</code>.</p></div>"
         f"<pre>{escape(lines, False)}</pre></div>"
     )
 

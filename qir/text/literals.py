@@ -51,7 +51,7 @@ def read_array(text: str, offset: int) -> Array:
     rows: Any = None
     if "#" in text:
         text = re.sub(r"#.*", lambda comment: " " * len(comment[0]), text)
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         rows = json.loads(text)  # many times faster, and enough for most of what qir prints
     try:
         array = np.array(_read_rows(text, offset) if rows is None else rows)

@@ -34,7 +34,7 @@ STRING: /"(?>(?:[^"\\\n]+|\\.)*)"/
 %ignore /(?>(?:\s+|#[^\n]*)+)/
 """
 # Balanced brackets, as deep as an array can be. The groups are atomic, so nothing backtracks.
-_OPENING, _CLOSING = r"\[(?>(?:[\w\s,.+\-]+|#[^\n]*", r")*)\]"
+_OPENING, _CLOSING = r"\[(?>(?:[^\[\]#=:()]+|#.*", r")*)\]"
 _GRAMMAR += f"ARRAY: /{'|'.join([_OPENING] * MAX_RANK)}{_CLOSING * MAX_RANK}/"
 
 

@@ -41,6 +41,15 @@ def test_errors_are_those_of_a_direct_computation():
     assert layers["a.q"].error_share == pytest.approx(100 * first / (first + second), 1e-3)
 
 
+def test_a_tensor_is_compared_with_the_channels_that_pruning_kept():
+    text = "x = input() : f32[2]  a = dense(x, {})  b = tanh(a)  y = dense(b, {})  output y"
+    source = graph_of(text.format([[1, 2], [3, 1], [2, -2], [0, 1]], [[1, 0, 2, 0]]))
+    program = graph_of(text.format([[1, 2], [2, -2]], [[1, 2]]))
+    data = open_data(np.random.default_rng(0).normal(size=(9, 2)), source)
+    layers = measure(program, source, data, Reporter()).layers
+    assert min(layers[name].cumulative_sqnr for name in "aby") > 100
+
+
 def test_the_advice_finds_a_narrow_layer_and_its_lines_repair_it(cli):
     Path("p.toml").write_text(NARROW)
     first = cli(
