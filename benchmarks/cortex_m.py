@@ -26,7 +26,7 @@ PEERS = {
     "ad01": Peer(570_171, 1_758_940, 276_312, 3_984),
 }
 FEW_BIT = ("hwgq_cifar", "cnv_w1a1", "cnv_w2a2")
-UNROLLS = (4, CortexM4.unroll, 128)
+FAVORS = ("size", "balance", "speed")
 
 
 def program(name, pipeline):
@@ -57,8 +57,8 @@ def m0_row(name, graph):
     return name, *speed, f"{speed[1] / speed[0]:.2f}", own["flash_bytes"], own["ram_bytes"], calls
 
 
-def unroll_row(name, graph):
-    measured = (CortexM4(unroll=unroll).bench(graph, 1) for unroll in UNROLLS)
+def favor_row(name, graph):
+    measured = (CortexM4(favor=favor).bench(graph, 1) for favor in FAVORS)
     return name, *(f"{own['instructions']:,} / {own['flash_bytes']:,}" for own in measured)
 
 
@@ -73,7 +73,7 @@ def main():
     speed = ("model", "instructions", "CMSIS-NN", "ratio")
     table((*speed, "flash", "CMSIS-NN", "RAM", "TFLite-Micro"), (m4_row(*p) for p in programs))
     table((*speed, "flash", "RAM", "library calls"), (m0_row(*p) for p in programs))
-    table(("model", *(f"unroll={n}" for n in UNROLLS)), (unroll_row(*p) for p in programs))
+    table(("model", *FAVORS), (favor_row(*p) for p in programs))
     inputs = {"bytes": {"scale": 1 / 255, "input_range": (0, 255)}, "reals": {}}
     table(
         ("model", "input", "instructions", "per MAC", "flash", "RAM"),

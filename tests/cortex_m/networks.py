@@ -110,6 +110,18 @@ def byte_network(seed):
     return net.finish(x, net.rescale(net.linear(row, 10), dtype="i16"))
 
 
+def wide_network(seed):
+    """Layers that suit Winograd's algorithm, the last with a residual."""
+    rng = np.random.default_rng(seed)
+    shape = (rng.integers(1, 5), rng.choice([4, 8, 16, 20]), rng.choice([12, 15, 32]))
+    net = Network(seed, shape, rng.choice(["u8", "i8"]), rng.choice([0, 77]))
+    filters, dtype = net.pick(13, 16, 70), net.pick("u8", "i8", "u4")
+    sums = net.linear(net.x, filters, (3, 3), pads=(1, 1, 1, 1))
+    x = net.rescale(sums, dtype=dtype, zero=net.zero_point(dtype, filters))
+    sums = net.linear(x, filters, (1, 3), pads=(0, 2, 0, 0))
+    return net.finish(net.rescale(sums, x, dtype=net.pick("u8", "i12")))
+
+
 def few_bit_network(seed):
     """Weights and activations of 1 to 4 bits, with thresholds and pools."""
     rng = np.random.default_rng(seed)

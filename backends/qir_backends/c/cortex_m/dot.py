@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from qir.ir import Array
@@ -67,14 +70,14 @@ class Dot(LinearKernel):
         return self._sums_offset + each * self.tile.x * self.filters
 
     @property
-    def _patch_offset(self) -> int:
+    def panel_bytes(self) -> int:
         return 4 * self.pixels * self.steps
 
     @property
     def _sums_offset(self) -> int:
         copies = self.source.packed or any(self.window.pads[1::2])
         patch = copies * self._span(self.pixels) * self._pixel_bytes
-        return self._patch_offset + round_up(patch, 4)
+        return self.panel_bytes + round_up(patch, 4)
 
     @property
     def _pixel_bytes(self) -> int:
@@ -86,32 +89,31 @@ class Dot(LinearKernel):
         return int((pixels - 1) * window.strides[1] + (width - 1) * window.dilations[1] + 1)
 
     def write(self, code: Code) -> None:
-        weights = self._packed_weights()
-        records = [scaling.records for scaling in self.dot.scalings]
-        self._stream = code.constant(np.hstack([weights, *records]))
-        code.weight_bytes += weights.nbytes
+        stream, weight_bytes = self.stream()
+        self.constants = code.constant(stream)
+        code.weight_bytes += weight_bytes
         super().write(code)
 
-    def _packed_weights(self) -> Array:
-        """A row of words for each pair of filters."""
+    def stream(self) -> tuple[Array, int]:
+        """The words that the tile reads, and how many bytes of them are weights."""
         filters, height = self.weights.shape[:2]
         rows = self.weights.reshape(filters, height, -1).astype(np.int32)
         rows = np.pad(rows, [(0, 0), (0, 0), (0, 1)])[self.paired]  # -1 picks this zero
         pairs = rows[:, :, self.widening.order].reshape(-1, 2, self.steps, 2)
         parts = [part for part in np.split(pairs, [self.dot.head], 2) if part.size]
         halves = [self.format.pack(part).reshape(len(pairs), -1) for part in parts]
-        return np.ascontiguousarray(np.hstack(halves), "<u2").view("<u4")
+        words = np.ascontiguousarray(np.hstack(halves), "<u2").view("<u4")
+        return np.hstack([words, *(scaling.records for scaling in self.dot.scalings)]), words.nbytes
 
     def compute(self, code: Code, tile: Tile) -> None:
         if self.finishes:
-            self._widen(code, "y", "x", tile.x)
             at, count = Position(self.layer.result.shape, c="0"), tile.x * tile.c
             spare, other = f"scratch + {self._sums_offset}", "0"
             if self.other:
                 beyond = f"{spare} + {count * self.layer.output.packed}"
                 other = self.operand_run(code, self.other, at, count, beyond)
             with self.result_run(code, at, count, spare) as out:
-                call(code, self.dot.routine(tile.x), "scratch", self._stream, out, other)
+                self.compute_finished(code, tile.x, out, other)
             return
         rows, columns = self.layer.pool_window
         code.line(f"int32_t *const sums = (void *)(scratch + {self._sums_offset});")
@@ -121,14 +123,26 @@ class Dot(LinearKernel):
                 pixels, y = min(self.pixels, width - first), linear(("y", rows), ("py", 1))
                 self._widen(code, y, linear(("x", columns), offset=first), pixels)
                 to = linear(("py", width * self.filters), offset=first * self.filters)
-                call(code, self.dot.routine(pixels), "scratch", self._stream, f"sums + {to}", "0")
+                call(code, self.dot.routine(pixels), "scratch", self.constants, f"sums + {to}", "0")
         self.finish_tile(code, tile, f"sums[{{pixel}} * {self.filters} + j]", self.sums.offset)
 
+    def compute_finished(self, code: Code, pixels: int, out: str, other: str) -> None:
+        """Store a tile's results at `out`, given its residuals at `other`."""
+        self._widen(code, "y", "x", pixels)
+        call(code, self.dot.routine(pixels), "scratch", self.constants, out, other)
+
     def _widen(self, code: Code, y: str, x: str, pixels: int) -> None:
-        """Fill the panel with the windows of the head's row `y`, from column `x` on."""
+        with self.window_rows(code, y, x, pixels):
+            panel = linear(("ky", 4 * pixels * len(self.widening.order)))
+            call(code, self.widening.routine(pixels), f"scratch + {panel}", "row")
+
+    @contextmanager
+    def window_rows(self, code: Code, y: str, x: str, pixels: int) -> Iterator[None]:
+        """Loop `ky` over the rows of the windows of the head's row `y`, from column `x` on, with
+        `row` at the first of their inputs."""
         source, window, span = self.source, self.window, self._span(pixels)
         (height, width, _), size = source.grid, self._pixel_bytes
-        patch, run = f"scratch + {self._patch_offset}", f"ix * {size}, {span * size}"
+        patch, run = f"scratch + {self.panel_bytes}", f"ix * {size}, {span * size}"
         padding = self.padding(code, self._span(self.pixels)) if any(window.pads) else ""
         cases = {}
         if any(window.pads[::2]):
@@ -146,5 +160,4 @@ class Dot(LinearKernel):
                 code.line(f"{reader(code, source)}({patch}, {source.row('iy')}, {run});")
             else:
                 code.line(f"row = {source.pointer(Position(source.node.shape, 'iy', 'ix', '0'))};")
-            panel = linear(("ky", 4 * pixels * len(self.widening.order)))
-            call(code, self.widening.routine(pixels), f"scratch + {panel}", "row")
+            yield

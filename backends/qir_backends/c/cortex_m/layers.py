@@ -22,6 +22,10 @@ from qir_backends.c.portable.linear import filters_of
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
+_NEEDS_DSP = """\
+#if !defined(__ARM_FEATURE_DSP) || !defined(__thumb2__) || defined(__ARM_BIG_ENDIAN)
+#error "Build this for a Cortex-M4, M7 or M33, or generate it again with --target portable"
+#endif"""
 _LARGEST_POOL = 16  # elements of a window; their sums all lie in the scratch space at once
 
 
@@ -51,6 +55,7 @@ def in_blocks(count: int, size: int) -> Array:
 
 
 def call(code: Code, routine: Routine, *arguments: str) -> None:
+    code.helper(_NEEDS_DSP)
     code.helper(routine.source)
     code.line(f"{routine.name}({', '.join(arguments)});")
 
@@ -74,14 +79,14 @@ class LinearKernel(ScalarKernel):
         demand(dtype.holds(int(self.zero.min()), int(self.zero.max())))
         demand(head.bounds.signed_bits <= 32 and rows * columns <= _LARGEST_POOL)
         demand(dtype.bits <= 16 and head.inputs[1].bounds.signed_bits <= 16)
+        self.sums = self.sums_of(self.zero)
 
-    @cached_property
-    def sums(self) -> Operand:
-        """Each filter's sum of products with stored inputs."""
+    def sums_of(self, zeros: Array) -> Operand:
+        """Each filter's sum of products with inputs that are `zeros` above their values."""
         bounds = self.source.node.bounds.with_zero()
         rising, falling = (f(self.weights, 0).sum((1, 2)) for f in (np.maximum, np.minimum))
         lo, zero, hi = (
-            (self.zero + end).reshape(self.op.group_count, -1) for end in (bounds.lo, 0, bounds.hi)
+            (zeros + end).reshape(self.op.group_count, -1) for end in (bounds.lo, 0, bounds.hi)
         )
         least, most = ((rising * a + falling * b).sum(1) for a, b in ((lo, hi), (hi, lo)))
         offset = ((rising + falling) * zero).sum(1) - self.op.bias(self.head)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Literal, NamedTuple
 
 from qir import ops
 from qir_backends.c.buffers import Buffer
@@ -15,27 +16,42 @@ from qir_backends.c.cortex_m.depthwise import SlidingDepthwise, TapsDepthwise
 from qir_backends.c.cortex_m.dot import Dot
 from qir_backends.c.cortex_m.layers import Declined, LinearKernel
 from qir_backends.c.cortex_m.lookup import Lookup
+from qir_backends.c.cortex_m.winograd import Winograd
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.portable import portable_kernel
 from qir_backends.c.schedule import Layer
 
+Favor = Literal["size", "balance", "speed"]
 
-def kernels_for(layer: Layer, unroll: int) -> list[Kernel]:
-    whole = _kernel(layer, unroll)
+
+class Tuning(NamedTuple):
+    unroll: int  # about the most steps in the body of a loop
+    convolutions: tuple[type[Dot], ...]
+
+
+TUNINGS: dict[Favor, Tuning] = {
+    "size": Tuning(6, (Dot,)),
+    "balance": Tuning(24, (Dot,)),
+    "speed": Tuning(96, (Winograd, Dot)),
+}
+
+
+def kernels_for(layer: Layer, tuning: Tuning) -> list[Kernel]:
+    whole = _kernel(layer, tuning)
     if whole and (whole.finishes or isinstance(whole, Lookup)):
         return [whole]
     for front, rest in _cuts(layer, bare=not whole):
         layer.buffers[front.result] = Buffer(front.result)
-        if (kernel := _kernel(front, unroll)) and kernel.finishes:
+        if (kernel := _kernel(front, tuning)) and kernel.finishes:
             return [kernel, portable_kernel(rest)]
         del layer.buffers[front.result]
     return [whole or portable_kernel(layer)]
 
 
-def _kernel(layer: Layer, unroll: int) -> LinearKernel | None:
-    for kernel in (Lookup, SlidingDepthwise, TapsDepthwise, Dot):
+def _kernel(layer: Layer, tuning: Tuning) -> LinearKernel | None:
+    for kernel in (Lookup, SlidingDepthwise, TapsDepthwise, *tuning.convolutions):
         with suppress(Declined):
-            return kernel(layer, unroll)
+            return kernel(layer, tuning.unroll)
     return None
 
 

@@ -11,13 +11,11 @@ from qir.plugins.components import Cost
 from qir_backends.c.cortex_m import limits
 from qir_backends.c.cortex_m.bench import bench
 from qir_backends.c.cortex_m.emulator import M0, M4, Core
-from qir_backends.c.cortex_m.selection import kernels_for
+from qir_backends.c.cortex_m.selection import TUNINGS, Favor, kernels_for
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.program import Program
 from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
-
-_MOST_UNROLL = 512
 
 
 @dataclass(frozen=True)
@@ -63,14 +61,10 @@ class CortexM4(CortexM):
     name = "cortex-m4"
     core = M4
 
-    unroll: int = field(
-        default=24, metadata={"help": "steps to an inner loop: more is faster, and takes flash"}
+    favor: Favor = field(
+        default="balance",
+        metadata={"help": "what to do with flash: `speed` unrolls further, and uses Winograd"},
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 1 <= self.unroll <= _MOST_UNROLL:
-            raise PipelineError(f"unroll must be 1 to {_MOST_UNROLL}, not {self.unroll}")
-
     def kernels(self, schedule: Schedule) -> list[Kernel]:
-        return [kernel for layer in schedule.layers for kernel in kernels_for(layer, self.unroll)]
+        return [k for layer in schedule.layers for k in kernels_for(layer, TUNINGS[self.favor])]
