@@ -85,7 +85,7 @@ class QdqWriter(ExactWriter):
             if len(axes) <= 1 and all((a.astype(container) == a).all() for a in (stored, zero)):
                 if container is np.int16:
                     self.model.need_opset(21)
-                operands = (
+                operands: tuple[Array, ...] = (
                     arrange(stored.astype(container)),
                     f32(step).squeeze(),
                     zero.astype(container).squeeze(),
