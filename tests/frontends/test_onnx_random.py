@@ -105,6 +105,18 @@ def test_random_chains_match_onnxruntime(tmp_path, batch):
         checked_import(m.save(tmp_path, y), m.random(3, *shape))
 
 
+@pytest.mark.parametrize("alignment", ["half_pixel", "asymmetric", "align_corners"])
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+def test_nearest_resizing_picks_the_elements_that_onnxruntime_does(tmp_path, alignment, rounding):
+    options = {"coordinate_transformation_mode": alignment, "nearest_mode": rounding}
+    for length in (6, 7, 14, 20, 26):
+        m = Model()
+        x = m.input(1, 1, length)
+        outputs = [m.Resize(x, "", "", [1, 1, size], **options) for size in range(1, 48)]
+        outputs += [m.Resize(x, "", [1, 1, scale], **options) for scale in (0.6, 0.7, 1.3, 1.7)]
+        checked_import(m.save(tmp_path, *outputs), m.random(1, 1, length))
+
+
 def test_a_first_axis_that_is_no_batch_makes_the_whole_tensor_a_sample(tmp_path):
     for seed in range(30):
         m, y, shape = random_model(seed, 3)

@@ -199,6 +199,26 @@ def test_a_change_in_place_that_cannot_be_followed_is_refused():
         qir.load(Function(function), torch.randn(1, 6))
 
 
+def overwritten(x):
+    y = x.clone()
+    y[y >= 0] = 1
+    y[y < 0] = -1
+    return y
+
+
+def sign_without_zero(x):
+    y = x.sign()
+    y[y == 0] = 1
+    return y
+
+
+def approximated_sign(x):
+    """As in Bi-Real Net: the gradient is that of a polynomial."""
+    mask = (x < 0).float()
+    soft = (x * x + 2 * x) * mask + (2 * x - x * x) * (1 - mask)
+    return x.sign().detach() - soft.detach() + soft
+
+
 class Binarize(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -209,6 +229,15 @@ class Binarize(torch.autograd.Function):
     ("function", "op", "dtype"),
     [
         (Binarize.apply, "threshold", "bipolar"),
+        (overwritten, "threshold", "bipolar"),
+        (sign_without_zero, "threshold", "bipolar"),
+        (approximated_sign, "threshold", "i2"),
+        (lambda x: x.masked_fill(x > 0.5, 1).masked_fill(x <= 0.5, 0), "threshold", "u1"),
+        (lambda x: x.sign().detach() + (x - x.detach()), "threshold", "i2"),
+        (lambda x: x.sign().detach() + x - x.detach(), "threshold", "i2"),
+        (lambda x: (x.data > 1).add(x > 0).float(), "threshold", "u1"),
+        (lambda x: ((x.sign() + 1) / 2).round() * 2 - 1, "threshold", "bipolar"),
+        (lambda x: x.add(1).div_(2).clamp_(0, 1).round().mul_(2).add_(-1), "threshold", "bipolar"),
         (lambda x: x + (x.sign() - x).detach(), "threshold", "i2"),
         (lambda x: (x > 0).float() * 2 - 1, "threshold", "bipolar"),
         (lambda x: 0.5 * sum((x > t).float() for t in (0, 0.75, 1.25)), "threshold", "u2"),
@@ -219,6 +248,21 @@ class Binarize(torch.autograd.Function):
 def test_hand_written_quantizers(function, op, dtype):
     graph = checked(Function(function), torch.arange(-40, 40).reshape(-1, 2) / 8, tolerance=1e-6)
     assert (layer_ops(graph), str(graph.nodes[-1].type.dtype)) == ([op], dtype)
+
+
+def test_layers_that_binarize_through_the_data_attribute():
+    class BinaryLinear(nn.Linear):
+        def forward(self, x):
+            x.data = x.data.sign()
+            if not hasattr(self.weight, "latent"):
+                self.weight.latent = self.weight.data.clone()
+            self.weight.data = self.weight.latent.sign()
+            return F.linear(x, self.weight, self.bias)
+
+    module = nn.Sequential(nn.Linear(3, 8), nn.Hardtanh(), BinaryLinear(8, 4))
+    graph = checked(module, torch.randn(5, 3))
+    assert (letters(graph), weight_bits(graph)) == ("FQF", [32, 1])
+    assert module[2].weight.abs().max() < 1
 
 
 def weight_bits(graph):

@@ -7,6 +7,7 @@ import numpy as np
 
 from qir import ops
 from qir.ir import Array
+from qir.ir.evaluate import Precision
 from qir.ir.rounding import round_real
 from qir_frontends.builder import movement
 from qir_frontends.builder.core import Builder
@@ -23,24 +24,30 @@ Alignment: TypeAlias = Literal[
 Nearest: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 
-def positions(alignment: Alignment, length: int, size: int, scale: float | None = None) -> Array:
+def positions(
+    alignment: Alignment,
+    length: int,
+    size: int,
+    scale: float | None = None,
+    precision: Precision = np.float64,
+) -> Array:
     """Where in an axis of `length` each of `size` results lies. `scale` is `size / length`, unless
     the source states one that was rounded to get `size`."""
-    index = axis_indices(size).astype(np.float64)
-    # Multiplying first keeps a position that is exactly whole, or exactly a tie, so.
-    over, under = (length, size) if scale is None else (1, scale)
+    index, factor = axis_indices(size).astype(precision), precision(scale or size / length)
     if alignment == "align_corners":
         return index * (length - 1) / max(size - 1, 1)
     if alignment == "asymmetric" or (alignment == "pytorch_half_pixel" and size == 1):
-        return index * over / under
-    centres = (index + 0.5) * over / under
+        return index / factor
+    centres = (index + 0.5) / factor
     if alignment == "half_pixel_symmetric":
-        centres += (length - size * over / under) / 2
+        centres += (length - size / factor) / 2
     return centres if alignment == "tf_half_pixel_for_nn" else centres - 0.5
 
 
 def nearest(b: Builder, x: Value, axis: int, at: Array, rounding: Nearest = "floor") -> Value:
-    at = np.round(at, 5)  # a scale in float32 must not move a position off a whole number
+    # Whole positions and ties survive the rounding of a scale.
+    ties = np.floor(at) + 0.5
+    at = np.where(np.abs(at - ties) <= 1e-6, ties, at).astype(np.float64).round(9)
     if rounding == "round_prefer_floor":
         indices = -round_real(-at, "half_up")
     else:
@@ -77,7 +84,7 @@ def interpolate(b: Builder, x: Value, axis: int, at: Array, kernel: Kernel) -> V
 def resample(b: Builder, value: Value, axis: int, indices: Array, weights: Array) -> Value:
     """Each result is a weighted sum of elements: both arrays are [results, taps]."""
     heaviest = np.take_along_axis(indices, weights.argmax(1)[:, None], 1)
-    if ((indices == heaviest) | (weights == 0)).all() and np.allclose(weights.sum(1), 1):
+    if ((indices == heaviest) | (np.abs(weights) < 1e-12)).all() and np.allclose(weights.sum(1), 1):
         return movement.take(b, value, axis, heaviest[:, 0])
     x, used = b.tensor(value), weights.any(0)
     node, (position,) = movement.along(b, x, [axis])

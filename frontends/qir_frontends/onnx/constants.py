@@ -1,10 +1,10 @@
 """Ops that have no place in the IR, but that exporters use on constants."""
 
 import numpy as np
-import onnx
 
 from qir.ir import Array
 from qir_frontends.builder import Const
+from qir_frontends.onnx.schema import NodeProto
 
 # Each gives results no larger than a few times its operands, in about linear time.
 CONSTANT_ONLY = {
@@ -15,7 +15,7 @@ CONSTANT_ONLY = {
 }
 
 
-def evaluate(node: onnx.NodeProto, operands: dict[str, Array], opset: int) -> list[Const]:
+def evaluate(node: NodeProto, operands: dict[str, Array], opset: int) -> list[Const]:
     from onnx.reference import ReferenceEvaluator
 
     try:

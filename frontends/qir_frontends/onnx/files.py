@@ -4,13 +4,12 @@ import math
 from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import TensorProto, helper, numpy_helper
 
 from qir.errors import ModelError, UnsupportedError
 from qir.ir import Array, DType
 from qir_frontends.builder.values import checked_size
+from qir_frontends.onnx.schema import ModelProto, TensorProto
 
 INTEGER_TYPES: dict[int, DType] = {
     number: DType.integer(int(name.partition("INT")[2]), signed=name[0] != "U")
@@ -19,13 +18,20 @@ INTEGER_TYPES: dict[int, DType] = {
 } | {TensorProto.BOOL: DType("u", 1), TensorProto.UINT64: DType("u", 63)}
 FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 
+# The types whose raw data NumPy reads as it is.
+_PLAIN_TYPES: dict[int, str] = {
+    **{TensorProto.FLOAT16: "<f2", TensorProto.FLOAT: "<f4", TensorProto.DOUBLE: "<f8"},
+    **{n: f"<{t.kind}{(t.bits + 1) // 8}" for n, t in INTEGER_TYPES.items() if t.bits >= 8},
+    TensorProto.BOOL: "?",
+}
+
 _MAX_FUNCTION_DEPTH = 32
 _MAX_NODES = 1_000_000
 
 
-def read_model(path: Path) -> onnx.ModelProto:
+def read_model(path: Path) -> ModelProto:
     try:
-        model = onnx.load_model_from_string(path.read_bytes())
+        model: ModelProto = ModelProto.FromString(path.read_bytes())
     except OSError as error:
         raise ModelError(f"cannot read it: {error.strerror}") from None
     except (DecodeError, UnicodeDecodeError):
@@ -37,9 +43,9 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+def _inlined(model: ModelProto) -> ModelProto:
     """The model without its own functions, which some exporters write for each module."""
-    from onnx import inliner
+    from onnx import checker, inliner
 
     bodies = {(f.domain, f.name): f.node for f in model.functions}
     sizes: dict[tuple[str, str], int] = {}
@@ -56,7 +62,7 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         )
     try:
         return inliner.inline_local_functions(model)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
+    except (RuntimeError, checker.ValidationError) as error:
         raise ModelError(f"its functions are malformed: {error}") from None
 
 
@@ -71,10 +77,16 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
     """Floats come as float32, and integers of under 8 bits in bytes."""
     check_numeric(tensor.data_type)
     checked_size(tensor.dims)
-    if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_bytes(tensor, folder)
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-    array = numpy_helper.to_array(tensor)
+    external = tensor.data_location == TensorProto.EXTERNAL
+    data = _external_bytes(tensor, folder) if external else tensor.raw_data
+    if data and tensor.data_type in _PLAIN_TYPES:
+        array = np.frombuffer(data, _PLAIN_TYPES[tensor.data_type]).reshape(tuple(tensor.dims))
+    else:
+        from onnx import numpy_helper
+
+        if external:
+            tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        array = numpy_helper.to_array(tensor)
     if tensor.data_type in FLOAT_TYPES:
         return array.astype(np.float32, copy=False)
     dtype = INTEGER_TYPES[tensor.data_type]
@@ -89,9 +101,10 @@ def _external_bytes(tensor: TensorProto, folder: Path) -> bytes:
         raise ModelError(f"its data file {location!r} lies outside the model's folder")
     if not path.is_file():
         raise ModelError(f"its data file {location!r} is missing; put it beside the model")
-    bits = 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    if tensor.data_type in INTEGER_TYPES and 1 < INTEGER_TYPES[tensor.data_type].bits < 8:
-        bits = INTEGER_TYPES[tensor.data_type].bits
+    if plain := _PLAIN_TYPES.get(tensor.data_type):
+        bits = 8 * np.dtype(plain).itemsize
+    else:
+        bits = 16 if tensor.data_type in FLOAT_TYPES else INTEGER_TYPES[tensor.data_type].bits
     offset, size = int(entries.get("offset", 0)), -(-math.prod(tensor.dims) * bits // 8)
     if offset < 0 or offset + size > path.stat().st_size:
         raise ModelError(f"its data file {location!r} is truncated; copy it again")

@@ -1,12 +1,10 @@
 """Walk an ONNX graph, and hand each node to its rule."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import onnx
-from onnx import AttributeProto, helper
 
 import qir_frontends.onnx.ops  # noqa: F401  (fills the table)
 from qir.errors import ModelError, UnsupportedError, unknown
@@ -19,6 +17,14 @@ from qir_frontends.onnx.constants import CONSTANT_ONLY, evaluate
 from qir_frontends.onnx.files import INTEGER_TYPES, read_model, read_tensor
 from qir_frontends.onnx.inputs import source_inputs
 from qir_frontends.onnx.schedule import schedule
+from qir_frontends.onnx.schema import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    attribute_value,
+)
 from qir_frontends.onnx.table import Site, find_rule
 
 _TRUTHS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
@@ -49,11 +55,11 @@ def import_file(path: Path, options: LoadOptions) -> Graph:
         return result
 
 
-def _layer_name(node: onnx.NodeProto) -> str:
+def _layer_name(node: NodeProto) -> str:
     return str(node.name or next(iter(node.output), node.op_type))
 
 
-def _outputs(graph: onnx.GraphProto, cuts: Sequence[str]) -> dict[str, str]:
+def _outputs(graph: GraphProto, cuts: Sequence[str]) -> dict[str, str]:
     """The value behind each output. A cut may name a value, or the node that makes it."""
     values = {_layer_name(node): node.output[0] for node in graph.node if node.output}
     values |= {name: name for node in graph.node for name in node.output}
@@ -66,10 +72,10 @@ def _outputs(graph: onnx.GraphProto, cuts: Sequence[str]) -> dict[str, str]:
 
 
 class _Walker:
-    def __init__(self, b: Builder, model: onnx.ModelProto, folder: Path, needed: set[str]) -> None:
+    def __init__(self, b: Builder, model: ModelProto, folder: Path, needed: set[str]) -> None:
         self._b, self._folder, self._needed = b, folder, needed
         versions = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
-        self._opset = versions.get("ai.onnx", onnx.defs.onnx_opset_version())
+        self._opset = versions.get("ai.onnx", sys.maxsize)
         self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
         self._values: dict[str, Value] = {}
         self._types: dict[str, DType | None] = {}  # None for floats
@@ -89,7 +95,7 @@ class _Walker:
             self.define(name, Const(array), INTEGER_TYPES.get(tensor.data_type))
         return self._values.get(name)
 
-    def walk(self, nodes: Iterable[onnx.NodeProto]) -> None:
+    def walk(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
             with self._b.layer(_layer_name(node), str(node.op_type)):
                 if node.op_type == "If":
@@ -98,24 +104,22 @@ class _Walker:
                     self._lower(node)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
-        value = helper.get_attribute_value(attribute)
-        if attribute.type == AttributeProto.TENSOR:
-            return read_tensor(value, self._folder)
-        return value.decode() if isinstance(value, bytes) else value
+        value = attribute_value(attribute)
+        return read_tensor(value, self._folder) if isinstance(value, TensorProto) else value
 
-    def _branch(self, node: onnx.NodeProto) -> None:
+    def _branch(self, node: NodeProto) -> None:
         """Exporters guard an op with an `If` on a shape, which is known here."""
         if not (condition := self.value(node.input[0])):
             return
         name = "then_branch" if fixed(condition, "condition").array.all() else "else_branch"
-        branch = helper.get_node_attr_value(node, name)
+        branch = {attribute.name: attribute.g for attribute in node.attribute}[name]
         self._initializers.update((tensor.name, tensor) for tensor in branch.initializer)
         self.walk(branch.node)
         for outer, inner in zip(node.output, branch.output, strict=True):
             if value := self.value(inner.name):
                 self.define(outer, value, self._types[inner.name])
 
-    def _lower(self, node: onnx.NodeProto) -> None:
+    def _lower(self, node: NodeProto) -> None:
         operands = {name: self.value(name) for name in node.input if name}
         arrays = {name: x.array for name, x in operands.items() if isinstance(x, Const)}
         if node.op_type in CONSTANT_ONLY and len(arrays) == len(operands):
@@ -133,13 +137,13 @@ class _Walker:
         result = rule.function(site, *inputs, **attributes)
         return self._finish(node, result if isinstance(result, Sequence) else [result])
 
-    def _finish(self, node: onnx.NodeProto, results: Sequence[Value]) -> None:
+    def _finish(self, node: NodeProto, results: Sequence[Value]) -> None:
         if extra := [name for name in node.output[len(results) :] if name in self._needed]:
             raise UnsupportedError(f"its output {extra[0]!r} is not covered")
         for name, value in zip(node.output, map(self._b.folded, results), strict=False):
             self.define(name, value, self._result_type(node, value))
 
-    def _result_type(self, node: onnx.NodeProto, value: Value) -> DType | None:
+    def _result_type(self, node: NodeProto, value: Value) -> DType | None:
         """The integer type that ONNX gives `value`, as far as later nodes can tell it apart."""
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Cast":

@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnx
-
 from qir.errors import ModelError, UnsupportedError, unknown
 from qir.ir import F32, DType
 from qir_frontends.builder import SourceInput
 from qir_frontends.onnx.files import INTEGER_TYPES, check_numeric
+from qir_frontends.onnx.schema import ValueInfoProto
 
 
-def source_inputs(
-    declared: Sequence[onnx.ValueInfoProto], dims: Mapping[str, int]
-) -> list[SourceInput]:
+def source_inputs(declared: Sequence[ValueInfoProto], dims: Mapping[str, int]) -> list[SourceInput]:
     inputs, dynamic, free = [], [], []
     for source in declared:
         kind = source.type.tensor_type
@@ -36,7 +33,7 @@ def source_inputs(
     return inputs
 
 
-def _element_type(source: onnx.ValueInfoProto) -> DType:
+def _element_type(source: ValueInfoProto) -> DType:
     try:
         check_numeric(number := source.type.tensor_type.elem_type)
     except UnsupportedError as error:

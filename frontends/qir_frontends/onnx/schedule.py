@@ -2,16 +2,15 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-import onnx
-
 from qir.errors import ModelError
+from qir_frontends.onnx.schema import AttributeProto, GraphProto, NodeProto
 
 
-def reads(node: onnx.NodeProto) -> Iterator[str]:
+def reads(node: NodeProto) -> Iterator[str]:
     """The values that `node` reads, those that its branches take from outside included."""
     yield from filter(None, node.input)
     for attribute in node.attribute:
-        if attribute.type == onnx.AttributeProto.GRAPH:
+        if attribute.type == AttributeProto.GRAPH:
             branch = attribute.g
             own = {x.name for x in (*branch.input, *branch.initializer)}
             own.update(name for inner in branch.node for name in inner.output)
@@ -20,8 +19,8 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def schedule(
-    graph: onnx.GraphProto, given: Collection[str], outputs: Iterable[str]
-) -> tuple[list[onnx.NodeProto], set[str]]:
+    graph: GraphProto, given: Collection[str], outputs: Iterable[str]
+) -> tuple[list[NodeProto], set[str]]:
     """The nodes that `outputs` depend on, operands first and otherwise in the file's order, and
     the names of the values that they depend on."""
     producers = {name: node for node in graph.node for name in node.output if name}

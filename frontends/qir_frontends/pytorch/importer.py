@@ -159,7 +159,7 @@ class _Walker:
             kept_type = self._program.types.get(name) == self._program.types.get(base or "")
             if base and (op in SAME or (op in CASTS and kept_type)):
                 memory.share(name, base)
-            elif base and call.in_place:
+            elif base and call.in_place and op not in VIEWS:
                 owner = memory.overwrite(base, value)
                 if isinstance(value, Tensor) and self._is_state(owner):
                     raise UnsupportedError("it keeps state in a buffer from one call to the next")
@@ -187,7 +187,10 @@ class _Walker:
         value, dtype = self._b.folded(value), element_type(self._program.types[name])
         if isinstance(value, Const) and dtype.is_float:
             return value if value.dtype else Const(value.array.astype("f", copy=False), value.name)
-        converts = op in CASTS or op in ("aten._to_copy", "aten.copy")
+        is_truth = self._program.types[name] == "bool"
+        if ("bitwise" in op or op.endswith("__")) and not is_truth:
+            raise UnsupportedError("it is covered for truth values only")
+        converts = op in (*CASTS, "aten._to_copy", "aten.copy") or (is_truth and op == "aten.add")
         if not dtype.is_float and (converts or isinstance(value, Const)):
             return logic.cast(self._b, value, dtype)
         return value

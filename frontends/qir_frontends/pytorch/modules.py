@@ -18,8 +18,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from qir.errors import ModelError, UnsupportedError
 from qir_frontends.builder import Const, SourceInput
-from qir_frontends.pytorch.branches import settle_branches
 from qir_frontends.pytorch.program import WRAPPERS, Call, Program, Ref, element_type
+from qir_frontends.pytorch.tracing import Assistant
 
 _NEEDS_DATA = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
@@ -64,9 +64,10 @@ def _export(module: torch.nn.Module, examples: Any) -> ExportedProgram:
         args, kwargs = tuple(map(_example, given)), {}
     try:
         twin = _for_inference(module)
+        assistant = Assistant(twin)
         with contextlib.suppress(*_NEEDS_DATA), _quiet():
             return torch.export.export(twin, args, kwargs)
-        settle_branches(twin, args, kwargs)
+        assistant.rehearse(args, kwargs)
         with _quiet():
             return torch.export.export(twin, args, kwargs)
     except Exception as error:  # the module's own code runs here, and may raise anything

@@ -1,6 +1,7 @@
 """Activations that exporters spell out. Spellings are many, so they are told by their values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from qir import ops
 from qir.ir import Array, Graph, Node, Op
 from qir.ir.evaluate import Evaluator
 from qir_frontends.builder.idioms.matching import TOLERANCE, affine_step, close, substitute
+from qir_frontends.builder.idioms.staircases import Stairs
 
 _LONGEST = 12  # ops from the start of a spelling to its end
+_EARLIER = 3  # how many values a quantizer's source is looked for among
 _FAR = 4.0 ** np.arange(2, 20)
 _PROBES = np.concatenate(
     [[-1.0, -1e30, 1e30, 0.0], np.linspace(-9, 9, 146), _FAR, -_FAR, 1 / _FAR, -1 / _FAR]
@@ -35,7 +38,7 @@ def _lineage(node: Node | None, sources: dict[Node, Node]) -> Iterator[Node]:
         node = sources.get(node)
 
 
-def _spelling(node: Node, source: Node) -> list[Node] | None:
+def _spelling(node: Node, source: Node) -> list[Node]:
     """The nodes after `source` up to `node`, in order, unless probes could miss what they do."""
     order: list[Node] = []
     pending = [node]
@@ -44,20 +47,15 @@ def _spelling(node: Node, source: Node) -> list[Node] | None:
             pending.append(missing[0])
         else:
             order.append(pending.pop())
-    jumps = any(
-        type(x.op) in (ops.Round, ops.Floor, ops.Ceil)
-        or (isinstance(x.op, ops.Threshold) and x.inputs[0] is not source)
-        for x in order
-    )
-    return None if pending or jumps else order
+    rounds = any(type(x.op) in (ops.Round, ops.Floor, ops.Ceil) for x in order)
+    return [] if pending or rounds else order
 
 
-def _sampled(spelling: list[Node], source: Node) -> tuple[Array, Array]:
-    """Probes, on each side of every threshold too, and what the spelling makes of them."""
-    edges = [x.op.at * x.op.sign for x in spelling if isinstance(x.op, ops.Threshold)]
-    sides = [np.nextafter(at, limit) for at in edges for limit in (-np.inf, np.inf)]
-    probes = np.concatenate([_PROBES, *edges, *sides])
-    return probes, Evaluator(spelling, np.float64).run({source: probes}, spelling[-1:])[0]
+def _sampled(spelling: list[Node], source: Node) -> tuple[Array, Array, Array]:
+    """The thresholds; probes, on each side of those too; and what the spelling makes of them."""
+    edges = np.concatenate([[], *_thresholds(spelling).values()])
+    probes = np.concatenate([_PROBES, edges, *(np.nextafter(edges, s * np.inf) for s in (-1, 1))])
+    return edges, probes, Evaluator(spelling, np.float64).run({source: probes}, spelling[-1:])[0]
 
 
 def _clip(lo: float, hi: float) -> ops.Clip:
@@ -89,14 +87,35 @@ def merge_activations(graph: Graph) -> None:
         common = set(_lineage(others[0] if others else first, sources))
         if source := next((x for x in _lineage(first, sources) if x in common), None):
             sources[node] = source
-            if others and source.is_float and (new := _replace(graph, node, source)):
-                sources[new] = source
+            earlier = islice(_lineage(source, sources), _EARLIER)
+            if others and source.is_float:
+                new = _as_staircase(graph, node, earlier) or _as_activation(graph, node, source)
+                sources.update({new: new.inputs[0]} if new else {})
 
 
-def _replace(graph: Graph, node: Node, source: Node) -> Node | None:
-    if not (spelling := _spelling(node, source)):
-        return None
-    probes, values = _sampled(spelling, source)
+def _thresholds(spelling: list[Node]) -> dict[Node, Array]:
+    return {x: x.op.at * x.op.sign for x in spelling if isinstance(x.op, ops.Threshold)}
+
+
+def _as_staircase(graph: Graph, node: Node, sources: Iterable[Node]) -> Node | None:
+    """A float that is overwritten on every side of its comparisons leaves a quantizer."""
+    for source in sources:
+        spelling = _spelling(node, source)
+        if not (steps := _thresholds(spelling)) or not source.is_float:
+            break
+        if not any(source in x.inputs for x in spelling if x not in steps):
+            break  # it is made of comparisons alone, which are merged exactly
+        stairs = Stairs.from_samples(source, *_sampled(spelling, source))
+        if stairs and (new := stairs.build(graph)):
+            return substitute(graph, node, new)
+    return None
+
+
+def _as_activation(graph: Graph, node: Node, source: Node) -> Node | None:
+    spelling = _spelling(node, source)
+    if not spelling or any(x.inputs[0] is not source for x in _thresholds(spelling)):
+        return None  # it may jump between the probes
+    _, probes, values = _sampled(spelling, source)
     reader = graph.sole_reader(node)
     scaling = affine_step(reader) if reader else None
     if not (op := _identify(probes, values)) and reader and scaling and not scaling[1].ndim:

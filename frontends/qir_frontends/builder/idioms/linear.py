@@ -19,6 +19,8 @@ def _forward_value(node: Node) -> Node | None:
                 return x  # `q + (x - x)`
     if isinstance(node.op, ops.Sub):
         x, difference = node.inputs
+        if isinstance(x.op, ops.Add) and difference in x.inputs:  # `(q + x) - x`
+            return x.inputs[x.inputs[0] is difference]
         if isinstance(difference.op, ops.Sub) and difference.inputs[0] is x:
             return difference.inputs[1]
         if isinstance(difference.op, ops.Sub) and len(set(difference.inputs)) == 1:

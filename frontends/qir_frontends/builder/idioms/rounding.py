@@ -132,6 +132,8 @@ def _as_quantize(graph: Graph, before: _Side, after: _Side, rounding: Rounding) 
     if any((np.abs(s.shift / s.scale + offset) > 1e-4).any() for s in (before, after)):
         return None
     lo, hi = (limit - int(offset.flat[0]) for limit in limits)
+    if hi - lo == 1:
+        return None  # as a threshold, it may yet turn out to be bipolar
     if not ignores_shift(rounding, offset) or not _keeps_ties(before, lo, hi, rounding):
         return None
     dtype, zero = _narrowest(lo, hi)

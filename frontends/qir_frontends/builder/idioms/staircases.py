@@ -38,6 +38,21 @@ class Stairs:
         offset = np.where(falling, highest, lowest) * step
         return Stairs(node.inputs[0], at * op.sign, strict ^ falling, jumps, offset)
 
+    @staticmethod
+    def from_samples(source: Node, edges: Array, probes: Array, values: Array) -> Stairs | None:
+        """The function with these values, if it is constant between `edges`."""
+        probes, first = np.unique(probes, return_index=True)
+        jumps = np.diff(values[first])
+        (places,) = np.nonzero(jumps)
+        below, above = probes[places], probes[places + 1]
+        strict = np.isin(below, edges)
+        sharp = (np.nextafter(below, np.inf) == above) & (strict | np.isin(above, edges))
+        if not (len(places) and sharp.all() and np.isfinite(values).all()):
+            return None
+        columns = (a[:, None] for a in (np.where(strict, below, above), strict, jumps[places]))
+        at, strict, jumps = columns
+        return Stairs(source, at, strict, jumps, values[first[:1]])
+
     def scaled(self, scale: Array, shift: Array | float = 0.0) -> Stairs:
         offset = self.offset * scale + shift
         return Stairs(self.source, self.at, self.strict, self.jumps * scale, offset)
@@ -68,7 +83,9 @@ class Stairs:
         order = np.lexsort((self.strict[:, 0], self.at[:, 0]))
         rises = np.cumsum(np.vstack([0 * self.jumps[:1], self.jumps[order]]), 0)
         levels = np.broadcast_to(self.offset + rises, (len(rises), node.type.channels))
-        levels = node.type.real(kernel_of(node, np.float64)(levels), np.float64)
+        operand = node.inputs[0]
+        values = levels if operand.is_float else np.rint(levels / operand.type.step)
+        levels = node.type.real(kernel_of(node, np.float64)(values), np.float64)
         at, strict = self.at[order], self.strict[order]
         return Stairs(self.source, at, strict, np.diff(levels, axis=0), levels[0])
 
@@ -105,8 +122,8 @@ class Stairs:
 
 
 def _stairs(node: Node, known: dict[Node, Stairs]) -> Stairs | None:
-    if isinstance(node.op, ops.Threshold | ops.Clip):
-        spelled = (x := node.inputs[0]) in known and x.is_float and node.type.step.ndim <= 1
+    if isinstance(node.op, ops.Threshold | ops.Clip | ops.Round | ops.Abs):
+        spelled = (x := node.inputs[0]) in known and node.type.step.ndim <= 1
         if spelled and (stairs := known[x].through(node)):
             return stairs
         return Stairs.of(node, node.op) if isinstance(node.op, ops.Threshold) else None

@@ -43,7 +43,7 @@ def _steps(filters: Array, most: int) -> Array | None:
     if shared and np.rint(peaks.max() / shared) <= np.rint(peaks / steps).max():
         return np.full(len(filters), shared)
     # A short filter fits many steps by chance; it is evidence only with a shared one.
-    if filters.shape[1] < 4:
+    if filters.shape[1] < 4 and (filters.shape[1] == 1 or (peaks > 1.5 * steps).any()):
         return np.full(len(filters), shared) if shared else None
     return steps
 

@@ -70,7 +70,9 @@ def _resize(
         elif size == length and scale in (None, 1):
             continue
         else:
-            at = resize.positions(alignment, length, size, scale)
+            # ONNX Runtime picks elements in float32, and which one it picks can depend on that.
+            precision = np.float32 if mode == "nearest" else np.float64
+            at = resize.positions(alignment, length, size, scale, precision)
         if mode == "nearest":
             x = resize.nearest(b, x, axis, at, nearest_mode)
         else:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from onnx import TensorProto
 
 from qir.errors import UnsupportedError
 from qir.ir import Array, DType
 from qir_frontends.builder import Const, Tensor, Value, codes, logic, movement
 from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
 from qir_frontends.onnx.files import INTEGER_TYPES, check_numeric
+from qir_frontends.onnx.schema import TensorProto
 from qir_frontends.onnx.table import Site, rule
 
 

@@ -157,6 +157,9 @@ def _statistics_norm(b: Builder, x: Value, statistics: Sequence[Value | None], e
 @rule("batch_norm", "native_batch_norm")
 def _batch_norm(b: Builder, x: Value, *arguments: Any) -> Value:
     training, _, eps = arguments[4:7]
+    if isinstance(x, Const) and not arguments[2]:  # weight standardization
+        normal = layers.normalize(b, x, [0, *range(2, x.rank)], eps)
+        return layers.affine(b, normal, arguments[0], arguments[1], 1)
     if training and arguments[2]:
         raise UnsupportedError(_TRAINING)
     return _statistics_norm(b, x, arguments[:4], eps)
@@ -235,7 +238,7 @@ def _targets(
 ) -> list[tuple[int, int, float | None]]:
     """Each spatial axis, its new size, and the scale that was asked for, if one was."""
     factors: Sequence[Any] = scales[0] if scales and isinstance(scales[0], list) else scales
-    factors = factors or [None] * (x.rank - 2)
+    factors = [factors[i] if i < len(factors) else None for i in range(x.rank - 2)]
     sizes = size or [int(n * scale) for n, scale in zip(x.shape[2:], factors, strict=True)]
     return list(zip(range(2, x.rank), sizes, factors, strict=True))
 

@@ -1,7 +1,8 @@
-"""Branches on a module's own tensors, such as Brevitas's checks that two scales agree.
+"""What `torch.export` cannot trace by itself, but quantized models do.
 
-`torch.export` traces without data, so it cannot take them. A real run notes each answer that owes
-nothing to the inputs, and the trace is then given the same answers.
+`x.data` hides an op from the trace, so it is read as `detach` and written as `copy_`. A branch on
+the module's own tensors, such as Brevitas's check that two scales agree, needs data: a real run
+notes each answer that owes nothing to the inputs, and the trace is then given the same answers.
 """
 
 import functools
@@ -14,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+_DATA = vars(torch._C.TensorBase)["data"]
 _QUESTIONS = {
     "__bool__",
     "__float__",
@@ -31,12 +33,29 @@ def _memories(values: Any) -> dict[int, torch.Tensor]:
     return {x.untyped_storage().data_ptr(): x for x in tensors}
 
 
-class _Answers(TorchFunctionMode):
-    def __init__(self, inputs: Any) -> None:
+class Assistant(TorchFunctionMode):
+    """Watches every call of `module`, which must be a copy that nobody else holds."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
-        self.replaying = False
-        self._variable = _memories(inputs)  # the tensors are kept, so that no address is reused
+        # While it rehearses, what depends on the inputs: kept, so that no address is reused.
+        self._variable: dict[int, torch.Tensor] | None = None
         self._answers: defaultdict[object, deque[Any]] = defaultdict(deque)
+        self._module, forward = module, module.forward
+
+        @functools.wraps(forward)
+        def assisted(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return forward(*args, **kwargs)
+
+        module.forward = assisted
+
+    def rehearse(self, args: Any, kwargs: Any) -> None:
+        """Run the module once, so that its next call takes the same branches on constants."""
+        self._variable = _memories((args, kwargs))
+        with torch.no_grad():
+            self._module(*args, **kwargs)
+        self._variable = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -45,8 +64,10 @@ class _Answers(TorchFunctionMode):
             with self:  # a wrapper of tensors runs code of its own, which must be watched too
                 return wrappers[0].__torch_function__(func, types, args, kwargs)
         name, caller = getattr(func, "__name__", ""), sys._getframe(1)
+        if name in ("__get__", "__set__") and getattr(func, "__self__", None) is _DATA:
+            func = _overwrite if name == "__set__" else torch.Tensor.detach
         answers = self._answers[caller.f_code, caller.f_lasti] if name in _QUESTIONS else None
-        if self.replaying:
+        if self._variable is None:
             answer = answers.popleft() if answers else None
             return func(*args, **kwargs or {}) if answer is None else answer
         result = func(*args, **kwargs or {})
@@ -54,22 +75,11 @@ class _Answers(TorchFunctionMode):
         operands = args[:1] if name in ("type_as", "to") else (args, kwargs)
         variable = not self._variable.keys().isdisjoint(_memories(operands))
         if variable:
-            self._variable |= _memories(args[0] if name == "__setitem__" else result)
+            self._variable |= _memories(args[0] if name.startswith("__set") else result)
         if answers is not None:
             answers.append(None if variable else result)
         return result
 
 
-def settle_branches(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-    """Run `module` once, and make its next call take the same branches on constants."""
-    answers, forward = _Answers((args, kwargs)), module.forward
-
-    @functools.wraps(forward)
-    def answered(*args: Any, **kwargs: Any) -> Any:
-        with answers:
-            return forward(*args, **kwargs)
-
-    module.forward = answered
-    with torch.no_grad():
-        module(*args, **kwargs)
-    answers.replaying = True
+def _overwrite(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    tensor.detach().copy_(data)
