@@ -54,8 +54,8 @@ def evaluate(
             signal += float(np.square(wanted, dtype=np.float64).sum())
             noise += float(np.square(got - wanted, dtype=np.float64).sum())
         first = next(iter(ours.values()))
-        mine, other = _classes(first), _classes(theirs[0]) if theirs else None
-        truth = _checked_labels(batch.y, first)
+        mine, other = classes_of(first), classes_of(theirs[0]) if theirs else None
+        truth = checked_labels(batch.y, first)
         pairs = {"top1": (mine, truth), "against_top1": (other, truth), "agreement": (mine, other)}
         for key, (a, b) in pairs.items():
             if a is not None and b is not None:
@@ -64,14 +64,14 @@ def evaluate(
     return Scores(len(data), sqnr=sqnr(signal, noise) if against else None, **percents)
 
 
-def _classes(scores: Array) -> Array | None:
+def classes_of(scores: Array) -> Array | None:
     """The class of each sample, if an output is one list of scores."""
     flat = scores.reshape(len(scores), -1)
     return flat.argmax(1) if 1 < flat.shape[1] == max(scores.shape[1:], default=1) else None
 
 
-def _checked_labels(y: Array | None, scores: Array) -> Array | None:
-    if y is None or y.ndim != 1 or y.dtype.kind != "i" or _classes(scores) is None:
+def checked_labels(y: Array | None, scores: Array) -> Array | None:
+    if y is None or y.ndim != 1 or y.dtype.kind != "i" or classes_of(scores) is None:
         return None
     if (strange := y[(y < 0) | (y >= scores[0].size)]).size:
         raise DataError(f"a label is {strange[0]}, but the classes are 0 to {scores[0].size - 1}")
