@@ -53,8 +53,8 @@ def m4_row(name, graph):
 def m0_row(name, graph):
     own = CortexM0().bench(graph, 1)
     speed = own["instructions"], PEERS[name].m0_instructions
-    calls = ", ".join(own["library_calls"])
-    return name, *speed, f"{speed[1] / speed[0]:.2f}", own["flash_bytes"], own["ram_bytes"], calls
+    rest = own["flash_bytes"], own["ram_bytes"], own["library_calls"]
+    return name, *speed, f"{speed[1] / speed[0]:.2f}", *rest
 
 
 def favor_row(name, graph):

@@ -95,6 +95,6 @@ def bench(graph: Graph, target: CTarget, core: Core) -> dict[str, Any]:
         "ram_bytes": program.plan.arena_bytes + static + stack,
         "arena_bytes": program.plan.arena_bytes,
         "stack_bytes": stack,
-        "library_calls": sorted(name for name, size in symbols.items() if not size),
+        "library_calls": " ".join(sorted(name for name, size in symbols.items() if not size)),
         "layers": layers,
     }

@@ -22,11 +22,12 @@ _SECONDS = 900
 class Core:
     cpu: str  # as the compiler names it
     board: str  # as QEMU names it
+    statement_bytes: int  # what GCC makes of a statement of generated C at -O2, rounded up
 
 
-M4 = Core("cortex-m4", "mps2-an386")
+M4 = Core("cortex-m4", "mps2-an386", 8)
 # QEMU has no ARMv6-M board with enough memory, and a Cortex-M3 runs the same instructions.
-M0 = Core("cortex-m0plus", "mps2-an385")
+M0 = Core("cortex-m0plus", "mps2-an385", 12)
 
 
 @dataclass(frozen=True)
@@ -115,5 +116,5 @@ def _tool(*command: str, cwd: Path | None = None) -> str:
                 "the model is too large for the emulated board, which has 4 MB for code, "
                 "16 MB for constants and 4 MB of RAM"
             )
-        raise ToolError(f"{command[0]} failed: {done.stderr.strip()[:2000] or 'the core faulted'}")
+        raise ToolError(f"{command[0]} failed: {done.stderr.strip()[:2000]}")
     return done.stdout.strip()

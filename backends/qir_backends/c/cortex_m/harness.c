@@ -4,7 +4,7 @@
  * The build defines MODEL_RUN, ARENA_BYTES (guards included), GUARD_BYTES and STEPS. */
 #include <stdint.h>
 
-enum { SYS_OPEN = 1, SYS_WRITE = 5, SYS_READ = 6, SYS_EXIT = 0x18 };
+enum { SYS_OPEN = 1, SYS_PRINT = 4, SYS_WRITE = 5, SYS_READ = 6, SYS_EXIT = 0x18 };
 enum { READ_BINARY = 1, WRITE_BINARY = 5, EXIT_OK = 0x20026, EXIT_FAULT = 0x20023 };
 enum { STACK_WORDS = 1 << 16, PAINT = 0x5aa5c33c };
 
@@ -48,7 +48,11 @@ void harness_enter(int step)
     since = TICKS;
 }
 
-static void fault(void) { host(SYS_EXIT, (void *)EXIT_FAULT); }
+static void fault(void)
+{
+    host(SYS_PRINT, "the emulated core faulted");
+    host(SYS_EXIT, (void *)EXIT_FAULT);
+}
 
 static void reset(void)
 {

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from qir.errors import BudgetError
 from qir.plugins.components import Cost
+from qir_backends.c.cortex_m.emulator import Core
 from qir_backends.c.program import Program
 
 STACK_BYTES = 512  # set aside for the deepest call
 _LIBRARY_BYTES = 1024  # memcpy, memset, 64-bit arithmetic and the entry points
 _BYTES_PER_INSTRUCTION = 4
-_BYTES_PER_STATEMENT = 12  # of C, as GCC compiles it at -O2, rounded up
 _NAMED = 3  # layers in a message
 
 
-def code_bytes(program: Program) -> list[int]:
+def code_bytes(program: Program, core: Core) -> list[int]:
     """An estimate of each layer's code. A shared routine counts for the first that calls it."""
     helpers = {
         found[1]: text
@@ -29,22 +29,22 @@ def code_bytes(program: Program) -> list[int]:
         text = "\n".join(body.lines)
         text += "".join(helpers.pop(name, "") for name in re.findall(r"(\w+)\(", text))
         instructions, statements = text.count('\\n"'), text.count(";")
-        sizes.append(_BYTES_PER_INSTRUCTION * instructions + _BYTES_PER_STATEMENT * statements)
+        sizes.append(_BYTES_PER_INSTRUCTION * instructions + core.statement_bytes * statements)
     return [size + _LIBRARY_BYTES * (not step) for step, size in enumerate(sizes)]
 
 
-def cost_with_code(program: Program) -> Cost:
+def cost_with_code(program: Program, core: Core) -> Cost:
     cost = program.cost()
     layers = dict(cost.layers)
-    for kernel, code in zip(program.plan.kernels, code_bytes(program), strict=True):
+    for kernel, code in zip(program.plan.kernels, code_bytes(program, core), strict=True):
         own = layers[kernel.layer.name]
         layers[kernel.layer.name] = replace(own, flash_bytes=own.flash_bytes + code)
     return replace(cost, layers=layers)
 
 
-def check(program: Program, ram: int | None, flash: int | None) -> None:
+def check(program: Program, core: Core, ram: int | None, flash: int | None) -> None:
     """Raise `BudgetError`, naming the layers at fault, if a limit is exceeded."""
-    cost, faults = cost_with_code(program), []
+    cost, faults = cost_with_code(program, core), []
     layers = {k.layer.name: cost.layers[k.layer.name] for k in program.plan.kernels}
     if ram and cost.arena_bytes + STACK_BYTES > ram:
         held = {name: layer.arena_bytes + STACK_BYTES for name, layer in layers.items()}
@@ -63,7 +63,7 @@ def check(program: Program, ram: int | None, flash: int | None) -> None:
     if faults:
         raise BudgetError(
             f"the model does not fit {program.target.name}: {'. Also, '.join(faults)}. Give these "
-            "layers fewer bits, as `mixed(by=budget)` does, or raise the limit"
+            "layers fewer bits, as the pass `mixed(by=budget)` does, or raise the limit"
         )
 
 

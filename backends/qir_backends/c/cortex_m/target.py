@@ -35,11 +35,11 @@ class CortexM(CTarget):
                 raise PipelineError(f"{name} must be a positive number of bytes, not {limit}")
 
     def cost(self, graph: Graph) -> Cost:
-        return limits.cost_with_code(Program.of(graph, self))
+        return limits.cost_with_code(Program.of(graph, self), self.core)
 
     def check(self, graph: Graph) -> None:
         if self.ram or self.flash:
-            limits.check(Program.of(graph, self), self.ram, self.flash)
+            limits.check(Program.of(graph, self), self.core, self.ram, self.flash)
 
     def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
         self.check(graph)
