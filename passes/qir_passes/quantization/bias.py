@@ -16,6 +16,10 @@ def shift_bias(graph: Graph, layer: Node, change: Array) -> None:
     graph.update(layer, inputs=(x, weights, corrected(graph, base, total)))
 
 
+def reset_bias(graph: Graph, layer: Node) -> None:
+    graph.update(layer, inputs=(*layer.inputs[:2], *map(original, layer.inputs[2:])))
+
+
 def cancel_mean_error(graph: Graph, layer: Node, mean: Array, offset: Array) -> None:
     """Correct for the rounding of weights, given the `mean` of the layer's float input and the
     `offset` that quantizing adds to it. Unlike `biascorrect`, this runs nothing."""

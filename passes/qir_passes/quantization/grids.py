@@ -44,3 +44,12 @@ def rounded(x: Array, lo: Array, hi: Array) -> Array:
     """Round `x`, in place, to whole numbers from `lo` to `hi`."""
     np.rint(x, out=x)
     return np.asarray(np.minimum(np.maximum(x, lo, out=x), hi, out=x))
+
+
+def are_powers_of_two(steps: Floats) -> bool:
+    return bool(np.allclose(steps, power_of_two(steps), 1e-9, 0))
+
+
+def least_ratio(bits: int) -> float:
+    """The finest step worth trying for weights, as a share of the one that clips none."""
+    return float(1 - 0.7 * 2 ** ((2 - bits) / 3))

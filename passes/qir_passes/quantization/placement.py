@@ -187,9 +187,9 @@ class Placement:
         mixed_up = any(_mixes_channels(reader) for reader in self._graph.readers(x))
         if final or role != "stored" or mixed_up or bits >= WIDE_BITS:
             scheme = replace(scheme, activation_steps="tensor")
-        if bits >= WIDE_BITS and bits > scheme.activations:
-            scheme = replace(scheme, calibrator="holdout")  # there is room, so never clip
-        return replace(scheme, activations=bits)
+        # What was widened has room enough never to clip, whatever the calibrator would do.
+        chosen = None if bits >= WIDE_BITS > scheme.activations else scheme.calibrator
+        return replace(scheme, activations=bits, calibrator=chosen)
 
     def _block_options(self, x: Node) -> dict[str, Any]:
         """The overrides of the layers between the last stored tensor and `x`; the later win."""

@@ -47,11 +47,14 @@ class Calibrate(Scheme):
             return graph
         watched = [site.node for site in placement.sites] + [layer.inputs[0] for layer in layers]
         ranges = Ranges(reference, [original(node) for node in watched], context)
-        ranges.calibrate(graph, placement.sites, gains)
-        for layer in layers:
-            least = self.edges if placement.is_edge(layer) else 0
-            scheme = replace(self, weights=max(self.weights, least))
-            scheme = scheme.overridden(options.get(layer, {}), layer.name)
+        at_edge = replace(self, weights=max(self.weights, self.edges))
+        schemes = {
+            x: (at_edge if placement.is_edge(x) else self).overridden(options.get(x, {}), x.name)
+            for x in layers
+        }
+        mixing = {x: schemes[x].weights for x in layers if getattr(x.op, "groups", 1) == 1}
+        ranges.calibrate(graph, placement.sites, gains, mixing)
+        for layer, scheme in schemes.items():
             quantize_weights(graph, layer, scheme, gains[layer], context.target)
             if self.correct_bias:
                 x = layer.inputs[0]

@@ -31,10 +31,13 @@ class Scheme(Pass):
     symmetric: bool = option(False, "give activations no zero point")
     weight_zero: bool = option(False, "give weights a zero point")
     pow2: bool = option(False, "make every step a power of two")
-    calibrator: str = option("holdout", "how an activation's range is chosen", kind="calibrator")
+    calibrator: str | None = option(
+        None, "how ranges are chosen: by default holdout, and mse under 7 bits", kind="calibrator"
+    )
     edges: int = option(2, "fewest bits for the weights and input of the first and last layers")
     vectors: int = option(12, "fewest bits for what follows a global pool")
     outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
+    balance: bool = option(True, "widen ranges per channel where the next weights gain by it")
     correct_bias: bool = option(True, "cancel the mean error of rounding a layer's weights")
     fuse: bool = option(True, "leave an accumulator unrounded until after its residual add")
 

@@ -42,6 +42,12 @@ def filter_steps(layer: Node) -> Floats:
     return np.array(products[(slice(None),) + (0,) * (products.ndim - 1)])
 
 
+def shares_one_step(layer: Node) -> bool:
+    """Whether the layer has one weight step for all its filters."""
+    steps = filter_steps(layer)
+    return len(steps) > 1 and bool(np.allclose(steps, steps[0], 1e-9, 0))
+
+
 def set_filter_steps(graph: Graph, layer: Node, steps: Floats) -> None:
     graph.update(layer.inputs[1], step=_per_filter(steps, layer) / input_steps(layer))
 

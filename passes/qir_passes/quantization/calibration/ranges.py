@@ -1,6 +1,8 @@
 """Gives each placed activation quantizer its type, step and zero point."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,9 +12,11 @@ from qir.ir.graph import ancestry
 from qir.ir.rounding import Rounding
 from qir.ops import Clip, HardSwish, Input, Pointwise, Quantize
 from qir.pipeline.context import Context
+from qir_passes.quantization.calibration.balance import widening
 from qir_passes.quantization.calibration.calibrators import Calibrator
 from qir_passes.quantization.calibration.lattice import declared_lattice, observed_lattice
-from qir_passes.quantization.calibration.statistics import Observed, Watcher
+from qir_passes.quantization.calibration.statistics import Observed
+from qir_passes.quantization.calibration.watcher import Binning, Watcher
 from qir_passes.quantization.grids import Grid, covering
 from qir_passes.quantization.marks import corrected, original
 from qir_passes.quantization.placement import Site
@@ -38,24 +42,32 @@ class Ranges:
         """What the quantizer `node` is known to add to every element."""
         return np.asarray(self._offsets.get(node, 0), np.float32)
 
-    def calibrate(self, graph: Graph, sites: Sequence[Site], gains: Mapping[Node, Floats]) -> None:
-        texts = dict.fromkeys(site.scheme.calibrator for site in sites)
-        calibrators: dict[str, Calibrator] = {
-            text: self._context.registry.create("calibrator", text) for text in texts
-        }
-        seen, wanted = {}, {}
-        for i, site in enumerate(sites):
+    def calibrate(
+        self,
+        graph: Graph,
+        sites: Sequence[Site],
+        gains: Mapping[Node, Floats],
+        weight_bits: Mapping[Node, int],
+    ) -> None:
+        create = cache(partial(self._context.registry.create, "calibrator"))
+        calibrators: list[Calibrator] = [
+            create(scheme.calibrator or ("holdout" if scheme.activations >= 7 else "mse"))
+            for scheme in (site.scheme for site in sites)
+        ]
+        binnings = [_binning(site, c) for site, c in zip(sites, calibrators, strict=True)]
+        histograms = self._watcher.histograms(b for b in binnings if b.bins)
+        for i, (site, binning) in enumerate(zip(sites, binnings, strict=True)):
             x = original(site.node)
-            per_channel = site.scheme.activation_steps == "channel" and x.type.channels > 1
-            seen[i] = self._statistics[x.name].observed(per_channel, gains[x])
-            if bins := calibrators[site.scheme.calibrator].bins:
-                wanted[i] = x.name, seen[i], bins // 4 if per_channel else bins
-        seen |= self._watcher.with_histograms(wanted)
-        for i, site in enumerate(sites):
+            seen = self._statistics[x.name].observed(binning.per_channel, gains[x])
+            seen = replace(seen, histogram=histograms.get(binning))
             scheme = site.scheme
-            if not self._keep_lattice(graph, site, seen[i]):
-                lo, hi = calibrators[scheme.calibrator].range(seen[i], 2**scheme.activations)
-                lo, hi = np.clip([lo, hi], *possible_range(original(site.node)))
+            if not self._keep_lattice(graph, site, seen):
+                lo, hi = calibrators[i].range(seen, 2**scheme.activations)
+                lo, hi = np.clip([lo, hi], *possible_range(x))
+                readers = {r: weight_bits[r] for r in graph.readers(site.node) if r in weight_bits}
+                if scheme.balance and readers and hi.size > 1 and (hi > lo).any():
+                    factors = widening(hi - lo, scheme.activations, readers, gains, gains[x])
+                    lo, hi = np.clip([lo * factors, hi * factors], *possible_range(x))
                 grid = covering(lo, hi, scheme.activations, scheme.symmetric, scheme.pow2)
                 _set_grid(graph, site.node, grid, "half_up")
 
@@ -79,6 +91,12 @@ class Ranges:
         batch, nodes = self._data.read(np.arange(count)).x, ancestry([x])
         given = {n: n.op.admit(n, batch[n.name]) for n in nodes if isinstance(n.op, Input)}
         return x.type.real(Evaluator(nodes).run(given, [x])[0])
+
+
+def _binning(site: Site, calibrator: Calibrator) -> Binning:
+    x = original(site.node)
+    per_channel = site.scheme.activation_steps == "channel" and x.type.channels > 1
+    return Binning(x.name, per_channel, calibrator.bins // 4 if per_channel else calibrator.bins)
 
 
 def _set_grid(graph: Graph, quantizer: Node, grid: Grid, rounding: Rounding) -> None:

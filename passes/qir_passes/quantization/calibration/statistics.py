@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from qir.data import Dataset
-from qir.errors import DataError, UnsupportedError
-from qir.ir import Array, Floats, Graph
-from qir.pipeline.context import Context
-
-_BATCH_ELEMENTS = 1 << 21  # over all the tensors watched: the batch stays near the cache
+from qir.ir import Array, Floats
 
 
 @dataclass(frozen=True)
@@ -60,8 +55,8 @@ class Statistics:
         self._top = np.zeros((2, 2, self._channels + 1), np.float32)  # the two largest, rising
         self._sums = np.zeros((2, 2, self._channels + 1))  # of the extents and of their squares
 
-    def add(self, x: Array) -> Array:
-        """Returns, for each sample, whether it is finite."""
+    def add(self, x: Array) -> int | None:
+        """Returns the number of a sample that is not finite, if there is one."""
         extents = np.empty((len(x), 2, self._channels + 1), np.float32)
         # Down the rows first: long contiguous runs are what NumPy reduces quickly.
         rows = x.reshape(len(x), self._rows, -1)
@@ -70,16 +65,21 @@ class Statistics:
             extents[:, side, :-1] = extreme.reduce(columns, 1, initial=0)
         np.abs(extents, out=extents)
         extents[..., -1] = extents[..., :-1].max(-1)
+        if not (finite := np.isfinite(extents[..., -1]).all(1)).all():
+            return self._samples + int(finite.argmin())
         self._samples += len(x)
         self._total += x.sum(0) if len(x) > 1 else x[0]
         self._top = np.sort(np.concatenate([self._top, extents]), 0)[-2:]
         wide = extents.astype(np.float64)
         self._sums += wide.sum(0), np.square(wide).sum(0)
-        return np.asarray(np.isfinite(extents[..., -1]).all(1))
+        return None
 
     @property
     def mean(self) -> Array:
         return self._total / self._samples
+
+    def magnitude(self, per_channel: bool) -> Floats:
+        return self.observed(per_channel, np.ones(self._channels)).magnitude
 
     def observed(self, per_channel: bool, gain: Floats) -> Observed:
         groups = slice(-1) if per_channel else slice(-1, None)
@@ -96,59 +96,8 @@ class Statistics:
         )
 
 
-class Watcher:
-    """Runs a float graph over the calibration data, and shows the tensors that are named."""
-
-    def __init__(self, graph: Graph, names: Sequence[str], data: Dataset, context: Context) -> None:
-        self._graph = graph.copy()
-        # By position, since an output's name can hide that of a node.
-        by_name = {node.name: node for node in self._graph.nodes}
-        self._names = {f"watched {i}": name for i, name in enumerate(dict.fromkeys(names))}
-        self._graph.set_outputs({key: by_name[name] for key, name in self._names.items()})
-        self._graph.remove_dead()
-        self._shapes = {name: by_name[name].shape for name in names}
-        try:
-            self._runner = context.build(self._graph, "onnxruntime")
-        except UnsupportedError:  # a plugin's op
-            self._runner = context.build(self._graph, "numpy")
-        self._data, self._reporter = data, context.reporter
-        self._batch = max(1, _BATCH_ELEMENTS // sum(by_name[name].type.size for name in names))
-
-    def batches(self, description: str) -> Iterator[dict[str, Array]]:
-        count = -(-len(self._data) // self._batch)
-        for batch in self._reporter.progress(self._data.batches(self._batch), description, count):
-            yield {self._names[key]: x for key, x in self._runner.run(batch.x).items()}
-
-    def statistics(self) -> dict[str, Statistics]:
-        found = {name: Statistics(shape) for name, shape in self._shapes.items()}
-        for number, batch in enumerate(self.batches("calibrating")):
-            for name, x in batch.items():
-                if not (finite := found[name].add(x)).all():
-                    raise DataError(
-                        f"calibration sample {number * self._batch + finite.argmin()} makes "
-                        f"{name!r} infinite or NaN; expected samples like those that the model "
-                        "was trained on, so check their scaling"
-                    )
-        return found
-
-    def with_histograms(
-        self, wanted: Mapping[int, tuple[str, Observed, int]]
-    ) -> dict[int, Observed]:
-        """Each of the statistics, given with its tensor's name and a number of bins, completed."""
-        counts = {
-            key: np.zeros((len(seen.gain), bins + 1)) for key, (_, seen, bins) in wanted.items()
-        }
-        for batch in self.batches("collecting histograms") if wanted else ():
-            for key, (name, seen, _) in wanted.items():
-                _count(counts[key], batch[name], seen.magnitude)
-        return {
-            key: replace(seen, histogram=counts[key][:, :-1].T)
-            for key, (_, seen, _) in wanted.items()
-        }
-
-
-def _count(counts: Floats, x: Array, magnitude: Floats) -> None:
-    """Add `x` to `counts`, which is [groups, bins + 1]: the spare bin takes the zeros."""
+def count_into(counts: Floats, x: Array, magnitude: Floats) -> None:
+    """Add `x` to a histogram, [groups, bins + 1], whose spare bin takes the zeros."""
     groups, bins = counts.shape[0], counts.shape[1] - 1
     x = x.reshape(-1, groups)
     position = x * (bins / 2 / np.maximum(magnitude, 1e-30)).astype(np.float32)

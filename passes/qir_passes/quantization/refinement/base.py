@@ -1,17 +1,18 @@
 """What the refining passes share."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from qir.data import Dataset
 from qir.errors import PipelineError
-from qir.ir import Graph, Stage
+from qir.ir import Graph, Ints, Stage
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
-from qir_passes.quantization.marks import RECIPE
+from qir_passes.quantization.marks import RECIPE, float_network
 from qir_passes.quantization.quantize import Calibrate
-from qir_passes.quantization.recipe import record
+from qir_passes.quantization.recipe import record, recorded, replay
 from qir_passes.quantization.scheme import option
 
 _MOST_ELEMENTS = 1 << 27  # of one tensor over all the samples: half a gigabyte
@@ -24,6 +25,8 @@ class Refinement(Pass):
     needs = Calibrate.needs
     leaves = Stage.QUANTIZED
 
+    first: ClassVar[bool] = False  # whether it would undo the other refinements, so goes before
+
     samples: int = option(256, "the most calibration samples to use, evenly spaced")
 
     def __post_init__(self) -> None:
@@ -34,6 +37,12 @@ class Refinement(Pass):
         data = context.calibration(self.name)
         if RECIPE not in graph.meta:
             graph = Calibrate().run(graph, context)
+        if RECIPE not in graph.meta:  # the model brought all its own quantizers
+            return graph
+        if self.first:
+            calibrate, *others = recorded(graph, context)
+            if later := [step for step in others if step.name != self.name]:
+                return replay(float_network(graph), [calibrate, self, *later], context)
         largest = max(node.type.size for node in graph.nodes if not node.is_constant)
         count = min(len(data), self.samples, max(_MOST_ELEMENTS // largest, 1))
         self.refine(graph, data.subset(spread(len(data), count)), context)
@@ -44,7 +53,7 @@ class Refinement(Pass):
         raise NotImplementedError
 
 
-def spread(total: int, count: int) -> np.ndarray:
+def spread(total: int, count: int) -> Ints:
     """`count` of the numbers below `total`, one from each equal stretch, in rising order.
 
     The place in each stretch is random, so that it cannot fall in step with the data's own order.

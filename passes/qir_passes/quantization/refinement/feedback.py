@@ -10,7 +10,7 @@ from qir.ir import Array, Floats, Graph, Node
 from qir.ir.evaluate import constant_reals
 from qir.pipeline.context import Context
 from qir.plugins.components import Target
-from qir_passes.quantization.grids import power_of_two, value_limits
+from qir_passes.quantization.grids import are_powers_of_two, least_ratio, value_limits
 from qir_passes.quantization.marks import corrected, original
 from qir_passes.quantization.refinement.base import Refinement
 from qir_passes.quantization.refinement.least_squares import P, pose, round_with_feedback
@@ -22,6 +22,7 @@ from qir_passes.quantization.weights import (
     filter_steps,
     input_steps,
     set_filter_steps,
+    shares_one_step,
 )
 
 _MOST_ELEMENTS = 8192  # of a filter; past this, the matrices take gigabytes
@@ -48,11 +49,15 @@ class ErrorFeedback(Refinement):
     name = "errorfeedback"
 
     candidates: int = option(8, "the most steps to try for each filter; 1 keeps its step")
-    rows: int = option(16, "how many places in the data to fit on, for each weight of a filter")
+    alone: bool = option(False, "fit each layer as if no layer before it had rounded weights")
+    rows: int = option(
+        16,
+        "how many places in the data to fit on, for each weight of a filter; doubled under 8 bits",
+    )
 
     def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
         adjust = partial(self._round, graph, context.target)
-        Sweep(graph, data, context.reporter).run("rounding weights", adjust)
+        Sweep(graph, data, context.reporter, self.alone).run("rounding weights", adjust)
 
     def _round(self, graph: Graph, target: Target, layer: Node, x: Array, wanted: Array) -> None:
         quantizer, filters = layer.inputs[1], absorbed_weights(layer)
@@ -60,7 +65,8 @@ class ErrorFeedback(Refinement):
             return
         weights, size = by_group(layer, filters), filters.shape[1]
         groups = len(weights)
-        count = min(self.rows * max(size, 256 if groups == 1 else 64), self.rows * 2**31 // size**2)
+        effort = self.rows * (1 if quantizer.type.dtype.bits >= 8 else 2)
+        count = effort * min(max(size, 256 if groups == 1 else 64), 2**31 // size**2)
         rows = chosen_rows(layer, len(x), max(count, 2 * size))
         inputs = input_rows(layer, x, rows)
         steps = np.broadcast_to(input_steps(layer), quantizer.shape).reshape(groups, -1, size)
@@ -81,7 +87,8 @@ class ErrorFeedback(Refinement):
         whole, errors = round_with_feedback(
             problem._replace(predictable=np.tile(problem.predictable, len(tried))),
             np.tile(weights, len(tried)),
-            *map(side_by_side, (tried, lo * live, hi * live)),
+            side_by_side(tried),
+            (side_by_side(lo * live), side_by_side(hi * live)),
             target.weight_limit(layer) if quantizer.type.dtype.signed else None,
         )
         best = errors.reshape(groups, len(tried), -1).argmin(1)
@@ -96,16 +103,12 @@ class ErrorFeedback(Refinement):
     def _steps_to_try(self, layer: Node, filters: Array, current: Floats, live: Array) -> Floats:
         """[candidates, filters]. Steps that are shared, or powers of two, are left as they are."""
         dtype = layer.inputs[1].type.dtype
-        shared = len(current) > 1 and np.allclose(current, current[0], 1e-9, 0)
-        if shared or np.allclose(current, power_of_two(current), 1e-9, 0) or not dtype.signed:
+        if shares_one_step(layer) or are_powers_of_two(current) or not dtype.signed:
             return current[None]
         affordable = (
             self.candidates * int(P("AF", 2**17 if dtype.bits >= 8 else 2**21)) // filters.size
         )
         count = min(self.candidates, affordable) - 1
         widest = np.maximum(current, np.abs(filters).max(1) / -dtype.lo)
-        least = 1 - 0.7 * 2.0 ** (
-            (2 - dtype.bits) / P("LE", 3)
-        )  # the fewer the levels, the more to clip
-        ratios = np.geomspace(1, least, max(count, 0) + 1)[1:, None]
+        ratios = np.geomspace(1, least_ratio(dtype.bits), max(count, 0) + 1)[1:, None]
         return np.vstack([current, np.where(live, widest * ratios, current)])

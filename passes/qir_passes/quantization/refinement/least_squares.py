@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qir.ir import Array, Ints
+from qir.ir import Array, Ints, Shape
 from qir.plugins.components import WeightLimit
 from qir_passes.quantization.grids import rounded
 
@@ -38,7 +38,7 @@ def pose(x: Array, errors: Array) -> Problem:
     gram = gram.take(order, 1).take(order, 2).astype(np.float64)
     diagonal = np.einsum("gii->gi", gram)
     # With few rows for its size, the matrix shows directions as unused that are merely unseen.
-    doubt = P("L0", 0.002) + P("L1", 0.1) * size / count
+    doubt = P("L0", 0.0005) + P("L1", 0.04) * size / count
     diagonal += doubt * (diagonal + P("LM", 0.3) * diagonal.mean(1, keepdims=True)) + count * P(
         "LN", 0.01
     )
@@ -62,36 +62,61 @@ def _solve_lower(factor: Array, right: Array) -> Array:
 
 
 def round_with_feedback(
-    problem: Problem, weights: Array, steps: Array, lo: Array, hi: Array, limit: WeightLimit | None
+    problem: Problem,
+    weights: Array,
+    steps: Array,
+    ends: tuple[Array, Array],
+    limit: WeightLimit | None = None,
 ) -> tuple[Array, Array]:
     """Integers for `weights`, [groups, elements, filters], and each filter's squared error.
 
-    `steps`, `lo` and `hi` are [groups, filters].
+    `steps` and the `ends` of the integers' range are [groups, filters].
     """
     order, factor, predictable = problem
-    size = len(order)
     pivots = np.einsum("gii->gi", factor)
-    feedback = np.ascontiguousarray((factor / pivots[:, None]).swapaxes(1, 2))
-    start_at = weights.take(order, 1) / steps[:, None]
-    wanted = start_at + predictable / (pivots[..., None] * steps[:, None])
-    whole, moved = np.empty_like(wanted), np.empty_like(wanted)
-    if limit:  # what each run may still spend on negative weights, and on positive ones
-        down = np.full((-(-size // limit.run), *steps.shape), -limit.total, np.float32)
-        up = -down
-    for stop in range(size, 0, -_BLOCK):
-        start = max(stop - _BLOCK, 0)
-        wanted[:, start:stop] -= feedback[:, start:stop, stop:] @ moved[:, stop:]
-        for k in range(stop - 1, start - 1, -1):
-            wanted[:, k] -= (feedback[:, k, None, k + 1 : stop] @ moved[:, k + 1 : stop])[:, 0]
-            column = whole[:, k]
-            column[...] = wanted[:, k]
-            rounded(column, lo, hi)
-            if limit:
-                run = order[k] // limit.run
-                rounded(column, down[run], up[run])
-                down[run] -= np.minimum(column, 0)
-                up[run] -= np.maximum(column, 0)
-            np.subtract(column, start_at[:, k], out=moved[:, k])
-    wanted -= whole
-    errors = np.einsum("gio,gio,gi->go", wanted, wanted, pivots**2) * steps.astype(float) ** 2
-    return whole.take(np.argsort(order), 1), errors
+    feedback = (factor / pivots[:, None]).swapaxes(1, 2)
+    exact = weights.take(order, 1) / steps[:, None]
+    shifted = predictable / (pivots[..., None] * steps[:, None])
+    whole, moved = np.empty_like(exact), np.empty_like(exact)
+    errors = np.zeros(steps.shape)
+    budget = _Budget(limit, order, steps.shape) if limit else None
+    for stop in range(len(order), 0, -_BLOCK):
+        here = slice(max(stop - _BLOCK, 0), stop)
+        within, cost = np.ascontiguousarray(feedback[:, here, here]), pivots[:, here] ** 2
+        # In the block's own terms, the error is that of `within @ whole` against `wanted`.
+        wanted = shifted[:, here] + within @ exact[:, here]
+        wanted -= feedback[:, here, stop:] @ moved[:, stop:]
+        whole[:, here] = _nearest(wanted, within, ends, budget)
+        moved[:, here] = whole[:, here] - exact[:, here]
+        errors += (cost[:, None] @ np.square(within @ whole[:, here] - wanted))[:, 0]
+    return whole.take(np.argsort(order), 1), errors * steps.astype(float) ** 2
+
+
+class _Budget:
+    """What each run of a `WeightLimit` may still spend on negative weights and on positive ones."""
+
+    def __init__(self, limit: WeightLimit, order: Ints, shape: Shape) -> None:
+        self._runs = iter(order[::-1] // limit.run)
+        self._up = np.full((order.max() // limit.run + 1, *shape), limit.total, np.float32)
+        self._down = -self._up
+
+    def spend(self, column: Array) -> None:
+        """Clamp the next weight of each filter, in place, to what its run has left."""
+        run = next(self._runs)
+        rounded(column, self._down[run], self._up[run])
+        self._down[run] -= np.minimum(column, 0)
+        self._up[run] -= np.maximum(column, 0)
+
+
+def _nearest(
+    wanted: Array, feedback: Array, ends: tuple[Array, Array], budget: _Budget | None
+) -> Array:
+    """Round from the last element to the first, each to what best makes up for the others."""
+    whole = wanted.copy()
+    for k in reversed(range(whole.shape[1])):
+        column = whole[:, k]
+        column -= (feedback[:, k, None, k + 1 :] @ whole[:, k + 1 :])[:, 0]
+        rounded(column, *ends)
+        if budget:
+            budget.spend(column)
+    return whole

@@ -1,5 +1,7 @@
 """A sample of the sums of products that a layer computes, as rows of a matrix."""
 
+import math
+
 import numpy as np
 
 from qir.ir import Array, Ints, Node
@@ -26,7 +28,7 @@ def input_rows(layer: Node, x: Array, rows: Ints) -> Array:
         here = slice(*np.searchsorted(sample, (part.start, part.stop)))
         patches = op.patches(x[part], window)[sample[here] - part.start, down[here], across[here]]
         out[:, here] = np.moveaxis(patches.reshape(*patches.shape[:3], groups, out.shape[-1]), 3, 0)
-    return out.reshape(groups, len(rows), -1)
+    return out.reshape(groups, len(rows), math.prod(out.shape[2:]))
 
 
 def output_rows(layer: Node, y: Array, rows: Ints) -> Array:

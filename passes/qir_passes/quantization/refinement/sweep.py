@@ -26,8 +26,11 @@ Adjust = Callable[[Node, Array, Array], None]
 
 
 class Sweep:
-    def __init__(self, graph: Graph, data: Dataset, reporter: Reporter) -> None:
-        self._graph, self._reporter = graph, reporter
+    def __init__(
+        self, graph: Graph, data: Dataset, reporter: Reporter, alone: bool = False
+    ) -> None:
+        """With `alone`, every layer gets the input that it has in the float network."""
+        self._graph, self._reporter, self._alone = graph, reporter, alone
         batch = data.read(np.arange(len(data))).x
         self._exact: dict[Node, Array] = {}
         for node in graph.inputs:
@@ -58,7 +61,7 @@ class Sweep:
     def _refine(self, layer: Node, adjust: Adjust | None) -> None:
         wanted = self._exact[layer]
         reader = self._graph.sole_reader(layer)
-        if reader and isinstance(reader.op, Add) and reader.inputs[1] is layer:
+        if reader and isinstance(reader.op, Add) and reader.inputs[1] is layer and not self._alone:
             # The layer can also make up for what the other branch of a residual add has lost.
             other = reader.inputs[0]
             if other in self._actual and other.shape == layer.shape:
@@ -73,6 +76,8 @@ class Sweep:
             for part in chunks(len(result), layer.type.size)
         ) / np.float32(len(result))
         result += change
+        if self._alone:
+            result[...] = self._exact[layer]
         shift_bias(self._graph, layer, change)
 
     def _apply(

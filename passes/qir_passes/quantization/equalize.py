@@ -1,0 +1,120 @@
+"""The pass `equalize`."""
+
+from dataclasses import dataclass
+
+import networkx as nx
+import numpy as np
+
+from qir.errors import PipelineError
+from qir.ir import Floats, Graph, Node
+from qir.ir.evaluate import constant_reals
+from qir.ops import Add, Clip, LeakyRelu, Pad, Pool, Reduce, Reshape, Slice, Sub
+from qir.pipeline.context import Context
+from qir.plugins.components import Pass
+from qir_passes.accumulators import per_weight
+from qir_passes.quantization.batch_norm import (
+    bias_of,
+    fold_batch_norms,
+    has_float_weights,
+    set_parameters,
+)
+from qir_passes.quantization.calibration.calibrators import Holdout
+from qir_passes.quantization.calibration.statistics import Statistics
+from qir_passes.quantization.calibration.watcher import Watcher
+from qir_passes.quantization.marks import float_network
+from qir_passes.quantization.quantize import Calibrate
+from qir_passes.quantization.recipe import recorded, replay
+from qir_passes.quantization.scheme import option
+from qir_passes.quantization.sensitivity import noise_gains
+
+_MOST_SCALE = 64.0
+
+
+@dataclass(frozen=True)
+class Equalize(Pass):
+    """Scale channels up to a common range, and the next layer's weights down to match, so that
+    one step serves a whole tensor. The float network computes what it did."""
+
+    name = "equalize"
+    needs = Calibrate.needs
+
+    strength: float = option(1.0, "from 0, which changes nothing, to 1, for equal ranges")
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.strength <= 1:
+            raise PipelineError(f"strength must be 0 to 1, not {self.strength}")
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        data = context.calibration(self.name)
+        earlier = recorded(graph, context)
+        graph = float_network(graph)
+        fold_batch_norms(graph)
+        spaces = _spaces(graph)
+        if stored := [x.name for space in spaces for x in space if _is_stored(graph, x)]:
+            statistics = Watcher(graph, stored, data, context).statistics()
+            gains = noise_gains(graph)
+            for space in spaces:
+                room = [
+                    _room(x, statistics[x.name], gains[x]) for x in space if x.name in statistics
+                ]
+                _scale(graph, space, np.min(room, 0) ** self.strength)
+        return replay(graph, earlier, context)
+
+
+def _commutes(node: Node) -> bool:
+    """Whether scaling a channel of every operand scales that channel of the result."""
+    if not node.is_float or any(x.type.channels != node.type.channels for x in node.inputs):
+        return False
+    match op := node.op:
+        case Clip():  # the upper limit stays, and `_room` keeps channels clear of it
+            return op.lo == 0 < op.hi
+        case Add() | Sub():
+            return len(node.variables) == 2
+        case Reduce():
+            return len(node.shape) - 1 not in op.axes
+        case Pad():
+            return op.value == 0
+    return isinstance(op, Pool | LeakyRelu | Reshape | Slice)
+
+
+def _spaces(graph: Graph) -> list[list[Node]]:
+    """Sets of tensors that must be scaled alike, and that only layers write and read."""
+    nodes = [node for node in graph.live_nodes if not node.is_constant]
+    passing = set(filter(_commutes, nodes))
+    joined = nx.utils.UnionFind(nodes)
+    for node in passing:
+        joined.union(node, *node.variables)
+    spaces: dict[Node, list[Node]] = {}
+    for node in nodes:
+        spaces.setdefault(joined[node], []).append(node)
+
+    def is_free(node: Node) -> bool:
+        touching = node, *graph.readers(node)
+        return not graph.is_output(node) and all(
+            x in passing or has_float_weights(x) for x in touching
+        )
+
+    return [space for space in spaces.values() if all(map(is_free, space))]
+
+
+def _is_stored(graph: Graph, node: Node) -> bool:
+    reader = graph.sole_reader(node)
+    return not (reader and isinstance(reader.op, Clip))
+
+
+def _room(node: Node, statistics: Statistics, gain: Floats) -> Floats:
+    """How many times each channel fits the range of the whole tensor."""
+    extents = np.abs(Holdout().range(statistics.observed(True, gain), 256))
+    whole = np.minimum(extents.max(1, keepdims=True), getattr(node.op, "hi", np.inf))
+    room = np.divide(whole, extents, out=np.full_like(extents, np.inf), where=extents > 0).min(0)
+    return np.asarray(np.clip(np.where(np.isfinite(room), room, 1), 1, _MOST_SCALE))
+
+
+def _scale(graph: Graph, space: list[Node], scale: Floats) -> None:
+    for node in space:
+        if has_float_weights(node):
+            weights = (constant_reals(node.inputs[1]).T * scale).T
+            set_parameters(graph, node, weights, bias_of(node) * scale)
+        for reader in filter(has_float_weights, graph.readers(node)):
+            weights = constant_reals(reader.inputs[1]) / per_weight(reader, scale)
+            set_parameters(graph, reader, weights, bias_of(reader))
