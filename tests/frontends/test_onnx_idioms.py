@@ -109,6 +109,12 @@ def test_spelled_quantizers(tmp_path, op, dtype, spell):
     assert str(graph.nodes[-1].type.dtype) == dtype
 
 
+def test_a_bounded_function_stands_for_the_clip(tmp_path):
+    m = Model()
+    path = m.save(tmp_path, m.Div(m.Round(m.Mul(m.Tanh(m.input("n", 2)), 4.0)), 4.0))
+    assert layer_ops(checked_import(path, GRID)) == ["tanh", "quantize"]
+
+
 def test_a_part_with_a_second_reader_survives(tmp_path):
     m = Model()
     product = m.MatMul(m.input("n", 2), np.eye(2))

@@ -18,6 +18,7 @@ _ROUNDINGS: dict[type[Op], Rounding] = {
     ops.Floor: "floor",
     ops.Ceil: "ceil",
 }
+_BOUNDED: dict[type[Op], ops.Clip] = {ops.Tanh: ops.Clip(-1, 1), ops.Sigmoid: ops.Clip(0, 1)}
 
 
 def boundaries(lo: int, hi: int, rounding: Rounding) -> tuple[Array, Array]:
@@ -69,6 +70,8 @@ def _rising(node: Node) -> tuple[Node, Array, Array] | None:
 def _before(rounding: Node) -> Iterator[_Side]:
     side: _Side | None = _Side(rounding.inputs[0], np.ones(()), np.zeros(()))
     for _ in range(_REACH):
+        if side and (span := _BOUNDED.get(type(side.node.op))):
+            side = side.clipped(span, side.node)
         if side is None:
             return
         yield side
