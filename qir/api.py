@@ -13,11 +13,12 @@ from qir import compiler, evaluation
 from qir.compiler import Compilation, Settings
 from qir.data import open_data
 from qir.errors import PipelineError
-from qir.files import write_files
+from qir.files import check_writable, write_files
 from qir.ir import Graph
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
 from qir.plugins.registry import Registry
+from qir.progress import ProgressReporter
 from qir.runner import Runner
 from qir.summary import summarize
 
@@ -60,21 +61,35 @@ def compile(
     outputs: Iterable[str] | None = None,
     metric: Callable[..., float] | None = None,
     loss: Callable[..., Any] | None = None,
+    report: StrPath | None = None,
     plugins: Iterable[Any] = (),
 ) -> Graph:
     """Run a pipeline on a copy of `graph`: text, the path of a TOML file, or passes.
 
     With none, a float graph gets `int8` and a quantized one `fold,fixpoint`. `metric` and `loss`
-    are for search passes. The other keywords are as for `load`.
+    are for search passes, and `report` is an HTML file to write. The rest are as for `load`.
     """
     chosen = compiler.read_pipeline(pipeline)
     settings = Settings(calib, eval, target, scale, mean, std, input_range, outputs).over(chosen)
     source = settings.adapt(compiler.checked(graph).copy())
     compilation = Compilation.prepare(
-        source, chosen, settings, Registry(plugins), metric=metric, loss=loss
+        source,
+        chosen,
+        settings,
+        Registry(plugins),
+        metric=metric,
+        loss=loss,
+        reporter=ProgressReporter(),
     )
-    result = compilation.run()
-    write_files(compilation.context.files)
+    if report:
+        check_writable(Path(report))
+    result, context = compilation.run(), compilation.context
+    if report:
+        from qir.report.page import render_report
+
+        summary, scores = summarize(result, context.target), compilation.scores(result)
+        context.files[Path(report)] = render_report(compilation, result, summary, scores).encode()
+    write_files(context.files)
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from qir.data import Dataset, open_data
 from qir.errors import ModelError, OutputError, PipelineError, QirError, ToolError, UnsupportedError
 from qir.evaluation import Scores, evaluate
+from qir.files import is_stream
 from qir.ir import Graph, Stage
 from qir.ir.verify import verify
 from qir.pipeline.config import Config, read_config
@@ -114,7 +115,7 @@ class Compilation:
     source: Graph
     steps: list[Step]
     context: Context
-    records: list[PassRecord] = field(default_factory=list)
+    records: list[PassRecord] = field(default_factory=list)  # of the passes that have run
 
     @staticmethod
     def prepare(
@@ -128,17 +129,23 @@ class Compilation:
         )
         return Compilation(source, steps, Context(registry, target, calib, test, **context))
 
-    def run(self, after: Any = None) -> Graph:
-        """The result. `after` is called with the record of each pass, which is then kept."""
+    def run(self, after: Callable[[PassRecord], None] | None = None) -> Graph:
+        """The result. `after` is called with the record of each pass."""
 
         def observe(action: Pass, graph: Graph, seconds: float) -> None:
             self.records.append(PassRecord(action, graph.copy(), seconds))
-            after(self.records[-1])
+            if after:
+                after(self.records[-1])
 
-        graph = run_pipeline(self.source, self.steps, self.context, after and observe)
+        graph = run_pipeline(self.source, self.steps, self.context, observe)
         if graph.stage is Stage.INTEGER:
             self.context.target.check(graph)
         return graph
+
+    def scores(self, result: Graph) -> Scores | None:
+        """How `result` compares with the source on the evaluation data, if there is any."""
+        data = self.context.eval
+        return score(result, data, self.context, self.source) if data else None
 
 
 def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Backend:
@@ -150,6 +157,8 @@ def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Bac
             return backend
     if len(named) == 1:
         return named[0]
+    if is_stream(path):
+        return exporter(path, registry, ["qir(inline=true)"])
     suffixes = ", ".join(sorted({each for cls in classes for each in cls.suffixes}))
     raise OutputError(f"cannot tell the format of {path}; end its name with one of {suffixes}")
 

@@ -22,6 +22,11 @@ def check_writable(path: Path) -> None:
         raise OutputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a device or a pipe, which is written to and never replaced."""
+    return path.is_char_device() or path.is_fifo()
+
+
 def write_files(files: Mapping[Path, bytes]) -> None:
     """Write all of `files`, or none of them."""
     drafts: dict[Path, Path] = {}
@@ -29,7 +34,7 @@ def write_files(files: Mapping[Path, bytes]) -> None:
     try:
         for path, contents in files.items():
             check_writable(path)
-            if path.exists() and not path.is_file():  # a device or a pipe is never replaced
+            if is_stream(path):
                 path.write_bytes(contents)
                 continue
             final = path.resolve()
@@ -59,6 +64,6 @@ def _uninterrupted() -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        signal.signal(signal.SIGINT, handler or signal.SIG_DFL)
     if caught:
         signal.raise_signal(signal.SIGINT)

@@ -90,6 +90,8 @@ class Preprocessing:
     def _raw(self, span: tuple[float, float]) -> tuple[float, float]:
         """The raw values that end up within `span`, on one channel or another."""
         ends = (np.reshape(span, (2, 1)) * (self.std or 1) + (self.mean or 0)) / (self.scale or 1)
+        # A float32 step of 1/255 puts the last byte a hair beyond 255.
+        ends = np.where(np.isclose(ends, np.rint(ends), 1e-6, 0), np.rint(ends), ends)
         return float(ends.min()), float(ends.max())
 
 

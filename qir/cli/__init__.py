@@ -33,10 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         if isinstance(error, MemoryError):
             _say(f"error: out of memory. {error}")
+        elif isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            _say(f"error: cannot write {error.filename or 'the output'}: {error.strerror}")
+            _drop_output()
         elif isinstance(error, QirError | OSError):
             _say(f"error: {error}")
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                _drop_output()
         else:
             _say(f"internal error: {error!r}; --traceback shows where")
             return 1

@@ -44,7 +44,7 @@ def run(args: Namespace) -> None:
     summary = summarize(
         graph, registry.create("target", "portable") if portable else context.target
     )
-    scores = compiler.score(graph, context.eval, context, source) if context.eval else None
+    scores = compilation.scores(graph)
     if args.report:
         from qir.report.page import render_report
 

@@ -4,48 +4,17 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from qir.evaluation import Scores
-from qir.pipeline.context import Reporter
+from qir.progress import ProgressReporter
 from qir.report.rows import cell, printable
 from qir.summary import Summary
 
-T = TypeVar("T")
 
-
-class TerminalReporter(Reporter):
-    """Notes go to standard error, and so do progress bars if that is a terminal."""
-
-    def __init__(self) -> None:
-        self.notes: list[str] = []
-        self._bars: Any = None
-
-    def progress(
-        self, items: Iterable[T], description: str, total: int | None = None
-    ) -> Iterable[T]:
-        return self._tracked(items, description, total) if sys.stderr.isatty() else items
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-            print(f"note: {printable(text)}", file=sys.stderr)
-
-    def _tracked(self, items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
-
-        # Bars nest when a search runs a pipeline, so they share one display.
-        self._bars = self._bars or Progress(console=Console(stderr=True), transient=True)
-        task = self._bars.add_task(escape(description))
-        self._bars.start()
-        try:
-            yield from self._bars.track(items, total, task_id=task)
-        finally:
-            self._bars.remove_task(task)
-            if not self._bars.tasks:
-                self._bars.stop()
+class TerminalReporter(ProgressReporter):
+    def tell(self, note: str) -> None:
+        print(f"note: {printable(note)}", file=sys.stderr)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -1,0 +1,47 @@
+"""Progress bars and notes, for compilations that someone may be watching."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from qir.pipeline.context import Reporter
+
+T = TypeVar("T")
+
+
+class ProgressReporter(Reporter):
+    """Draws bars if standard error is a terminal, and logs notes to the logger `qir`."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._bars: Any = None
+
+    def progress(
+        self, items: Iterable[T], description: str, total: int | None = None
+    ) -> Iterable[T]:
+        return self._tracked(items, description, total) if sys.stderr.isatty() else items
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:  # a search runs the same passes many times
+            self.notes.append(text)
+            self.tell(text)
+
+    def tell(self, note: str) -> None:
+        logging.getLogger("qir").info(note)
+
+    def _tracked(self, items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        # Bars nest when a search runs a pipeline, so they share one display.
+        self._bars = self._bars or Progress(console=Console(stderr=True), transient=True)
+        task = self._bars.add_task(escape(description))
+        self._bars.start()
+        try:
+            yield from self._bars.track(items, total, task_id=task)
+        finally:
+            self._bars.remove_task(task)
+            if not self._bars.tasks:
+                self._bars.stop()
