@@ -16,10 +16,11 @@ def qir_passes() -> list[type[Pass]]:
     from qir_passes.folding.compact import Compact
     from qir_passes.folding.fold import Fold
     from qir_passes.lowering import Lower
+    from qir_passes.mixed.passes import MIXED
     from qir_passes.pruning import Prune
     from qir_passes.quantization.passes import QUANTIZATION
 
-    return [Fold, Prune, Compact, Fixpoint, Lower, *QUANTIZATION]
+    return [Fold, Prune, Compact, Fixpoint, Lower, *QUANTIZATION, *MIXED]
 
 
 @hookimpl
@@ -27,3 +28,10 @@ def qir_calibrators() -> list[type[Component]]:
     from qir_passes.quantization.calibration.calibrators import CALIBRATORS
 
     return list(CALIBRATORS)
+
+
+@hookimpl
+def qir_strategies() -> list[type[Component]]:
+    from qir_passes.mixed.passes import STRATEGIES
+
+    return list(STRATEGIES)

@@ -9,12 +9,12 @@ from qir_passes.lowering.precision import Precision
 from qir_passes.lowering.rules import lower_graph
 
 # A quarter of a step at full scale is lost in the half step that the result is rounded by.
-_MULTIPLIER_TOLERANCE = 0.25
+MULTIPLIER_TOLERANCE = 0.25
 
 
 def lower(graph: Graph, accumulator: int | None = None) -> Graph:
     """The integer program of a graph whose quantizers qir placed."""
-    return lower_graph(graph, Precision(tolerance=_MULTIPLIER_TOLERANCE, accumulator=accumulator))
+    return lower_graph(graph, Precision(tolerance=MULTIPLIER_TOLERANCE, accumulator=accumulator))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,105 @@
+"""From a strategy's proposals to a program that keeps to the limits."""
+
+from collections.abc import Sequence
+
+from qir.errors import BudgetError
+from qir_passes.mixed.limits import Limits
+from qir_passes.mixed.search import Search, Trial, Widths
+from qir_passes.mixed.strategies.base import Strategy
+
+_PACKED_WIDTHS = 4, 2  # an activation of 5 to 7 bits would still take a byte
+_MOST_CORRECTIONS = 4
+
+
+def smallest_accurate(search: Search, ladder: Sequence[Widths], limits: Limits) -> Trial:
+    """Bisect for the first rung that is accurate enough, on this data and on new data."""
+    lo, hi = 0, len(ladder) - 1
+    for _ in search.context.reporter.progress(range(hi.bit_length()), "searching widths"):
+        if lo < hi:
+            middle = (lo + hi) // 2
+            accurate = limits.allow(search.trial(ladder[middle]).verdict.expected)
+            lo, hi = (lo, middle) if accurate else (middle + 1, hi)
+    # The steadier expected loss did the steering, but the measured one must hold as well.
+    stride = 1
+    while not limits.allow((trial := search.trial(ladder[hi])).verdict.measured):
+        if hi == len(ladder) - 1:
+            return _last_resort(search, limits)
+        hi, stride = min(hi + stride, len(ladder) - 1), 2 * stride
+    return trial
+
+
+def _last_resort(search: Search, limits: Limits) -> Trial:
+    """The widest program is not accurate enough, so only a lucky narrower one can be."""
+
+    def shortfall(trial: Trial) -> tuple[float, float]:
+        drop, sqnr = trial.verdict.measured
+        return 0 if limits.max_drop is None else max(drop or 0, limits.max_drop), -sqnr
+
+    best = min(search.trials.values(), key=shortfall)
+    if not limits.allow(best.verdict.measured):
+        raise unmet(limits, best, "allow more bits with high=, or more loss")
+    return best
+
+
+def best_within(
+    search: Search, strategy: Strategy, ladder: Sequence[Widths], limits: Limits
+) -> Trial:
+    """The strategy's best widths for the memory. Where the real program turns out larger than
+    its estimate, aim lower by the difference."""
+    weight_bytes, arena_bytes = limits.weight_bytes, limits.arena_bytes
+    for attempt in search.context.reporter.progress(range(_MOST_CORRECTIONS), "fitting memory"):
+        weights = (
+            ladder[-1] if weight_bytes is None else strategy.within(search, ladder, weight_bytes)
+        )
+        activations = {} if arena_bytes is None else _activations(search, weights, arena_bytes)
+        trial = search.trial(weights, activations)
+        over_weights, over_arena = limits.excess(trial.cost)
+        if not (over_weights or over_arena):
+            return trial
+        if weight_bytes is not None and over_weights:
+            weight_bytes = min(weight_bytes, search.weight_bytes(weights))
+            weight_bytes -= over_weights << attempt
+        if arena_bytes is not None and over_arena:
+            arena_bytes = min(arena_bytes, search.probe.cost(weights, activations).arena_bytes)
+            arena_bytes -= over_arena << attempt
+    remedy = "allow fewer bits with low=, or " if over_weights and search.low > 2 else "allow "
+    best = min(search.trials.values(), key=lambda trial: sum(limits.excess(trial.cost)))
+    raise unmet(limits, best, f"{remedy}more memory")
+
+
+def _activations(search: Search, weights: Widths, arena_bytes: int) -> Widths:
+    """The activations to narrow. The planner overlaps and streams them, so sizes do not add up:
+    narrow all until the arena fits, and then widen again those that can be, the touchiest first."""
+    probe = search.probe
+    own = probe.activations
+
+    def capped(bits: int, names: Sequence[str]) -> dict[str, int]:
+        return {name: min(bits, own[name]) for name in names}
+
+    def size(widths: Widths) -> int:
+        return probe.cost(weights, widths).arena_bytes
+
+    starts: list[tuple[int, int]] = []
+    for bits in (8, *_PACKED_WIDTHS):
+        starts.append((size(capped(bits, list(own))), bits))
+        if starts[-1][0] <= arena_bytes:
+            break
+    least, floor = min(starts, key=lambda start: start[0])
+    widths, arena_bytes = capped(floor, list(own)), max(arena_bytes, least)
+    for bits in sorted(wider for wider in (8, *_PACKED_WIDTHS) if wider > floor):
+        pending = [sorted(own, key=lambda name: -probe.activation_losses[name])]
+        while pending:
+            names = pending.pop()
+            if size(wider := widths | capped(bits, names)) <= arena_bytes:
+                widths = wider
+            elif len(names) > 1:
+                pending += names[len(names) // 2 :], names[: len(names) // 2]
+    return {name: bits for name, bits in widths.items() if bits < own[name]}
+
+
+def unmet(limits: Limits, best: Trial, remedy: str) -> BudgetError:
+    accuracy = f"{best.describe_accuracy()}, with " if limits.on_accuracy else ""
+    return BudgetError(
+        f"mixed cannot meet {limits}: the best that it reached is {accuracy}"
+        f"{best.describe_size()}; {remedy}"
+    )

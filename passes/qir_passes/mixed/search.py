@@ -1,0 +1,148 @@
+"""The evaluator that all strategies share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias
+
+from qir.data import Dataset
+from qir.errors import PipelineError, unknown
+from qir.ir import Graph, Stage
+from qir.pipeline.context import Context, Override
+from qir.plugins.components import Cost
+from qir_passes.mixed.judge import Judge, Verdict
+from qir_passes.mixed.probe import Probe
+from qir_passes.mixed.requantize import can_round, weight_bits
+
+Widths: TypeAlias = Mapping[str, int]  # bits, by layer name
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """The finished program for some widths. It is counted and run only when someone asks."""
+
+    search: Search
+    weights: Widths
+    activations: Widths
+    context: Context  # with the overrides that made it, and what its passes found
+    program: Graph
+
+    @cached_property
+    def cost(self) -> Cost:
+        return self.context.target.cost(self.program)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return self.search.judge.verdict(self.program)
+
+    def describe_size(self) -> str:
+        parts = [f"{self.cost.weight_bytes:,} B of weights ({_census(self.weights)})"]
+        narrowed = f" ({_census(self.activations)})" if self.activations else ""
+        return " and ".join([*parts, f"{self.cost.arena_bytes:,} B of arena{narrowed}"])
+
+    def describe_accuracy(self) -> str:
+        drop, sqnr = self.verdict.measured
+        lost = "" if drop is None else f"a drop of {drop:.3g} {self.search.judge.unit} and "
+        return f"{lost}an SQNR of {sqnr:.1f} dB"
+
+
+def _census(widths: Widths) -> str:
+    counts = sorted(Counter(widths.values()).items())
+    return (
+        ", ".join(f"{count} at {bits} bits" for bits, count in counts) or "no layer to choose for"
+    )
+
+
+class Search:
+    """The layers whose widths are open, estimates for each, and real programs for any choice."""
+
+    def __init__(
+        self, source: Graph, context: Context, then: str, low: int, high: int, margin: float | None
+    ) -> None:
+        self.source, self.context, self.then, self.low = source, context, then, low
+        self._margin = margin
+        self.pipeline = then if source.stage is Stage.FLOAT else f"requantize(then=[{then}])"
+        self.data: Dataset = context.eval or context.calibration("mixed")
+        self.trials: dict[object, Trial] = {}
+        _check_names(source, context)
+        pinned = context.layer_options(source)
+        # The most bits that each layer may have, in the order of the network.
+        self.widest: Widths = {
+            node.name: bits
+            for node in source.live_nodes
+            if can_round(node) and "weights" not in pinned.get(node, {})
+            for bits in [high if node.inputs[1].is_float else weight_bits(node)]
+            if bits > low or node.inputs[1].is_float
+        }
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.source, self.data, self.context, self._margin)
+
+    @cached_property
+    def probe(self) -> Probe:
+        return Probe(self.source, list(self.widest), self.then, self.data, self.context)
+
+    def loss(self, layer: str, bits: int) -> float:
+        """An estimate of the noise that the layer's weights add to the outputs. Losses add up."""
+        return self.probe.loss(layer, bits)
+
+    def choices(self, layer: str) -> dict[int, int]:
+        """The bytes of the layer's weights at each width worth having, rising: where the target
+        packs 3 bits as it does 4, there is no 3."""
+        sizes: dict[int, int] = {}
+        for bits in range(self.widest[layer], self.low - 1, -1):
+            if (size := self._bytes(layer, bits)) < min(sizes.values(), default=size + 1):
+                sizes[bits] = size
+        return dict(sorted(sizes.items()))
+
+    def weight_bytes(self, weights: Widths) -> int:
+        """An estimate for the whole program, layers that are not searched included."""
+        saved = (self._bytes(x, top) - self._bytes(x, weights[x]) for x, top in self.widest.items())
+        return self._uniform[max(self._uniform)].weight_bytes - sum(saved)
+
+    def _bytes(self, layer: str, bits: int) -> int:
+        cost = self._uniform[bits].layers.get(layer)
+        return cost.weight_bytes if cost else 0
+
+    @cached_property
+    def _uniform(self) -> dict[int, Cost]:
+        widths = range(self.low, max(self.widest.values(), default=self.low) + 1)
+        return {
+            bits: self.probe.cost({x: min(bits, top) for x, top in self.widest.items()}, {})
+            for bits in self.context.reporter.progress(widths, "counting bytes", len(widths))
+        }
+
+    def trial(self, weights: Widths, activations: Widths | None = None) -> Trial:
+        """The program in which layers have these widths; those left out have their widest."""
+        if strange := [name for name in weights if name not in self.widest]:
+            raise PipelineError(unknown("layer to choose a width for", strange[0], self.widest))
+        weights = {name: int(weights.get(name, top)) for name, top in self.widest.items()}
+        activations = dict(activations or {})
+        key = tuple(weights.values()), tuple(sorted(activations.items()))
+        if key not in self.trials:
+            options = {name: {"weights": bits} for name, bits in weights.items()}
+            for name, bits in activations.items():
+                options.setdefault(name, {})["activations"] = bits
+            chosen = (Override(given, name) for name, given in options.items())
+            overrides = (*chosen, *self.context.overrides)
+            context = replace(self.context, overrides=overrides, findings={}, files={})
+            program = context.run(self.source, self.pipeline)
+            if program.stage is not Stage.INTEGER:
+                raise PipelineError(
+                    f"mixed needs then= to leave an integer program, but {self.then!r} stops at "
+                    f"the {program.stage} stage; end it with lower"
+                )
+            self.trials[key] = Trial(self, weights, activations, context, program)
+        return self.trials[key]
+
+
+def _check_names(source: Graph, context: Context) -> None:
+    """A width pinned to a misspelt layer would otherwise be searched in silence."""
+    names = [node.name for node in source.nodes if not node.is_constant]
+    for override in context.overrides:
+        if "weights" in override.options and override.name and not override.layers(source):
+            raise PipelineError(f"in [[layers]]: {unknown('layer', override.name, names)}")

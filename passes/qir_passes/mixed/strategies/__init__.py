@@ -1,0 +1,1 @@
+"""The ways to choose widths, which the `by` option of `mixed` names."""

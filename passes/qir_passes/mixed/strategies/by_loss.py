@@ -1,0 +1,68 @@
+"""The strategies that go by each layer's measured loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qir_passes.mixed.search import Search, Widths
+from qir_passes.mixed.strategies.base import Strategy, widening
+
+_TABLE_CELLS = 1 << 23  # of the knapsack's table, over all the layers
+
+
+@dataclass(frozen=True)
+class Raise(Strategy):
+    """Start every layer low, and keep widening the one that loses most."""
+
+    name = "raise"
+
+    def ladder(self, search: Search) -> Sequence[Widths]:
+        return widening(search, lambda layer, bits, _: search.loss(layer, bits))
+
+
+@dataclass(frozen=True)
+class Budget(Strategy):
+    """Spend each byte where it removes the most loss."""
+
+    name = "budget"
+
+    def ladder(self, search: Search) -> Sequence[Widths]:
+        def gain_per_byte(layer: str, old: int, new: int) -> float:
+            sizes = search.choices(layer)
+            return (search.loss(layer, old) - search.loss(layer, new)) / (sizes[new] - sizes[old])
+
+        return widening(search, gain_per_byte)
+
+    def within(self, search: Search, ladder: Sequence[Widths], weight_bytes: int) -> Widths:
+        rung = super().within(search, ladder, weight_bytes)
+        if (spare := weight_bytes - search.weight_bytes(ladder[0])) <= 0 or rung is ladder[-1]:
+            return rung
+        items = [
+            {bits: (size, search.loss(layer, bits)) for bits, size in search.choices(layer).items()}
+            for layer in search.widest
+        ]
+        packed = dict(zip(search.widest, knapsack(items, spare), strict=True))
+        # In a very deep network the table is so coarse that the ladder can do better.
+        return min(packed, rung, key=lambda widths: sum(map(search.loss, widths, widths.values())))
+
+
+def knapsack(items: Sequence[Mapping[int, tuple[int, float]]], spare: int) -> list[int]:
+    """One key of each item, for the least total loss. Each key has a size and a loss, and the
+    total size may be `spare` above that of every item's smallest."""
+    unit = -(-spare * len(items) // _TABLE_CELLS) or 1
+    least = np.zeros(spare // unit + 1)  # the loss of the items so far, by the units they may take
+    picks, extras = [], []
+    for item in items:
+        smallest = min(size for size, _ in item.values())
+        extras.append({key: -((smallest - size) // unit) for key, (size, _) in item.items()})
+        totals = np.full((len(item), len(least)), np.inf)
+        for row, (key, extra) in zip(totals, extras[-1].items(), strict=True):
+            row[extra:] = least[: max(len(least) - extra, 0)] + item[key][1]
+        least = totals.min(0)
+        picks.append(totals.argmin(0).astype(np.uint8))
+    room, chosen = len(least) - 1, []
+    for pick, extra_of in zip(reversed(picks), reversed(extras), strict=True):
+        chosen.append(list(extra_of)[pick[room]])
+        room -= extra_of[chosen[-1]]
+    return chosen[::-1]
