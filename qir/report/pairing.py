@@ -1,7 +1,8 @@
 """Finds, for each tensor that a program stores, the tensor of the source that it stands for.
 
 Passes fuse and rename layers and prune channels, so a tensor's name only says where to look, and
-its values decide.
+its values decide. A pass that scales channels, and undoes that further on, says so by setting
+`graph.meta["scaled_channels"]`; a channel's gain is then no error.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,17 +20,18 @@ _ROWS = 4096  # positions enough to tell channels apart
 class Twin(NamedTuple):
     node: Node
     channels: Ints | None  # those that the program kept, if not all
+    gain: Array | float = 1.0  # by which a pass has scaled each of them
 
     def kept(self, x: Array) -> Array:
         """Of a tensor of the source, what the program has too."""
-        return x if self.channels is None else x[..., self.channels]
+        return np.asarray((x if self.channels is None else x[..., self.channels]) * self.gain)
 
     def filled(self, x: Array, others: Array) -> Array:
         """A tensor of the program, with the channels that it lacks taken from `others`."""
         if self.channels is None:
-            return x
+            return x / self.gain
         whole = others.copy()
-        whole[..., self.channels] = x
+        whole[..., self.channels] = x / self.gain
         return whole
 
 
@@ -41,8 +43,9 @@ def pair(
     outputs = {node: source.outputs.get(name) for name, node in program.outputs.items()}
     claims: dict[Node, tuple[Node, Twin]] = {}
     for node, x in stored.items():
+        scaled = bool(program.meta.get("scaled_channels")) and node not in outputs
         twins = [
-            Twin(each, _kept_channels(x, truth[each]))
+            _twin(each, truth[each], x, scaled)
             for each in (outputs.get(node), *_near(node.name, named, source))
             if each and each in truth and _could_be(node, each)
         ]
@@ -75,13 +78,22 @@ def _near(name: str, named: Mapping[str, Node], source: Graph) -> Iterator[Node]
         node = None if reader is None or isinstance(reader.op, Linear) else reader
 
 
+def _twin(node: Node, truth: Array, x: Array, scaled: bool) -> Twin:
+    twin = Twin(node, _kept_channels(x, truth))
+    if not scaled or not node.shape:
+        return twin
+    kept, others = twin.kept(truth).astype(np.float64), tuple(range(x.ndim - 1))
+    gain = (kept * x).sum(others) / np.maximum(np.square(kept).sum(others), 1e-300)
+    return twin._replace(gain=np.where(gain > 0, gain, 1).astype(np.float32))
+
+
 def _kept_channels(part: Array, whole: Array) -> Ints | None:
-    """The channels of `whole`, in rising order, that are nearest to those of `part`."""
+    """The channels of `whole`, in rising order, that are most like those of `part`."""
     if part.shape == whole.shape:
         return None
     a, b = (x.reshape(-1, x.shape[-1]) for x in (part, whole))
     a, b = (x[:: -(-len(x) // _ROWS)].astype(np.float64) for x in (a, b))
-    distance = np.square(b).sum(0) - 2 * a.T @ b
+    distance = -(a.T @ b) / np.maximum(np.linalg.norm(b, axis=0), 1e-300)  # whatever their gains
     # totals[j][k] is the least distance up to channel j, if k channels are gone by then.
     gone = b.shape[1] - a.shape[1]
     totals = [np.zeros(gone + 1)]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import qir
 from qir.data import open_data
 from qir.pipeline.context import Reporter
 from qir.report.fidelity import measure
@@ -48,6 +49,16 @@ def test_a_tensor_is_compared_with_the_channels_that_pruning_kept():
     data = open_data(np.random.default_rng(0).normal(size=(9, 2)), source)
     layers = measure(program, source, data, Reporter()).layers
     assert min(layers[name].cumulative_sqnr for name in "aby") > 100
+
+
+def test_equalized_channels_are_no_error():
+    source = qir.load("model.onnx", scale=1 / 255)
+    program = qir.compile(source, "equalize", calib="samples.npz")
+    assert not np.allclose(
+        *(qir.build(g.cut(["relu1"]))(np.ones((28, 28))) for g in (source, program))
+    )
+    layers = measure(program, source, open_data("samples.npz", source), Reporter()).layers
+    assert min(layers[name].cumulative_sqnr for name in ("relu1", "relu2", "classifier")) > 90
 
 
 def test_the_advice_finds_a_narrow_layer_and_its_lines_repair_it(cli):
