@@ -6,6 +6,7 @@ from benchmarks.metrics import sqnr, top1
 from benchmarks.models import MODELS, NINE, Model
 from benchmarks.peers.quantizers import QUANTIZERS, float_outputs, peer_outputs, quantize
 from benchmarks.peers.runtimes import peer_calls
+from benchmarks.tables import print_header, print_row
 from benchmarks.timing import race
 
 RUNTIMES = ("ORT f32", "ORT int8", "OpenVINO f32", "OpenVINO int8", "LiteRT f32", "LiteRT int8")
@@ -13,16 +14,16 @@ RUNTIMES = ("ORT f32", "ORT int8", "OpenVINO f32", "OpenVINO int8", "LiteRT f32"
 
 def print_latency(models: list[Model], threads: int, batch: int) -> None:
     print(f"Median microseconds a call, batch {batch}, {threads} thread(s).\n")
-    _print_header("Model", *RUNTIMES)
+    print_header("Model", *RUNTIMES)
     for model in models:
         seconds = race(peer_calls(model, model.calib.x[:batch], threads))
         cells = (f"{seconds[name] * 1e6:.1f}" if name in seconds else "" for name in RUNTIMES)
-        _print_row(model.name, *cells)
+        print_row(model.name, *cells)
 
 
 def print_accuracy(models: list[Model], recompute: bool) -> None:
     print("SQNR in dB, top-1, and CPU seconds to quantize.\n")
-    _print_header("Model", "Float top-1", *QUANTIZERS)
+    print_header("Model", "Float top-1", *QUANTIZERS)
     for model in models:
         reference, labels = float_outputs(model, recompute), model.test.y
         cells = [_percent(top1(reference, labels))]
@@ -31,20 +32,11 @@ def print_accuracy(models: list[Model], recompute: bool) -> None:
             outputs = peer_outputs(model, peer)
             noise = sqnr(reference, outputs)
             cells.append(f"{noise:.1f}, {_percent(top1(outputs, labels))}, {seconds:.1f}")
-        _print_row(model.name, *cells)
+        print_row(model.name, *cells)
 
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
-
-
-def _print_header(*titles: str) -> None:
-    _print_row(*titles)
-    _print_row("---", *["--:"] * (len(titles) - 1))
-
-
-def _print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:

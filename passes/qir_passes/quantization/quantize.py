@@ -1,5 +1,6 @@
 """The passes `calibrate` and `quantize`."""
 
+from collections import deque
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from qir_passes.pruning import prune
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
 from qir_passes.quantization.bias import cancel_mean_error
 from qir_passes.quantization.calibration.ranges import Ranges
+from qir_passes.quantization.calibration.sampling import some_samples
 from qir_passes.quantization.marks import float_network, original
 from qir_passes.quantization.placement import Placement
 from qir_passes.quantization.recipe import record, recorded, replay
@@ -30,7 +32,7 @@ class Calibrate(Scheme):
     leaves = Stage.QUANTIZED
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        context.calibration("quantizing a float model")
+        data = context.calibration("quantizing a float model")
         earlier = recorded(graph, context)
         if earlier[:1] == [self]:
             return graph
@@ -45,8 +47,10 @@ class Calibrate(Scheme):
         placement.place()
         if not (placement.sites or layers):
             return graph
+        if (some := some_samples(reference, data, self.samples)) is not data:
+            deque(data.batches(16), 0)  # reading checks a sample, and none may be bad unnoticed
         watched = [site.node for site in placement.sites] + [layer.inputs[0] for layer in layers]
-        ranges = Ranges(reference, [original(node) for node in watched], context)
+        ranges = Ranges(reference, [original(node) for node in watched], some, context)
         at_edge = replace(self, weights=max(self.weights, self.edges))
         schemes = {
             x: (at_edge if placement.is_edge(x) else self).overridden(options.get(x, {}), x.name)

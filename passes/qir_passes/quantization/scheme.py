@@ -34,6 +34,9 @@ class Scheme(Pass):
     calibrator: str | None = option(
         None, "how ranges are chosen: by default holdout, and mse under 7 bits", kind="calibrator"
     )
+    samples: int | None = option(
+        None, "how many samples to use, if not all; a tiny model uses more"
+    )
     edges: int = option(2, "fewest bits for the weights and input of the first and last layers")
     vectors: int = option(12, "fewest bits for what follows a global pool")
     outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
@@ -46,6 +49,8 @@ class Scheme(Pass):
             bits = getattr(self, name)
             if type(bits) is not int or not 2 <= bits <= 16:
                 raise PipelineError(f"{name} must be a whole number from 2 to 16, not {bits!r}")
+        if self.samples is not None and self.samples < 1:
+            raise PipelineError(f"samples must be at least 1, not {self.samples}")
         for name in ("weight_steps", "activation_steps"):
             if (steps := getattr(self, name)) not in ("channel", "tensor"):
                 raise PipelineError(f"{name} must be 'channel' or 'tensor', not {steps!r}")

@@ -4,7 +4,6 @@ Tight ranges can leave a filter with a few huge weights, which set its step, amo
 to little. The narrower the weights, the more of the activations' precision is worth giving up.
 """
 
-import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,8 +11,8 @@ import numpy as np
 from qir.ir import Floats, Node
 from qir.ir.evaluate import constant_reals
 
-P = lambda k, d: float(os.environ.get(k, d))
-
+_NORM = 4  # a smooth stand-in for a filter's largest weight
+_VARIANCE = 0.003  # of a typical channel, over its range squared, less what feedback cancels
 _TRIALS = np.linspace(0, 1, 11)
 
 
@@ -24,7 +23,6 @@ def widening(
 
     `readers` are the layers that mix its channels, with the bits of their weights.
     """
-    _NORM = P("BP", 4)
     span = np.maximum(span, 1e-6 * span.max())
     # What each filter makes of each channel at full scale, and how much the filter's step costs.
     peaks = np.vstack([_peaks(layer) for layer in readers]) * span
@@ -41,7 +39,7 @@ def widening(
         return np.asarray(np.maximum(powers @ factors**_NORM, 1e-30) ** (1 / _NORM))
 
     def noise(factors: Floats) -> float:
-        of_weights = (cost @ steps(factors) ** 2) * (P("BV", 0.003) / factors**2).sum()
+        of_weights = (cost @ steps(factors) ** 2) * (_VARIANCE / factors**2).sum()
         return float(of_weights + gain @ (span * factors) ** 2 / 4.0**bits)
 
     # The factors that are best for the weights alone, up to a scale, solve a fixed point.

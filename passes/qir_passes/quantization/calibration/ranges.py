@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from qir.data import Dataset
 from qir.ir import Array, Floats, Graph, Node
 from qir.ir.evaluate import Evaluator
 from qir.ir.graph import ancestry
@@ -27,8 +28,10 @@ _LATTICE_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice
 class Ranges:
     """The statistics of `reference`, a float graph, and the grids that follow from them."""
 
-    def __init__(self, reference: Graph, watched: Sequence[Node], context: Context) -> None:
-        self._context, self._data = context, context.calibration("quantizing a float model")
+    def __init__(
+        self, reference: Graph, watched: Sequence[Node], data: Dataset, context: Context
+    ) -> None:
+        self._context, self._data = context, data
         self._nodes = {node.name: node for node in reference.nodes}
         self._watcher = Watcher(reference, [x.name for x in watched], self._data, context)
         self._statistics = self._watcher.statistics()

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from qir.data import Dataset
 from qir.errors import PipelineError
-from qir.ir import Graph, Ints, Stage
+from qir.ir import Graph, Stage
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
+from qir_passes.quantization.calibration.sampling import some_samples
 from qir_passes.quantization.marks import RECIPE, float_network
 from qir_passes.quantization.quantize import Calibrate
 from qir_passes.quantization.recipe import record, recorded, replay
@@ -27,7 +26,7 @@ class Refinement(Pass):
 
     first: ClassVar[bool] = False  # whether it would undo the other refinements, so goes before
 
-    samples: int = option(256, "the most calibration samples to use, evenly spaced")
+    samples: int = option(128, "how many samples to use; a tiny model uses more")
 
     def __post_init__(self) -> None:
         if self.samples < 1:
@@ -44,21 +43,10 @@ class Refinement(Pass):
             if later := [step for step in others if step.name != self.name]:
                 return replay(float_network(graph), [calibrate, self, *later], context)
         largest = max(node.type.size for node in graph.nodes if not node.is_constant)
-        count = min(len(data), self.samples, max(_MOST_ELEMENTS // largest, 1))
-        self.refine(graph, data.subset(spread(len(data), count)), context)
+        count = min(self.samples, max(_MOST_ELEMENTS // largest, 1))
+        self.refine(graph, some_samples(graph, data, count), context)
         record(graph, self)
         return graph
 
     def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
         raise NotImplementedError
-
-
-def spread(total: int, count: int) -> Ints:
-    """`count` of the numbers below `total`, one from each equal stretch, in rising order.
-
-    The place in each stretch is random, so that it cannot fall in step with the data's own order.
-    """
-    if count >= total:
-        return np.arange(total)
-    ends = np.arange(count + 1) * total // count
-    return np.random.default_rng(0).integers(ends[:-1], ends[1:])

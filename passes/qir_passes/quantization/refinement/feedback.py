@@ -13,7 +13,7 @@ from qir.plugins.components import Target
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, value_limits
 from qir_passes.quantization.marks import corrected, original
 from qir_passes.quantization.refinement.base import Refinement
-from qir_passes.quantization.refinement.least_squares import P, pose, round_with_feedback
+from qir_passes.quantization.refinement.least_squares import pose, round_with_feedback
 from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows, output_rows
 from qir_passes.quantization.refinement.sweep import Sweep
 from qir_passes.quantization.scheme import option
@@ -105,9 +105,7 @@ class ErrorFeedback(Refinement):
         dtype = layer.inputs[1].type.dtype
         if shares_one_step(layer) or are_powers_of_two(current) or not dtype.signed:
             return current[None]
-        affordable = (
-            self.candidates * int(P("AF", 2**17 if dtype.bits >= 8 else 2**21)) // filters.size
-        )
+        affordable = self.candidates * (2**17 if dtype.bits >= 8 else 2**21) // filters.size
         count = min(self.candidates, affordable) - 1
         widest = np.maximum(current, np.abs(filters).max(1) / -dtype.lo)
         ratios = np.geomspace(1, least_ratio(dtype.bits), max(count, 0) + 1)[1:, None]

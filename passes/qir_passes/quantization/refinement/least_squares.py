@@ -15,9 +15,6 @@ from qir.plugins.components import WeightLimit
 from qir_passes.quantization.grids import rounded
 
 _BLOCK = 64
-import os
-
-P = lambda k, d: float(os.environ.get(k, d))
 
 
 class Problem(NamedTuple):
@@ -38,10 +35,8 @@ def pose(x: Array, errors: Array) -> Problem:
     gram = gram.take(order, 1).take(order, 2).astype(np.float64)
     diagonal = np.einsum("gii->gi", gram)
     # With few rows for its size, the matrix shows directions as unused that are merely unseen.
-    doubt = P("L0", 0.0005) + P("L1", 0.04) * size / count
-    diagonal += doubt * (diagonal + P("LM", 0.3) * diagonal.mean(1, keepdims=True)) + count * P(
-        "LN", 0.01
-    )
+    doubt = 0.0005 + 0.04 * size / count
+    diagonal += doubt * (diagonal + 0.3 * diagonal.mean(1, keepdims=True)) + count / 100
     factor = np.linalg.cholesky(gram).astype(np.float32)
 
     # Only as much of the fit is trusted as the two halves of the samples agree on.
@@ -49,7 +44,7 @@ def pose(x: Array, errors: Array) -> Problem:
     first, second = np.split(_solve_lower(factor, np.concatenate(halves, 2).take(order, 1)), 2, 2)
     fit = first + second
     agreed, whole = 4 * (first * second).sum((1, 2)), np.square(fit).sum((1, 2))
-    trust = np.clip(agreed / np.maximum(whole, 1e-30), 0, 1) * P("TR", 1)
+    trust = np.clip(agreed / np.maximum(whole, 1e-30), 0, 1)
     return Problem(order, factor, fit * trust[:, None, None])
 
 
