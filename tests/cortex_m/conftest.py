@@ -25,7 +25,7 @@ def emulate(arm_tools, tmp_path):
     def run(graph, target, flags=FLAGS, extremes=False):
         program, vectors = Program.of(graph, target), [random_vector(graph)]
         reals = worst_case_inputs(graph)
-        for i in (2, 3) * extremes:
+        for i in (1, 2, 3) * extremes:
             values = {x: x.op.admit(x, reals[x.name][i : i + 1]) for x in graph.inputs}
             vectors.append(vector_of(graph, values))
         firmware = compile_firmware(program, target.core, tmp_path, (*STRICT, *flags))

@@ -48,6 +48,11 @@ def test_random_graphs_of_every_op(emulate, seed):
     emulate(random_integer_graph(seed), (CortexM4(), CortexM0())[seed % 4 == 3], QUICK)
 
 
+def test_every_random_graph_gets_kernels():
+    for seed in range(150):
+        assert Program.of(random_integer_graph(seed), CortexM4(favor=FAVORS[seed % 3])).bodies
+
+
 @pytest.mark.parametrize(
     ("weights", "inputs", "depth", "inner"),
     [
@@ -68,6 +73,16 @@ def test_the_largest_sums_do_not_overflow(emulate, weights, inputs, depth, inner
     program, _ = emulate(net.finish(sums), CortexM4(), QUICK, extremes=True)
     (kernel,) = program.plan.kernels
     assert type(getattr(kernel, "format", kernel)).__name__ == inner
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("u8", range(8)), ("i8", -5)])
+def test_pools(emulate, dtype, zero):
+    net = Network(0, (16, 16, 8), dtype, zero)
+    padded = net.graph.add(ops.MaxPool((3, 2), strides=(2, 1), pads=(1, 0, 1, 1)), net.x)
+    columns = net.rescale(net.graph.add(ops.Max((1,)), net.x))
+    total = net.graph.add_exact(ops.Sum((0, 1)), net.x)
+    program, _ = emulate(net.finish(padded, columns, total), CortexM4(), QUICK, extremes=True)
+    assert sorted(kernel_names(program)) == ["WordMaxPool", "WordReduction", "WordReduction"]
 
 
 def test_ties_round_as_the_rule_says(emulate):

@@ -58,8 +58,8 @@ class _Depthwise(LinearKernel):
                 spare = f"scratch + {self._row_offset(ky)}"
                 row = self.operand_run(code, source, at, source.row_elements, spare)
                 code.line(f"{rows[-1]} = (const uint8_t *){row};")
-        at, spare = Position(self.head.shape, "y", "0", "0"), self._row_offset(len(rows))
-        with self.result_run(code, at, tile.x * tile.c, f"scratch + {spare}") as out:
+        at, last = Position(self.head.shape, "y", "0", "0"), self._row_offset(len(rows))
+        with self.result_run(code, at, tile.x * tile.c, f"scratch + {last}") as out:
             self.compute_row(code, rows, out)
 
     def compute_row(self, code: Code, rows: list[str], out: str) -> None:

@@ -18,11 +18,11 @@ from qir_backends.c.cortex_m.runs import packer, reader
 from qir_backends.c.cortex_m.scaling import Operand, Scaling, fit_scaling
 from qir_backends.c.kernel import Tile
 from qir_backends.c.portable.elementwise import ScalarKernel, tap
-from qir_backends.c.portable.linear import filters_of
+from qir_backends.c.portable.linear import filters_of, is_depthwise
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
-_NEEDS_DSP = """\
+NEEDS_DSP = """\
 #if !defined(__ARM_FEATURE_DSP) || !defined(__thumb2__) || defined(__ARM_BIG_ENDIAN)
 #error "Build this for a Cortex-M4, M7 or M33, or generate it again with --target portable"
 #endif"""
@@ -55,7 +55,7 @@ def in_blocks(count: int, size: int) -> Array:
 
 
 def call(code: Code, routine: Routine, *arguments: str) -> None:
-    code.helper(_NEEDS_DSP)
+    code.helper(NEEDS_DSP)
     code.helper(routine.source)
     code.line(f"{routine.name}({', '.join(arguments)});")
 
@@ -70,6 +70,7 @@ class LinearKernel(ScalarKernel):
         head = layer.head
         if not head or not isinstance(head.op, ops.Linear) or head.op.product_shift:
             raise Declined
+        demand(head.op.group_count == 1 or is_depthwise(head))
         self.head, self.op, self.unroll = head, head.op, unroll
         self.window = head.op if isinstance(head.op, ops.Conv) else ops.Conv()
         self.source = layer.buffers[head.inputs[0]]

@@ -16,6 +16,7 @@ from qir_backends.c.cortex_m.depthwise import SlidingDepthwise, TapsDepthwise
 from qir_backends.c.cortex_m.dot import Dot
 from qir_backends.c.cortex_m.layers import Declined, LinearKernel
 from qir_backends.c.cortex_m.lookup import Lookup
+from qir_backends.c.cortex_m.pools import pool_kernel
 from qir_backends.c.cortex_m.winograd import Winograd
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.portable import portable_kernel
@@ -26,17 +27,19 @@ Favor = Literal["size", "balance", "speed"]
 
 class Tuning(NamedTuple):
     unroll: int  # about the most steps in the body of a loop
-    convolutions: tuple[type[Dot], ...]
+    kernels: tuple[type[LinearKernel], ...] = (Lookup, SlidingDepthwise, TapsDepthwise, Dot)
 
 
 TUNINGS: dict[Favor, Tuning] = {
-    "size": Tuning(6, (Dot,)),
-    "balance": Tuning(24, (Dot,)),
-    "speed": Tuning(96, (Winograd, Dot)),
+    "size": Tuning(6),
+    "balance": Tuning(24),
+    "speed": Tuning(96, (Lookup, SlidingDepthwise, TapsDepthwise, Winograd, Dot)),
 }
 
 
 def kernels_for(layer: Layer, tuning: Tuning) -> list[Kernel]:
+    with suppress(Declined):
+        return [pool_kernel(layer)]
     whole = _kernel(layer, tuning)
     if whole and (whole.finishes or isinstance(whole, Lookup)):
         return [whole]
@@ -49,7 +52,7 @@ def kernels_for(layer: Layer, tuning: Tuning) -> list[Kernel]:
 
 
 def _kernel(layer: Layer, tuning: Tuning) -> LinearKernel | None:
-    for kernel in (Lookup, SlidingDepthwise, TapsDepthwise, *tuning.convolutions):
+    for kernel in tuning.kernels:
         with suppress(Declined):
             return kernel(layer, tuning.unroll)
     return None
