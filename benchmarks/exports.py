@@ -99,7 +99,8 @@ def main():
             print(f"\n| Model | {header} |\n{'|---' * (header.count('|') + 2)}|")
             for name in names:
                 if name in sys.argv[1:] or len(sys.argv) == 1:
-                    print("", name, *row(MODELS[name], Path(folder)), "", sep=" | ", flush=True)
+                    cells = map(str, (name, *row(MODELS[name], Path(folder))))
+                    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

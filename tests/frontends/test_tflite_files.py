@@ -1,11 +1,14 @@
 """Whole TFLite files: real ones, unusual ones and damaged ones."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import qir
 from qir.errors import ModelError, UnsupportedError
 from qir.ir import Stage
+from qir_frontends.tflite.importer import OPERATORS
 from tests.support.tflite_models import TfliteModel, micro_outputs, without_final_softmax
 
 ZOO_MODELS = {
@@ -106,6 +109,11 @@ def test_space_to_batch_pads_with_real_zeros(tmp_path):
     reals = np.arange(1, 11, dtype=np.float32).reshape(1, 5, 2) * m.grid_of(x)[0]
     run = qir.build(qir.load(m.save(tmp_path / "m.tflite")))
     np.testing.assert_array_equal(run(reals), np.pad(reals, [(0, 0), (1, 1), (0, 0)]))
+
+
+def test_the_manual_lists_every_operator():
+    page = (Path(__file__).parents[2] / "docs" / "tflite.md").read_text()
+    assert [kind for kind in OPERATORS if f"`{kind}`" not in page] == []
 
 
 def test_a_tensor_keeps_its_name_after_its_fused_activation(tmp_path):

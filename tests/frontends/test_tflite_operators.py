@@ -254,6 +254,18 @@ def float_only(m, x, kind, options):
     m.op(kind, [x], IMAGE, options)
 
 
+@case(types="float32")
+def more_arithmetic(m, x):
+    positive = m.op("EXP", [m.op("COS", [x], IMAGE)], IMAGE)
+    terms = [m.op(kind, [positive], IMAGE) for kind in ("SQRT", "RSQRT", "LOG", "SIN")]
+    y = m.op("DIV", [m.op("ADD_N", terms, IMAGE, "AddN"), positive], IMAGE, "Div")
+    options = {"padding": SAME, "strideH": 1, "strideW": 1, "filterHeight": 2, "filterWidth": 3}
+    y = m.op("L2_POOL_2D", [y], IMAGE, "Pool2D", **options)
+    y = m.op("REDUCE_MIN", [y, m.ints([2])], (1, 6, 1, 4), "Reducer", keepDims=True)
+    y = m.op("BROADCAST_TO", [y, m.ints([1, 6, 3, 4])], (1, 6, 3, 4))
+    m.op("REVERSE_V2", [y, m.ints([1])], (1, 6, 3, 4))
+
+
 def both_results(m, path, samples=24):
     """qir's program, and each output as it and TFLite-Micro store it."""
     graph = qir.load(m.save(path))

@@ -8,7 +8,8 @@ import numpy as np
 from qir import ops
 from qir.ir import BIPOLAR, I32, I64, Array, Bounds, Floats, Node
 from qir.ir.evaluate import constant_values
-from qir_backends.onnx.raising.state import Raising, Total, own_scale
+from qir.ir.rounding import Rounding
+from qir_backends.onnx.raising.state import Raising, Total
 
 _FINE_BITS = 10  # the rounding of a tensor this wide hardly matters
 _LARGEST_BIAS = 2.0**30
@@ -43,7 +44,7 @@ def gather_total(state: Raising, op: ops.Rescale, node: Node) -> None:
 def rescale(state: Raising, op: ops.Rescale, node: Node) -> None:
     if (total := state.totals.get(node)) is None:
         return  # it is part of its reader's total
-    scale, terms = own_scale(node), []
+    scale, terms = state.new_scale(node), []
     for x, gain in total.gains.items():
         factor = gain * scale / state.scales[x]
         # Short multipliers only come near the ratio of two steps.
@@ -56,8 +57,8 @@ def rescale(state: Raising, op: ops.Rescale, node: Node) -> None:
         y = state.apply(ops.Add(), y, total.offset * scale)
     if y.shape != node.shape:
         y = state.graph.add(ops.Add(), y, state.graph.constant(np.zeros(node.shape)))
-    rounding = "half_away" if op.rounding == "half_away" else "half_even"
-    put_on_grid(state, node, y, ops.Quantize(rounding, lo=op.lo, hi=op.hi))  # type: ignore[arg-type]
+    rounding: Rounding = "half_away" if op.rounding == "half_away" else "half_even"
+    put_on_grid(state, node, y, ops.Quantize(rounding, lo=op.lo, hi=op.hi), scale)
 
 
 def _feeds_weights(state: Raising, node: Node) -> bool:
@@ -71,9 +72,8 @@ def _feeds_weights(state: Raising, node: Node) -> bool:
     return False
 
 
-def put_on_grid(state: Raising, node: Node, y: Node, quantize: ops.Quantize) -> None:
+def put_on_grid(state: Raising, node: Node, y: Node, quantize: ops.Quantize, scale: Array) -> None:
     """Define `node` as `y` quantized, or only clamped if no integer kernel could give its type."""
-    scale = own_scale(node)
     is_fine = node.bounds.signed_bits > _FINE_BITS
     is_operand = node.type.dtype.bits <= 16 and _feeds_weights(state, node)
     if not (state.for_kernels and is_fine) or is_operand:
@@ -98,7 +98,7 @@ def _absorb(
     gain = np.broadcast_to(total.gains[node], len(weights))
     weights = weights * np.sign(gain).astype(np.int64).reshape(by_filter)
     offset, rest, wide = bias * gain, total.offset, np.where(gain == 0, 2.0**-16, np.abs(gain))
-    if state.for_kernels and rest.ndim <= 1:
+    if rest.ndim <= 1:
         # A kernel has one bias, of 32 bits. Where that is too few the filter is nearly dead, so
         # that its weights can be coarser.
         least = np.abs(offset + rest) / _LARGEST_BIAS
@@ -109,16 +109,18 @@ def _absorb(
     bias = np.rint(offset / wide).astype(np.int64)
     fraction = offset - bias * wide  # of the bias, which no 8-bit kernel has a place for
     is_8_bit = min(x.type.dtype.bits for x in node.inputs) >= 8
-    is_dropped = state.for_kernels and is_8_bit and np.abs(fraction).max() <= 0.5
+    is_dropped = is_8_bit and np.abs(fraction).max() <= 0.5
     total.gains[node], total.offset = wide, rest if is_dropped else rest + fraction
-    return weights, bias, wide * own_scale(reader)
+    return weights, bias, wide * state.new_scale(reader)
 
 
 def linear(state: Raising, op: ops.Linear, node: Node) -> None:
     (source, filters), graph = node.inputs[:2], state.graph
     weights, bias = constant_values(filters).astype(np.int64), op.bias(node)
-    scale = node.type.step if node.type.step.ndim <= 1 else own_scale(node)
-    weights, bias, scale = _absorb(state, node, weights, bias) or (weights, bias, scale)
+    scale = state.new_scale(node)
+    if state.for_kernels:
+        scale = node.type.step if node.type.step.ndim <= 1 else scale
+        weights, bias, scale = _absorb(state, node, weights, bias) or (weights, bias, scale)
     x_scale = state.one_scale(source)
     x = (
         state.at(source, x_scale)

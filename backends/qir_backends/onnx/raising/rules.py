@@ -9,7 +9,7 @@ from qir import ops
 from qir.ir import BIPOLAR, Form, Graph, Node, Op
 from qir_backends.onnx.raising.functions import softmax_parts, table_function
 from qir_backends.onnx.raising.rescales import gather_total, linear, put_on_grid, rescale
-from qir_backends.onnx.raising.state import Raising, own_scale
+from qir_backends.onnx.raising.state import Raising
 
 
 def raised(source: Graph, *, for_kernels: bool) -> Graph:
@@ -107,7 +107,7 @@ def _table(state: Raising, op: ops.Table, node: Node) -> None:
     lo, hi = int(op.entries.min() + zero), int(op.entries.max() + zero)
     if reached.min() < lo - 1 or reached.max() > hi + 1:
         quantize = replace(quantize, lo=lo, hi=hi)
-    put_on_grid(state, node, state.graph.add(function, x, name=node.name), quantize)
+    put_on_grid(state, node, state.graph.add(function, x, name=node.name), quantize, node.type.step)
 
 
 def _staircase(state: Raising, op: ops.Staircase, node: Node) -> None:
@@ -116,7 +116,7 @@ def _staircase(state: Raising, op: ops.Staircase, node: Node) -> None:
     scale = state.scales[x] if state.scales[x].ndim <= 1 else state.one_scale(x)
     at = (op.thresholds() - 0.5) * scale[..., None]
     real = ops.Threshold(at, sign=op.sign, base=op.base)
-    state.copy(node, real, state.at(x, scale), step=own_scale(node))
+    state.copy(node, real, state.at(x, scale), step=state.new_scale(node))
 
 
 _RULES: dict[type, Callable[..., None]] = {

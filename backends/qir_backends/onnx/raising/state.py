@@ -18,11 +18,6 @@ class Total:
     offset: Floats
 
 
-def own_scale(node: Node) -> Floats:
-    """One scale for a whole tensor, as other runtimes want it."""
-    return np.asarray(node.type.step.max())
-
-
 class Raising:
     """`for_kernels` gives up small fractions of a step for patterns that integer kernels match."""
 
@@ -52,6 +47,15 @@ class Raising:
 
     def reals(self, node: Node) -> Node:
         return self.at(node, node.type.step)
+
+    def new_scale(self, node: Node) -> Floats:
+        """One scale for the whole of `node`, as other runtimes want it. Unless kernels are to
+        match, it is a power of two, with which float sums are exact and ties stay ties."""
+        step = node.type.step.max()
+        is_kept = self.for_kernels or not (
+            self.source.readers(node) or isinstance(node.op, ops.Linear)
+        )
+        return np.asarray(step if is_kept else 2.0 ** np.rint(np.log2(step)))
 
     def one_scale(self, node: Node) -> Floats:
         return np.asarray(self.scales[node].max())
