@@ -1,5 +1,6 @@
 """Estimates that spare a search most of its trials, all from one run of the quantizer."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
@@ -20,11 +21,10 @@ from qir_passes.lowering import lower
 from qir_passes.mixed.judge import logits_of
 from qir_passes.mixed.requantize import with_float_weights
 from qir_passes.pruning import prune
+from qir_passes.quantization.calibration.sampling import spread
 from qir_passes.quantization.marks import float_network, is_placed, original
 from qir_passes.quantization.quantize import Calibrate, QuantizeModel
-from qir_passes.quantization.refinement.base import spread
 from qir_passes.quantization.scheme import Scheme
-import os
 
 _BITS = int(os.environ.get("PB", 4))  # the width at which losses are measured
 _NOISE_PER_BIT = float(os.environ.get("NPB", 3.7))  # under 4, since narrow weights gain by clipping

@@ -20,8 +20,8 @@ from qir.summary import operations
 from qir_passes.mixed.judge import are_probabilities, as_returned, logits_of
 from qir_passes.mixed.requantize import with_float_weights
 from qir_passes.mixed.search import Search
+from qir_passes.quantization.calibration.sampling import spread
 from qir_passes.quantization.marks import original
-from qir_passes.quantization.refinement.base import spread
 
 if TYPE_CHECKING:
     from torch import Tensor
