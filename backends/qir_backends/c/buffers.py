@@ -16,8 +16,8 @@ from qir_backends.c.position import Position, grid, linear
 class Buffer:
     """The stored integers (value plus zero point) of a node: rows of columns of channels.
 
-    Targets set `margins` and `spare` when they choose kernels. The planner sets `offset`, and may set `ring`
-    and `packed` if the buffer is not `plain` and every kernel that touches it allows them.
+    Targets set `margins` and `spare` when they choose kernels. The planner sets `offset`, and may
+    set `ring` and `packed` if the buffer is not `plain` and each kernel that touches it allows it.
     """
 
     node: Node

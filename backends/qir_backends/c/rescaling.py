@@ -61,7 +61,7 @@ class Rescaling:
         return Bounds(total.lo >> self.shift, total.hi >> self.shift)
 
     def in_32_bits(self) -> Rescaling | None:
-        """The same function with a total that fits 32 bits, so that wrapping arithmetic is exact."""
+        """The same function with a total that fits 32 bits, so that wrapping sums are exact."""
         if max(x.signed_bits for x in self.operands) > 32 or self.shift.max() > 31:
             return None
         narrow = self if _fits(self.total) else self.saturated()

@@ -11,7 +11,7 @@ from qir_backends.c.code import Code, round_up
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.convolution import Linear
+from qir_backends.c.x86.filters import Linear
 from qir_backends.c.x86.products import Product
 from qir_backends.c.x86.simd import Simd
 from qir_backends.c.x86.vector_kernel import Slot

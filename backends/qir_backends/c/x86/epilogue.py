@@ -152,10 +152,10 @@ class Epilogue:
         return step
 
     def _staircase(self, node: Node, op: ops.Staircase, offset: Array) -> Step:
-        """Counts the thresholds that the operand is under, by the signs of differences."""
+        """Counts the thresholds that the operand is under."""
         x, count = node.inputs[0].bounds, op.thresholds().shape[-1]
         is_wide = node.inputs[0] is self.wide
-        if x.greatest - x.least >= 2 ** (63 if is_wide else 31) - 1:
+        if x.greatest + int(offset.max()) >= 2 ** (63 if is_wide else 31) - 1:
             raise NotInLanes
         # -x reaches t exactly when x is under 1 - t.
         rising = op.sign > 0
@@ -163,7 +163,7 @@ class Epilogue:
             np.where(rising, t, 1 - t.astype(object)) for t in np.atleast_2d(op.thresholds()).T
         ]
         bits = 64 if is_wide else 32
-        columns = [wrapped(np.clip(t, x.least, x.greatest + 1) + offset, bits) for t in columns]
+        columns = [wrapped(np.clip(t, x.lo, x.hi + 1) + offset, bits) for t in columns]
         scale, base = (2, -1) if node.type.dtype == BIPOLAR else (1, op.base)
         # With u = -(thresholds above x), count + u are reached if rising, and else -u = ~u + 1.
         flip = np.where(rising, 0, -1)
@@ -175,17 +175,14 @@ class Epilogue:
             flips = simd.elements(flip, at) if flip.any() else None
 
             def apply(value: Vector) -> str:
-                under = ""
+                lanes = value if isinstance(value, Wide) else [value]
+                counts = [simd.copy("{0}") for _ in lanes]
                 for limit in limits:
-                    if isinstance(value, Wide):
-                        even, odd = (
-                            simd.op("vpsubq", *pair) for pair in zip(value, limit, strict=True)
-                        )
-                        gap = simd.odd_from(simd.op("vpsrlq", even, immediate=32), odd)
-                    else:
-                        gap = simd.op("vpsubd", value, limit[0])
-                    sign = simd.op("vpsrad", gap, immediate=31)
-                    under = simd.op("vpaddd", under, sign) if under else sign
+                    for total, lane, end in zip(counts, lanes, limit, strict=True):
+                        simd.count_down_if_greater(total, end, lane, "q" if is_wide else "d")
+                under = counts[0]
+                if is_wide:
+                    under = simd.odd_from(under, simd.op("vpsllq", counts[1], immediate=32))
                 under = simd.bitwise("xor", under, flips) if flips else under
                 return simd.op("vpaddd", under, under) if scale == 2 else under
 

@@ -2,24 +2,25 @@
 
 For each few neighbouring inputs there is a table: their dot product with every combination of
 weights. The weights are then the indices of a byte shuffle, which takes 4 bits with AVX2 and 6
-with AVX-512.
+with AVX-512. Tables are precomputed, whole or in parts, and a few inputs make the *key* of a part.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from qir.ir import Array
 from qir_backends.c.code import Code
-from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.convolution import SECOND_LEVEL_BYTES, Direct
-from qir_backends.c.x86.products import Product
+from qir_backends.c.x86.direct import Direct
+from qir_backends.c.x86.products import LONGEST_RUN, Bytes, Product
 from qir_backends.c.x86.simd import Memory, Operand, Simd
+from qir_backends.c.x86.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class Lookups(Product):
     greatest: int  # of the stored inputs
 
     input_type = np.uint8
+    addition = "vpaddb"
     kept_vectors = 2
+    staggered = True
 
     @property
     def bits(self) -> int:
@@ -58,21 +61,39 @@ class Lookups(Product):
 
     @property
     def run(self) -> int:
-        return 255 // self.largest_entry
+        return min(255 // self.largest_entry, LONGEST_RUN)
 
     def lift(self, weights: Array) -> Array:
         """What is added to each weight's products, so that no entry is negative."""
         return np.asarray(np.maximum(-weights.astype(np.int64), 0) * self.greatest)
 
-    def partial_tables(self, first: int, count: int) -> Array:
-        """For each combination of `count` inputs from the `first` on, their part of a table."""
-        field, levels = self.greatest.bit_length(), np.resize(self.levels, 1 << self.bits)
+    @property
+    def key_inputs(self) -> int:
+        """How many inputs make a key. The tables of a part then take at most 4 kB."""
+        most = (4096 // self.table_bytes).bit_length() - 1
+        fitting = (n for n in (4, 3, 2) if n * self.greatest.bit_length() <= most)
+        return next((n for n in fitting if self.depth % n == 0), 1)
+
+    @property
+    def input_loads(self) -> int:
+        return self.depth // self.key_inputs
+
+    @property
+    def shares_inputs(self) -> bool:
+        return True
+
+    @cached_property
+    def tables(self) -> Array:
+        """[parts, keys, entries]."""
+        field, count = self.greatest.bit_length(), self.key_inputs
+        levels = np.resize(self.levels, 1 << self.bits)
         keys, entries = np.arange(1 << field * count)[:, None], np.arange(self.table_bytes)
-        total = np.zeros((len(keys), self.table_bytes), np.int64)
-        for k in range(count):
-            weights = levels[entries >> (first + k) * self.bits & len(levels) - 1]
-            total += (keys >> k * field & 2**field - 1) * weights + self.lift(weights)
-        return total.astype(np.uint8)
+        tables = np.zeros((self.input_loads, len(keys), self.table_bytes), np.int64)
+        for k in range(self.depth):
+            weights = levels[entries >> k * self.bits & len(levels) - 1]
+            inputs = keys >> k % count * field & 2**field - 1
+            tables[k // count] += inputs * weights + self.lift(weights)
+        return tables.astype(np.uint8)
 
     def pack(self, weights: Array) -> Array:
         codes = np.zeros(weights.shape, np.uint8)
@@ -83,105 +104,92 @@ class Lookups(Product):
         return index.reshape(*index.shape[:-1], 4, -1).swapaxes(-1, -2).reshape(index.shape)
 
     def input(self, simd: Simd, pointer: str, uses: int) -> Operand:
-        if not self.isa.is_512:
-            return simd.load(pointer, "vbroadcasti128", 16)
-        return Memory(pointer, 64) if uses == 1 else simd.load(pointer)
+        tables, total = simd.code.constant(self.tables), ""
+        for part in range(self.input_loads):
+            place = f"{tables} + {part * self.tables[0].size} + KEY({pointer} + {4 * part})"
+            if total and self.isa.is_512:
+                total = simd.op("vpaddb", total, Memory(place, 64))
+                continue
+            table = simd.load(place) if self.isa.is_512 else simd.load(place, "vbroadcasti128", 16)
+            total = simd.op("vpaddb", total, table) if total else table
+        return total
 
-    def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
-        found = (
-            simd.op("vpermb", weights, x)
-            if self.isa.is_512
-            else simd.op("vpshufb", str(x), weights)
-        )
-        simd.into("vpaddb", total, total, found)
+    def multiply(self, simd: Simd, x: Operand, weights: str) -> str:
+        if self.isa.is_512:
+            return simd.op("vpermb", weights, x)
+        return simd.op("vpshufb", str(x), weights)
 
     def keep(self, simd: Simd, narrow: str, kept: Sequence[str]) -> None:
-        for place, bytes in zip(
-            kept,
-            (
-                simd.bitwise("and", narrow, simd.splat(0xFF00FF)),
-                simd.op("vpsrlw", narrow, immediate=8),
-            ),
-            strict=True,
-        ):
-            simd.add_to_memory("vpaddw", f"&{place}", bytes)
+        """The even bytes are added with the odd ones above them, which `kept_sums` takes out."""
+        simd.add_to_memory("vpaddw", f"&{kept[0]}", narrow)
+        simd.add_to_memory("vpaddw", f"&{kept[1]}", simd.op("vpsrlw", narrow, immediate=8))
 
     def kept_sums(self, kept: Sequence[str]) -> list[str]:
-        return [f"((UnsignedV){words} {half})" for half in ("& 0xffff", ">> 16") for words in kept]
+        even = f"((WordV){kept[0]} - ((WordV){kept[1]} << 8))"
+        halves = ("& 0xffff", ">> 16")
+        return [f"((UnsignedV){words} {half})" for half in halves for words in (even, kept[1])]
 
 
 class Lookup(Direct):
-    """Keeps the tables of a band of rows in its scratch, and sums as `Direct` does."""
+    """Writes the keys of the rows that a call needs to its scratch, then sums as `Direct` does."""
 
-    def __init__(self, layer: Layer, product: Lookups) -> None:
-        super().__init__(layer, product)
-        self.lookups = product
-        self.order, self.split = "ycx", "y"
-        self.bias = self.bias - product.lift(self.filters.weights).sum((1, 2, 3))
-        _, height, _, channels = self.filters.weights.shape
-        self.tables = -(-channels // product.depth)  # of a pixel
-        self.columns = self.op.pads[1] + self.input.grid[1] + self.op.pads[3]
-        pixel_rows = self.tile.y * layer.pool_window[0]
-        self.reach = (pixel_rows - 1) * self.op.strides[0] + (height - 1) * self.op.dilations[0] + 1
-        row_bytes, rows = (
-            self.distances()[0],
-            self.op.pads[0] + self.input.grid[0] + self.op.pads[2],
+    def __init__(self, layer: Layer, product: Lookups, tiling: Tiling) -> None:
+        super().__init__(layer, product, tiling)
+        self.lookups, self.split = product, "y"
+        weights = self.filters.weights
+        # Past the last channel, inputs count as 0 and weights as the first level from 0 up.
+        filler = next((level for level in product.levels if level >= 0), product.levels[-1])
+        fillers = weights[0, ..., 0].size * (self.length - weights.shape[3])
+        lifts = product.lift(weights).sum((1, 2, 3)) + fillers * product.lift(np.array(filler))
+        self.bias = self.bias - lifts
+        self.keys = self.length // product.key_inputs  # of a pixel
+        top, left, bottom, right = self.op.pads
+        self.rows, self.columns = (
+            top + self.input.grid[0] + bottom,
+            left + self.input.grid[1] + right,
         )
-        self.band = min(max(SECOND_LEVEL_BYTES // 2 // row_bytes, self.reach), rows)
-        self.scratch_bytes = self.band * row_bytes
+        self.scratch_bytes = self.rows * self.distances()[0] + self.isa.bytes
 
     def distances(self) -> tuple[int, int, int]:
-        pixel = self.tables * self.lookups.table_bytes
-        return self.columns * pixel, pixel, self.lookups.table_bytes
+        return self.columns * self.keys * 4, self.keys * 4, self.lookups.input_loads * 4
 
     def inputs_at(self, at: Position) -> str:
         down, across, _ = self.distances()
-        place = linear((f"({at.y} - top)", down), (at.x, across), offset=self.op.pads[1] * across)
-        return f"scratch + {place}"
+        origin = self.op.pads[0] * down + self.op.pads[1] * across
+        return f"scratch + {linear((at.y, down), (at.x, across), offset=origin)}"
 
     def write(self, code: Code) -> None:
-        code.line(f"int top = {-self.op.pads[0] - self.band}, built = 0;")
+        rows, left = self.tile.y * self.layer.pool_window[0], self.op.pads[1]
+        first = self.corner(linear(("begin", rows)), "0")
+        last = self.corner(linear(("end", rows), offset=-1), "0")
+        stop = last.moved((self.filters.weights.shape[1] - 1) * self.op.dilations[0] + 1)
+        with (
+            code.loop("y", stop.y, first.y, type="long"),
+            code.loop("x", self.columns - left, -left, type="long"),
+            code.loop("i", self.keys, step=self.isa.lanes, type="long"),
+        ):
+            self._write_keys(Simd(code, self.isa))
         super().write(code)
 
-    def enter(self, code: Code, axis: str, tile: Tile) -> None:
-        if axis != "y":
-            return
-        first = self.corner(linear(("y", self.layer.pool_window[0])), "0").y
-        code.line(f"if ({first} + {self.reach} > top + {self.band}) top = built = {first};")
-        with (
-            code.block(f"for (; built < {first} + {self.reach}; built++)"),
-            code.loop("i", self.columns - self.op.pads[1], -self.op.pads[1], type="long"),
-        ):
-            at = Position(self.filters.source.shape, "built", "i", "0")
-            code.line(f"const uint8_t *from = {self.input.pointer(at)};")
-            code.line(f"uint8_t *to = {self.inputs_at(at)};")
-            depth, size = self.lookups.depth, self.lookups.table_bytes
-            whole, rest = divmod(self.input.grid[2], depth)
-            code.line('_Pragma("GCC unroll 8")')
-            with code.block(f"for (int t = 0; t < {whole}; t++, from += {depth}, to += {size})"):
-                self._table(code, depth)
-            if rest:
-                self._table(code, rest)
-
-    def _table(self, code: Code, inputs: int) -> None:
-        """Sum the precomputed parts of a table, which a few inputs at a time select."""
-        simd, lookups = Simd(code, self.isa), self.lookups
-        field, size = lookups.greatest.bit_length(), lookups.table_bytes
-        together = min(4, (6 if size == 64 else 8) // field)
-        total = ""
-        for first in range(0, inputs, together):
-            count = min(together, inputs - first)
-            word = code.variable("uint32_t", "0")
-            code.line(f"memcpy(&{word}, from + {first}, 4);")
-            # One multiplication brings the low bits of all its bytes side by side.
-            gather = sum(1 << k * (8 - field) for k in range(count))
-            key = (
-                f"({word} * {gather}u >> {(count - 1) * (8 - field)} & {2 ** (field * count) - 1})"
-            )
-            part = f"{code.constant(lookups.partial_tables(first, count))} + {key} * {size}"
-            if total and size == 64:
-                total = simd.op("vpaddb", total, Memory(part, size))
-            else:
-                loaded = lookups.input(simd, part, uses=2)
-                total = simd.op("vpaddb", total, loaded) if total else str(loaded)
-        simd.store_part("to", total, 0, size)
+    def _write_keys(self, simd: Simd) -> None:
+        """A dot product gathers the inputs of each key. What it writes past the pixel's last key
+        the next pixel overwrites."""
+        lookups, count = self.lookups, self.lookups.key_inputs
+        at = Position(self.filters.source.shape, "y", "x", linear(("i", count)))
+        source = self.input.pointer(at)
+        if count == 3:
+            spread = np.add.outer(np.arange(16) * 3, np.arange(4)).astype(np.uint8)
+            inputs = simd.op("vpermb", simd.pattern(spread.ravel()), simd.load(source))
+        else:
+            inputs = simd.widened(source, np.dtype(f"u{count}"))
+        factors = np.zeros((self.keys + self.isa.lanes, 4), np.int8)
+        channels = np.arange(self.input.grid[2])
+        factors[channels // count, channels % count] = (
+            1 << channels % count * lookups.greatest.bit_length()
+        )
+        keys = simd.copy("{0}")
+        Bytes(self.isa).accumulate(
+            simd, keys, inputs, simd.load(f"{simd.code.constant(factors)} + i * 4")
+        )
+        shift = lookups.table_bytes.bit_length() - 1
+        simd.store(f"{self.inputs_at(at)} + i * 4", simd.op("vpslld", keys, immediate=shift))

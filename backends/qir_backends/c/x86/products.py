@@ -15,6 +15,8 @@ import numpy as np
 from qir.ir import Array
 from qir_backends.c.x86.simd import Isa, Memory, Operand, Simd
 
+LONGEST_RUN = 24  # steps; a run is written out without a loop
+
 
 @dataclass(frozen=True)
 class Product:
@@ -22,7 +24,9 @@ class Product:
 
     depth: ClassVar[int]
     input_type: ClassVar[type[np.generic]]
+    addition: ClassVar[str] = "vpaddd"
     kept_vectors: ClassVar[int] = 1
+    staggered: ClassVar[bool] = False  # whether a run may start at any step
 
     @property
     def channels(self) -> int:
@@ -44,6 +48,15 @@ class Product:
         """If not 0, sums are narrow, and must be widened after so many steps."""
         return 0
 
+    @property
+    def shares_inputs(self) -> bool:
+        """Whether it pays to load an input once for all the taps of a row that read it."""
+        return self.isa.is_512
+
+    @property
+    def input_loads(self) -> int:
+        return 1
+
     def pack(self, weights: Array) -> Array:
         """From [..., channels, depth] to the bytes of a register on the last axis."""
         return _as_bytes(weights.astype(np.int8))
@@ -54,8 +67,12 @@ class Product:
     def input(self, simd: Simd, pointer: str, uses: int) -> Operand:
         return simd.load(pointer, "vpbroadcastd", 4)
 
-    def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
+    def multiply(self, simd: Simd, x: Operand, weights: str) -> str:
+        """What one step adds to one register of sums."""
         raise NotImplementedError
+
+    def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
+        simd.into(self.addition, total, total, self.multiply(simd, x, weights))
 
     def keep(self, simd: Simd, narrow: str, kept: Sequence[str]) -> None:
         """Add a register of narrow sums to the `kept_vectors` that hold them in memory."""
@@ -70,13 +87,9 @@ def _as_bytes(weights: Array) -> Array:
     return np.ascontiguousarray(weights).reshape(*weights.shape[:-2], -1).view(np.uint8)
 
 
-def _add(simd: Simd, total: str, value: str, lane: str = "d") -> None:
-    simd.into(f"vpadd{lane}", total, total, value)
-
-
 @dataclass(frozen=True)
 class Bytes(Product):
-    """Unsigned bytes times signed bytes. Without AVX-512, each pair of products must fit 16 bits."""
+    """Unsigned times signed bytes. Without AVX-512, each pair of products must fit 16 bits."""
 
     depth = 4
     input_type = np.uint8
@@ -89,12 +102,14 @@ class Bytes(Product):
     def spare_registers(self) -> int:
         return 0 if self.isa.is_512 else 2
 
+    def multiply(self, simd: Simd, x: Operand, weights: str) -> str:
+        return _pairs_summed(simd, simd.op("vpmaddubsw", str(x), weights))
+
     def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
-        assert isinstance(x, str)
         if self.isa.is_512:
-            simd.into("vpdpbusd", total, x, weights)
+            simd.into("vpdpbusd", total, str(x), weights)
         else:
-            _add(simd, total, _pairs_summed(simd, simd.op("vpmaddubsw", x, weights)))
+            super().accumulate(simd, total, x, weights)
 
 
 def _pairs_summed(simd: Simd, words: str) -> str:
@@ -107,9 +122,11 @@ class ByteRuns(Bytes):
 
     steps: int
 
+    addition = "vpaddw"
+
     @property
     def cycles(self) -> float:
-        return 0.5 + 1 / self.steps
+        return 0.5
 
     @property
     def spare_registers(self) -> int:
@@ -119,9 +136,8 @@ class ByteRuns(Bytes):
     def run(self) -> int:
         return self.steps
 
-    def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
-        assert isinstance(x, str)
-        _add(simd, total, simd.op("vpmaddubsw", x, weights), "w")
+    def multiply(self, simd: Simd, x: Operand, weights: str) -> str:
+        return simd.op("vpmaddubsw", str(x), weights)
 
     def keep(self, simd: Simd, narrow: str, kept: Sequence[str]) -> None:
         simd.add_to_memory("vpaddd", f"&{kept[0]}", _pairs_summed(simd, narrow))
@@ -150,7 +166,10 @@ class Words(Product):
         if self.isa.is_512:
             simd.into("vpdpwssd", total, weights, x)
         else:
-            _add(simd, total, simd.op("vpmaddwd", weights, x))
+            super().accumulate(simd, total, x, weights)
+
+    def multiply(self, simd: Simd, x: Operand, weights: str) -> str:
+        return simd.op("vpmaddwd", weights, x)
 
 
 @dataclass(frozen=True)
@@ -159,6 +178,7 @@ class Longs(Product):
 
     depth = 1
     input_type = np.int32
+    addition = "vpaddq"
 
     @property
     def channels(self) -> int:
@@ -173,5 +193,5 @@ class Longs(Product):
         halves = weights.reshape(*outer, registers // 2, channels, 2).swapaxes(-1, -2)
         return _as_bytes(halves.reshape(weights.shape).astype(np.int64))
 
-    def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
-        _add(simd, total, simd.op("vpmuldq", weights, x), "q")
+    def multiply(self, simd: Simd, x: Operand, weights: str) -> str:
+        return simd.op("vpmuldq", weights, x)

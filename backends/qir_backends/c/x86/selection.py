@@ -10,20 +10,23 @@ from qir_backends.c.code import round_up
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view
-from qir_backends.c.x86.convolution import FEW_CHANNELS, Direct, Filters, Linear
 from qir_backends.c.x86.depthwise import Depthwise
+from qir_backends.c.x86.direct import Direct, direct_tiling
+from qir_backends.c.x86.filters import FEW_CHANNELS, Filters
 from qir_backends.c.x86.lookup import Lookup, Lookups
 from qir_backends.c.x86.pooling import Pooling
-from qir_backends.c.x86.products import ByteRuns, Bytes, Longs, Product, Words
+from qir_backends.c.x86.products import LONGEST_RUN, ByteRuns, Bytes, Longs, Product, Words
 from qir_backends.c.x86.simd import Isa
 from qir_backends.c.x86.vector_kernel import VectorKernel
+from qir_backends.c.x86.winograd import Transformed, Winograd, winograd_plans
 
 _SHORTEST_RUN = 4  # steps; below this, widening the sums costs more than it saves
 _FEW_PIXELS = 16  # up to here, loading weights takes longer than multiplying with them
 _MOST_DEPTHWISE_TAPS = 81
+_CYCLES_A_WEIGHT_BYTE = 1 / 40  # what fetching costs, beyond the part that arithmetic hides
 
 
-def product_for(node: Node, isa: Isa) -> Product | None:
+def product_for(graph: Graph, node: Node, isa: Isa) -> Product | None:
     """The fastest way to multiply that is exact for a linear layer."""
     assert isinstance(node.op, ops.Linear)
     filters, source = Filters(node), node.inputs[0]
@@ -33,18 +36,27 @@ def product_for(node: Node, isa: Isa) -> Product | None:
     spread = int((values.exact().hi - values.exact().lo).max())
     if node.bounds.signed_bits > 32 or weight_bits > 16 or spread >= 2**16:
         return Longs(isa) if weight_bits <= 32 and spread < 2**32 else None
-    if weight_bits <= 8 and spread < 256:
-        greatest = (values + _exactly(_zero_for(source, np.uint8))).greatest
-        if is_depthwise(node):
-            return Bytes(isa) if isa.is_512 else Words(isa)
-        if lookups := _lookups(filters, isa, greatest):
-            return lookups
-        if isa.is_512:
-            return Bytes(isa)
-        if filters.op.groups == 1 and (run := _longest_run(filters.segments, greatest)):
-            return ByteRuns(isa, run) if run >= _SHORTEST_RUN else Bytes(isa)
     few = node.type.size // node.type.channels <= _FEW_PIXELS and not is_depthwise(node)
-    return Words(isa, byte_weights=few and weight_bits <= 8)
+    words = Words(isa, byte_weights=few and weight_bits <= 8)
+    if weight_bits > 8 or spread >= 256:
+        return words
+    if is_depthwise(node):
+        return Bytes(isa) if isa.is_512 else words
+    greatest = (values + _exactly(_zero_for(source, np.uint8))).greatest
+    if lookups := _lookups(filters, isa, greatest):
+        return lookups
+    direct: Product = Bytes(isa)
+    if not isa.is_512:
+        run = _longest_run(filters.segments, greatest) if filters.op.groups == 1 else 0
+        direct = ByteRuns(isa, run) if run >= _SHORTEST_RUN else direct if run else words
+    tiling = direct_tiling(filters, direct)
+    assert tiling
+    best, cycles = direct, tiling.cycles + filters.weights.size * _CYCLES_A_WEIGHT_BYTE
+    pooled = any(isinstance(x.op, ops.MaxPool) for x in graph.readers(node))
+    for plan in [] if pooled else winograd_plans(filters, isa):
+        if (total := plan.cycles + plan.weight_bytes * _CYCLES_A_WEIGHT_BYTE) < cycles:
+            best, cycles = plan.product, total
+    return best
 
 
 def _exactly(array: Array) -> Bounds:
@@ -75,8 +87,8 @@ def _lookups(filters: Filters, isa: Isa, greatest: int) -> Lookups | None:
 
 def _longest_run(segments: Array, greatest: int) -> int:
     """For how many steps 16 bits surely hold the sums of `vpmaddubsw`. 0 if not even for one."""
-    outputs, runs, length = segments.shape
-    padded = np.zeros((outputs, runs, round_up(length, 4)), np.int16)
+    outputs, height, runs, length = segments.shape
+    padded = np.zeros((outputs, height, runs, round_up(length, 4)), np.int16)
     padded[..., :length] = segments
     steps = padded.reshape(outputs, -1, 2, 2)
     limit = (2**15 - 1) // max(greatest, 1)
@@ -84,10 +96,11 @@ def _longest_run(segments: Array, greatest: int) -> int:
     if (largest := max(int(side.max()) for side in sides)) > limit:
         return 0
     count = steps.shape[1]
-    best = min(limit // max(largest, 1), count)
+    most = min(count, LONGEST_RUN)
+    best = min(limit // max(largest, 1), most)
     if best > 1:  # that is the worst case, and real weights allow more
         totals = [side.cumsum(1, dtype=np.int32) for side in sides]
-        for run in sorted({min(best * k // 2, count) for k in range(3, 9)}):
+        for run in sorted({min(best * k // 2, most) for k in range(3, 9)}):
             ends = [*range(run - 1, count - 1, run), count - 1]
             if any(np.diff(total[:, ends], axis=1, prepend=0).max() > limit for total in totals):
                 break
@@ -102,7 +115,7 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
     for node in graph.nodes:
         if node.is_constant or not isinstance(node.op, ops.Linear):
             continue
-        if not (product := product_for(node, isa)):
+        if not (product := product_for(graph, node, isa)):
             continue
         source, storage = node.inputs[0], product.input_type
         type, zero = source.type, _zero_for(source, storage)
@@ -142,23 +155,24 @@ def align_pixels(schedule: Schedule, isa: Isa) -> None:
             buffer.spare = -node.type.channels % isa.lanes
 
 
-def kernel_for(layer: Layer, isa: Isa) -> Kernel | None:
+def kernel_for(graph: Graph, layer: Layer, isa: Isa) -> Kernel | None:
     head = layer.head
     if head is None:
         kernel = VectorKernel(layer, isa)
         return kernel if kernel.epilogue and 2 * kernel.extent.c >= isa.lanes else None
     if Pooling.suits(head):
         return Pooling(layer, isa)
-    if not isinstance(head.op, ops.Linear) or not (product := product_for(head, isa)):
+    if not isinstance(head.op, ops.Linear) or not (product := product_for(graph, head, isa)):
         return None
-    if linear := _linear_kernel(layer, head, product):
-        linear.reserve_margins()
-    return linear
-
-
-def _linear_kernel(layer: Layer, head: Node, product: Product) -> Linear | None:
+    filters = Filters(head)
     if is_depthwise(head):
-        small = head.inputs[1].type.size <= _MOST_DEPTHWISE_TAPS * head.type.channels
+        small = filters.weights[0].size <= _MOST_DEPTHWISE_TAPS
         return Depthwise(layer, product) if small and product.depth > 1 and not layer.pool else None
-    direct = Lookup(layer, product) if isinstance(product, Lookups) else Direct(layer, product)
-    return direct if direct.cycles < np.inf else None
+    if isinstance(product, Transformed):
+        plans = (plan for plan in winograd_plans(filters, isa) if plan.product == product)
+        return Winograd(layer, min(plans, key=lambda plan: plan.cycles))
+    if not (tiling := direct_tiling(filters, product, layer.pool_window)):
+        return None
+    if isinstance(product, Lookups):
+        return Lookup(layer, product, tiling)
+    return Direct(layer, product, tiling)

@@ -49,6 +49,9 @@ _PRELUDE = """\
 typedef int32_t V __attribute__((vector_size({isa.bytes})));
 typedef int32_t UnalignedV __attribute__((vector_size({isa.bytes}), aligned(1), may_alias));
 typedef uint32_t UnsignedV __attribute__((vector_size({isa.bytes})));
+typedef uint16_t WordV __attribute__((vector_size({isa.bytes})));
+typedef uint32_t Key __attribute__((may_alias));
+#define KEY(p) (*(const Key *)(p))
 #define AT(p) (*(UnalignedV *)(p))
 #define BYTES(p, n) (*(uint8_t (*)[n])(p))
 #define R "{register}"
@@ -193,6 +196,15 @@ class Simd:
     def odd_from(self, even: str, odd: str) -> str:
         """The even lanes of one vector and the odd lanes of another."""
         return self.select(even, odd, np.array([0, -1], np.int32))
+
+    def count_down_if_greater(self, total: str, a: str, b: str, lane: str) -> None:
+        if not self.isa.is_512:
+            self.into(f"vpadd{lane}", total, total, self.op(f"vpcmpgt{lane}", a, b))
+            return
+        mask = self.code.name()
+        text = f"vpcmpgt{lane} %3, %2, %1; vpadd{lane} %4, %0, %0%{{%1%}}"
+        operands = f'"+" R({total}), "=Yk"({mask}) : R({a}), R({b}), R({self.splat(-1)})'
+        self.code.line(f'uint16_t {mask}; __asm__("{text}" : {operands});')
 
     def gather(self, table: str, index: str) -> str:
         result = self.copy("{0}")

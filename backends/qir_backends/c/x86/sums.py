@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,18 +19,33 @@ _UNROLLED = 128  # the most multiply instructions that are written out without a
 class Stream:
     """The steps of a tile: where each one's inputs and weights are."""
 
-    offsets: Array  # from `inputs` to those of each step
     inputs: str  # a pointer to bytes
-    weights: str  # a pointer to bytes; each step's registers follow the last one's
+    offsets: Array  # from there to the inputs of each step
+    # For each pixel, how much further each tap of a step reads; None for a tap that adds nothing.
+    pixels: Sequence[Sequence[int | None]]
+    weights: str  # a pointer to bytes: for each step, for each tap, the registers of the tile
     register_bytes: int  # of weights in memory
+    limits: tuple[str, str] | None = None  # the steps to take, if the others add nothing
     prefetch: tuple[str, int] | None = None  # what to bring into the cache, and how much a step
 
 
 class _Steps:
-    def __init__(self, simd: Simd, product: Product, stream: Stream, pixels: Sequence[int]) -> None:
-        self.simd, self.product, self.stream, self.pixels = simd, product, stream, pixels
-        self.inputs, self.weights = simd.opaque(stream.inputs), simd.opaque(stream.weights)
+    def __init__(self, simd: Simd, product: Product, stream: Stream, registers: int) -> None:
+        self.simd, self.product, self.stream, self.registers = simd, product, stream, registers
+        self.taps = len(stream.pixels[0])
+        self.step_bytes = self.taps * registers * stream.register_bytes
+        skipped = f" + {stream.limits[0]} * {self.step_bytes}" if stream.limits else ""
+        self.inputs, self.weights = (
+            simd.opaque(stream.inputs),
+            simd.opaque(stream.weights + skipped),
+        )
         self.ahead = stream.prefetch and simd.opaque(stream.prefetch[0])
+        self.empty: set[str] = set()  # sums that the next step starts afresh
+        self.readers: dict[int, list[tuple[int, int]]] = {}  # pixels and taps, by what they read
+        for pixel, offsets in enumerate(stream.pixels):
+            for tap, offset in enumerate(offsets):
+                if offset is not None:
+                    self.readers.setdefault(offset, []).append((pixel, tap))
 
     def _offset(self) -> str:
         gaps = np.unique(np.diff(self.stream.offsets))
@@ -41,57 +56,66 @@ class _Steps:
     def step(self, totals: list[list[str]], s: int | None = None) -> None:
         """Write step `s`, or that of the variable `s`."""
         simd, product, stream = self.simd, self.product, self.stream
-        registers, size = len(totals[0]), stream.register_bytes
         if s is None:
             inputs, first = simd.opaque(f"{self.inputs} + {self._offset()}"), 0
         else:
-            inputs, first = f"{self.inputs} + {stream.offsets[s]}", s * registers * size
+            inputs, first = f"{self.inputs} + {stream.offsets[s]}", s * self.step_bytes
         if stream.prefetch:
             place = f"{self.ahead} + {'s' if s is None else s} * {stream.prefetch[1]}"
-            simd.code.line(f"__builtin_prefetch({place}, 0, 2);")
-        pointers = [f"{self.weights} + {first + r * size}" for r in range(registers)]
-        if len(self.pixels) == 1:
-            x = product.input(simd, f"{inputs} + {self.pixels[0]}", registers)
-            for total, pointer in zip(totals[0], pointers, strict=True):
-                product.accumulate(simd, total, x, product.load_weights(simd, pointer))
-        else:
-            weights = [product.load_weights(simd, pointer) for pointer in pointers]
-            for offset, row in zip(self.pixels, totals, strict=True):
-                x = product.input(simd, f"{inputs} + {offset}", registers)
-                for total, register in zip(row, weights, strict=True):
-                    product.accumulate(simd, total, x, register)
+            for line in range(0, stream.prefetch[1], 64):
+                simd.code.line(f"__builtin_prefetch({place} + {line}, 0, 2);")
+        weights: dict[int, str] = {}
+        for offset, readers in sorted(self.readers.items()):
+            x = product.input(simd, f"{inputs} + {offset}", len(readers) * self.registers)
+            for pixel, tap in readers:
+                for r, total in enumerate(totals[pixel]):
+                    i = tap * self.registers + r
+                    if i not in weights:
+                        pointer = f"{self.weights} + {first + i * stream.register_bytes}"
+                        weights[i] = product.load_weights(simd, pointer)
+                    if total in self.empty:
+                        simd.code.line(f"{total} = {product.multiply(simd, x, weights[i])};")
+                        self.empty.remove(total)
+                    else:
+                        product.accumulate(simd, total, x, weights[i])
         if s is None:
-            simd.code.line(f"{self.weights} += {registers * size};")
+            simd.code.line(f"{self.weights} += {self.step_bytes};")
 
 
 def sum_tile(
-    simd: Simd, product: Product, stream: Stream, pixels: Sequence[int], starts: Sequence[Vector]
+    simd: Simd, product: Product, stream: Stream, vectors: int, start: Callable[[int], Vector]
 ) -> list[list[Vector]]:
-    """The sums of each pixel, given by the offset of its inputs, for each vector of channels.
-
-    `starts` are the sums before the first step.
-    """
-    steps, count = _Steps(simd, product, stream, pixels), len(stream.offsets)
-    flat = [half for start in starts for half in (start if isinstance(start, Wide) else [start])]
+    """The sums of each pixel for some vectors of channels, each from its `start`."""
+    registers, count = vectors * simd.isa.lanes // product.channels, len(stream.offsets)
+    steps = _Steps(simd, product, stream, registers)
     if product.run:
-        return _sum_in_runs(steps, flat)
-    totals = [[simd.copy(start) for start in flat] for _ in pixels]
-    if count * len(pixels) * len(flat) <= _UNROLLED:
+        rows, starts = _sum_in_runs(steps), [start(v) for v in range(vectors)]
+        form = "(V)((UnsignedV){} + (UnsignedV){})"
+        return [[form.format(*pair) for pair in zip(row, starts, strict=True)] for row in rows]
+    starts = [start(v) for v in range(vectors)]
+    flat = [half for first in starts for half in (first if isinstance(first, Wide) else [first])]
+    totals = [[simd.copy(start) for start in flat] for _ in stream.pixels]
+    if count * steps.taps * len(totals) * registers <= _UNROLLED and not stream.limits:
         for s in range(count):
             steps.step(totals, s)
     else:
-        with simd.code.loop("s", count, type="long"):
-            steps.step(totals)
+        first, stop = stream.limits or (0, count)
+        with simd.code.block():
+            # It is never empty, and saying so keeps the sums in one set of registers.
+            simd.code.line(f"long s = {first};")
+            with simd.code.block("do"):
+                steps.step(totals)
+            simd.code.line(f"while (++s < {stop});")
     if isinstance(starts[0], Wide):
         return [[Wide(*row[i : i + 2]) for i in range(0, len(row), 2)] for row in totals]
     return [list(row) for row in totals]
 
 
-def _sum_in_runs(steps: _Steps, starts: list[str]) -> list[list[Vector]]:
+def _sum_in_runs(steps: _Steps) -> list[list[str]]:
     """The wider sums wait in memory, which leaves the registers to the narrow ones."""
     simd, product, count = steps.simd, steps.product, len(steps.stream.offsets)
-    code, pixels, name = simd.code, len(steps.pixels), simd.code.name()
-    registers = len(starts) * simd.isa.lanes // product.channels
+    code, pixels, name = simd.code, len(steps.stream.pixels), simd.code.name()
+    run, registers = min(product.run // steps.taps, count), steps.registers
     code.line(f"V {name}[{pixels}][{registers}][{product.kept_vectors}];")
     kept = [
         [[f"{name}[{p}][{r}][{k}]" for k in range(product.kept_vectors)] for r in range(registers)]
@@ -99,18 +123,27 @@ def _sum_in_runs(steps: _Steps, starts: list[str]) -> list[list[Vector]]:
     ]
     for place in np.ravel(kept):
         simd.store(f"&{place}", simd.splat(0))
-    with code.loop("first", count, step=product.run, type="long"):
-        narrow = [[simd.copy("{0}") for _ in range(registers)] for _ in range(pixels)]
-        stop = f"first + {product.run}"
-        if count % product.run:
-            stop = code.variable("const long", f"{stop} < {count} ? {stop} : {count}")
-        with code.loop("s", stop, "first", type="long"):
+
+    narrow = [[simd.copy("{0}") for _ in range(registers)] for _ in range(pixels)]
+    pairs = list(zip(np.ravel(narrow), np.reshape(kept, (-1, product.kept_vectors)), strict=True))
+
+    def take(length: int, *, is_last: bool) -> None:
+        """With `staggered` sums, some are widened after each step, so that stores never queue."""
+        for i in range(length):
             steps.step(narrow)
-        for places, sums in zip(kept, narrow, strict=True):
-            for place, register in zip(places, sums, strict=True):
+            code.line("s++;")
+            due = pairs[i::run] if product.staggered else pairs * (i == run - 1)
+            for register, place in pairs if is_last and i == length - 1 else due:
                 product.keep(simd, register, place)
-    rows = ([total for place in places for total in product.kept_sums(place)] for places in kept)
-    return [
-        [f"(V)((UnsignedV){a} + (UnsignedV){b})" for a, b in zip(row, starts, strict=True)]
-        for row in rows
-    ]
+                steps.empty.add(register)
+
+    with code.block():
+        code.line("long s = 0;")
+        steps.empty.update(x for x, _ in (pairs[run - 1 :: run] if product.staggered else pairs))
+        rest = (count - 1) % run + 1
+        if count > rest:
+            with code.block("do"):
+                take(run, is_last=False)
+            code.line(f"while (s < {count - rest});")
+        take(rest, is_last=True)
+    return [[total for place in places for total in product.kept_sums(place)] for places in kept]

@@ -10,7 +10,8 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from qir.errors import UnsupportedError
 from qir.ir import Graph
 from qir_backends.c.kernel import Kernel
-from qir_backends.c.schedule import Layer, Schedule
+from qir_backends.c.portable import portable_kernel
+from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
 from qir_backends.c.x86.selection import adapt_inputs, align_pixels, kernel_for
 from qir_backends.c.x86.simd import AVX2, AVX512, Isa
@@ -38,10 +39,8 @@ class X86(CTarget):
 
     def kernels(self, schedule: Schedule) -> list[Kernel]:
         align_pixels(schedule, self.isa)
-        return super().kernels(schedule)
-
-    def kernel(self, layer: Layer) -> Kernel | None:
-        return kernel_for(layer, self.isa)
+        graph, layers = schedule.graph, schedule.layers
+        return [kernel_for(graph, layer, self.isa) or portable_kernel(layer) for layer in layers]
 
     def on_host(self) -> CTarget:
         if not self.runs_here:

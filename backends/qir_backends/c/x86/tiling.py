@@ -1,53 +1,86 @@
-"""Choosing the shape of a register tile."""
+"""Choosing the shape of a register tile, by an estimate of its cycles."""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from itertools import product as combinations
+from typing import NamedTuple
 
 from qir_backends.c.kernel import Tile
 from qir_backends.c.x86.products import Product
 
-_LATENCY = 4  # cycles before a sum can be added to again
+_LATENCY = 4  # cycles before a dot product can be added to again
 _TILE_CYCLES = 8  # loop control and constants, for each tile
 _MOST_VECTORS = 64  # of sums in a tile, each of which has its own epilogue code
 _ODD_TILE = 0.01  # the price of the extra code for the tiles at an edge
 
 
-def best_tile(
-    extent: Tile, product: Product, steps: int, window: tuple[int, ...] = (1, 1)
-) -> tuple[float, Tile] | None:
-    """The cycles that `extent` should take, and the tile that needs fewest. Each pixel of it stands
-    for a `window` of pixels whose sums are held at once."""
+class Work(NamedTuple):
+    """What there is to tile."""
+
+    extent: Tile
+    product: Product
+    steps: int  # for each sum, of one tap each
+    width: int = 1  # taps in a row, which one step may take together so as to share their inputs
+    stride: int = 1
+    window: tuple[int, ...] = (1, 1)  # the pixels, held at once, that a pool makes one result of
+    padding: tuple[float, float] = (0, 0)  # the share of taps that can be left out, down and across
+
+
+class Tiling(NamedTuple):
+    cycles: float
+    tile: Tile
+    taps: int  # in a step
+
+
+@lru_cache(maxsize=1024)
+def best_tiling(work: Work) -> Tiling | None:
+    extent, product = work.extent, work.product
     isa = product.isa
     unit = max(product.channels, isa.lanes)
-    each = unit // product.channels  # registers for a unit of channels
-    free = isa.registers - 1 - product.spare_registers
     most_sums = isa.registers * 3 // 4  # the epilogue needs the others
-    latency = _LATENCY if isa.is_512 else 1
-    held = window[0] * window[1]
-
-    def cycles(rows: int, columns: int, channels: int) -> float:
-        pixels, registers = rows * columns * held, -(-channels // unit) * each
-        # Weights may have to come from the second-level cache, at half the rate of the first.
-        loads = (pixels + 2 * registers) / 2
-        work = pixels * registers * product.cycles
-        return steps * (max(work, loads, latency) + 0.1 * loads) + _TILE_CYCLES
-
     options = []
-    for rows, columns, units in combinations(
+    for rows, columns, units, taps in combinations(
         (n for n in range(1, min(extent.y, 8) + 1) if extent.y % n == 0),
         range(1, min(extent.x, most_sums) + 1),
         range(1, min(-(-extent.c // unit), 8) + 1),
+        {1, work.width},
     ):
-        pixels, registers = rows * columns * held, units * each
-        crowded = pixels * registers > min(most_sums, free - (registers if pixels > 1 else 1))
-        if crowded or pixels * units * unit > _MOST_VECTORS * isa.lanes:
+        pixels = rows * columns * work.window[0] * work.window[1]
+        registers = units * unit // product.channels
+        held = pixels * registers + (taps * registers if pixels > 1 else 1)
+        if (
+            held + 1 + product.spare_registers > isa.registers
+            or pixels * registers > most_sums
+            or pixels * units * unit > _MOST_VECTORS * isa.lanes
+            or 0 < product.run < taps
+        ):
             continue
         tile = Tile(rows, columns, units * unit)
         shapes = list(combinations(*map(_cut, extent, tile)))
-        total = sum(ny * nx * nc * cycles(y, x, c) for (ny, y), (nx, x), (nc, c) in shapes)
-        options.append((total * (1 + _ODD_TILE * len(shapes) + 0.001 * rows), tile))
+        total = sum(
+            ny * nx * nc * _cycles(work, Tile(y, x, -(-c // unit) * unit), taps)
+            for (ny, y), (nx, x), (nc, c) in shapes
+        )
+        options.append(Tiling(total * (1 + _ODD_TILE * len(shapes) + 0.001 * rows), tile, taps))
     return min(options, default=None)
+
+
+def _cycles(work: Work, tile: Tile, taps: int) -> float:
+    product = work.product
+    rows, columns = tile.y * work.window[0], tile.x * work.window[1]
+    registers = tile.c // product.channels
+    inputs = rows * min(columns * taps, (columns - 1) * work.stride + taps)
+    sums = rows * columns * registers
+    # Weights may have to come from the second-level cache, at half the rate of the first.
+    loads = (inputs * product.input_loads + 2 * registers * taps) / 2
+    arithmetic = sums * taps * product.cycles + inputs * (product.input_loads - 1) / 4
+    if taps > 1 and tile.x == work.extent.x:
+        arithmetic *= 1 - work.padding[1]
+    step = max(arithmetic, loads, taps * (_LATENCY if product.isa.is_512 else 1)) + 0.1 * loads
+    if product.run:
+        step += sums * product.kept_vectors * 0.4 / (product.run // taps)
+    return work.steps / taps * (1 - work.padding[0] * (rows == 1)) * step + _TILE_CYCLES
 
 
 def _cut(length: int, size: int) -> list[tuple[int, int]]:

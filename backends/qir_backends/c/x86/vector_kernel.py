@@ -68,10 +68,11 @@ class VectorKernel(ScalarKernel):
             places, values = [at.moved(*slot) for slot in slots], [heads[slot] for slot in slots]
             results.update(zip(slots, self.epilogue.run(simd, places, values), strict=True))
         slots, together = sorted(results), 4 // self.layer.output.dtype.itemsize
+        target = simd.opaque(f"(uint8_t *){self.layer.output.pointer(at)}", "uint8_t *")
         for first in range(0, len(slots), together):
             group = slots[first : first + together]
             self._store(
-                simd, self._packed(simd, [results[slot] for slot in group]), group, tile, at
+                simd, self._packed(simd, [results[slot] for slot in group]), group, tile, target
             )
 
     def _packed(self, simd: Simd, vectors: list[str]) -> str:
@@ -100,22 +101,22 @@ class VectorKernel(ScalarKernel):
         )
         return simd.op("vpermd", simd.pattern(order.transpose(1, 0, 2).ravel()), packed)
 
-    def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, at: Position) -> None:
+    def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, target: str) -> None:
         """One store for each run of slots that are neighbours in memory."""
         output, lanes = self.layer.output, self.isa.lanes
-        size = output.dtype.itemsize
-        runs: list[tuple[Slot, int, int]] = []  # the first slot, its lane, and how many lanes
+        runs: list[list[int]] = []  # where each goes, its first lane, and how many lanes
         following = None
         for i, slot in enumerate(slots):
             place = slot.y * output.row_elements + slot.x * output.pitch + slot.c
             count = lanes if output.spare else min(lanes, tile.c - slot.c)
             if place == following:
-                runs[-1] = (*runs[-1][:2], runs[-1][2] + count)
+                runs[-1][2] += count
             else:
-                runs.append((slot, i * lanes, count))
+                runs.append([place, i * lanes, count])
             following = place + count if count == lanes else None
-        for slot, lane, count in runs:
-            simd.store_part(output.pointer(at.moved(*slot)), packed, lane * size, count * size)
+        for run in runs:
+            place, start, size = (elements * output.dtype.itemsize for elements in run)
+            simd.store_part(f"({target} + {place})", packed, start, size)
 
     def _finish_by_element(
         self, simd: Simd, tile: Tile, heads: Mapping[Slot, Vector], at: Position

@@ -1,0 +1,182 @@
+"""Convolutions and dense layers, computed directly."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+import numpy as np
+
+from qir.ir import Array
+from qir_backends.c.code import Code, round_up
+from qir_backends.c.kernel import Tile
+from qir_backends.c.position import Position, grid, linear
+from qir_backends.c.schedule import Layer
+from qir_backends.c.x86.epilogue import Vector, Wide
+from qir_backends.c.x86.filters import FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES, Filters, Linear
+from qir_backends.c.x86.products import Longs, Product
+from qir_backends.c.x86.simd import Simd
+from qir_backends.c.x86.sums import Stream, sum_tile
+from qir_backends.c.x86.tiling import Tiling, Work, best_tiling
+from qir_backends.c.x86.vector_kernel import Slot
+
+
+def _skips_padding(filters: Filters, product: Product) -> bool:
+    """Whether taps in the padding can be left out, since the stored integers there are 0."""
+    always_inside = not filters.padding(0).all(1).any()
+    return always_inside and not (product.run or filters.source.type.zero.any())
+
+
+def direct_tiling(
+    filters: Filters, product: Product, window: tuple[int, ...] = (1, 1)
+) -> Tiling | None:
+    _, height, runs, length = filters.segments.shape
+    rows, columns, channels = grid(filters.node.shape)
+    skips = _skips_padding(filters, product)
+    shares = product.shares_inputs and filters.op.dilations[1] == 1
+    return best_tiling(
+        Work(
+            Tile(rows // window[0], columns // window[1], channels),
+            product,
+            height * runs * -(-length // product.depth),
+            runs if shares else 1,
+            filters.op.strides[1],
+            window,
+            (float(filters.padding(0).mean() * skips), float(filters.padding(1).mean() * skips)),
+        )
+    )
+
+
+class Direct(Linear):
+    """Broadcasts a few inputs at a time, and multiplies them with vectors of output channels."""
+
+    def __init__(self, layer: Layer, product: Product, tiling: Tiling) -> None:
+        super().__init__(layer, product.isa, wide_head=isinstance(product, Longs))
+        self.product, self.tile, self.taps = product, tiling.tile, tiling.taps
+        self.skips = _skips_padding(self.filters, product) and not layer.pool
+        outputs, height, runs, length = self.filters.segments.shape
+        # A tile that spans groups reads all their inputs, with zeros for the others' weights.
+        self.group_filters = outputs // self.op.groups
+        firsts = np.arange(0, outputs, self.tile.c)
+        lasts = np.minimum(firsts + self.tile.c, outputs) - 1
+        span = int((lasts // self.group_filters - firsts // self.group_filters).max()) + 1
+        self.length = round_up(span * length, product.depth)
+        self.overread_bytes += self.length * self.input.dtype.itemsize
+        steps = height * runs * self.length // product.depth
+        self.weight_bytes = steps * -(-outputs // product.channels) * self.isa.bytes
+        if self.weight_bytes > FIRST_LEVEL_BYTES:
+            self.order = "cyx"
+            if self.weight_bytes > self.input.bytes and outputs >= 4 * self.tile.c:
+                self.split = "c"
+
+    def distances(self) -> tuple[int, int, int]:
+        """The bytes from what a step reads to what it reads a row, a column and a step further."""
+        size = self.input.dtype.itemsize
+        return self.input.row_bytes, self.input.pitch * size, self.product.depth * size
+
+    def inputs_at(self, at: Position) -> str:
+        return f"(const uint8_t *){self.input.pointer(at)}"
+
+    def write(self, code: Code) -> None:
+        _, height, runs, _ = self.filters.segments.shape
+        down, across, onward = self.distances()
+        rows = np.arange(height) * self.op.dilations[0] * down
+        columns = np.arange(runs // self.taps) * self.op.dilations[1] * across
+        within = np.arange(self.length // self.product.depth) * onward
+        self._offsets = reduce(np.add.outer, (rows, columns, within)).ravel()
+        packed = self._packed_weights()
+        self._register_bytes, self._block_bytes = packed[0].shape[-1], packed[0].size
+        self._weights = code.constant(np.concatenate([p.ravel() for p in packed]), weights=True)
+        super().write(code)
+
+    def _packed_weights(self) -> list[Array]:
+        """For each tile of channels, [steps, taps, registers, bytes]."""
+        segments, product = self.filters.segments, self.product
+        outputs, height, runs, length = segments.shape
+        blocks = []
+        for first in range(0, outputs, self.tile.c):
+            own = segments[first : first + self.tile.c]
+            padded = round_up(len(own), max(self.isa.lanes, product.channels))
+            block = np.zeros((padded, height, runs, self.length), own.dtype)
+            groups = np.arange(first, first + len(own)) // self.group_filters
+            for i, group in enumerate(range(groups[0], groups[-1] + 1)):
+                (rows,) = np.nonzero(groups == group)
+                block[rows, ..., i * length : (i + 1) * length] = own[rows]
+            registers = padded // product.channels, product.channels
+            steps = block.reshape(
+                *registers, -1, self.taps, self.length // product.depth, product.depth
+            )
+            blocks.append(product.pack(steps.transpose(2, 4, 3, 0, 1, 5)))
+        return blocks
+
+    def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, Vector]:
+        lanes, (rows, columns) = self.isa.lanes, self.layer.pool_window
+        group = f"(c / {self.group_filters})" if self.op.groups > 1 else "0"
+        channel = linear((group, self.filters.weights.shape[3]))
+        corner = self.corner(linear((at.y, rows)), linear((at.x, columns)), channel)
+        block = f"{self._weights} + (unsigned)c / {self.tile.c} * {self._block_bytes}L"
+        pixels = list(np.ndindex(tile.y * rows, tile.x * columns))
+        stream = Stream(
+            self.inputs_at(corner),
+            self._offsets,
+            [self._taps_of(y, x) for y, x in pixels],
+            block,
+            self._register_bytes,
+            self._limits(simd.code, at),
+            self._prefetch(block),
+        )
+        vectors = round_up(tile.c, max(lanes, self.product.channels)) // lanes
+        start = partial(self._start, simd, tile, at)
+        sums = sum_tile(simd, self.product, stream, vectors, start)
+        heads: dict[Slot, Vector] = {}
+        for (y, x), totals in zip(pixels, sums, strict=True):
+            for c, total in zip(range(0, tile.c, lanes), totals, strict=False):
+                slot = Slot(y // rows, x // columns, c)
+                heads[slot] = _greater(simd, heads[slot], total) if slot in heads else total
+        return heads
+
+    def _taps_of(self, y: int, x: int) -> list[int | None]:
+        down, across, _ = self.distances()
+        first = y * self.op.strides[0] * down + x * self.op.strides[1] * across
+        known = self.skips and self.taps > 1 and self.tile.x == self.extent.x
+        padding = self.filters.padding(1)
+        return [
+            None if known and padding[x % len(padding), k] else first + k * across
+            for k in range(self.taps)
+        ]
+
+    def _limits(self, code: Code, at: Position) -> tuple[str, str] | None:
+        """The steps of the kernel's rows that lie in the image."""
+        inside = ~self.filters.padding(0)
+        if not self.skips or self.tile.y > 1 or inside.all():
+            return None
+        first, each = inside.argmax(1)[:, None, None], len(self._offsets) // inside.shape[1]
+        stop = first + inside.sum(1)[:, None, None]
+        return code.element(first * each, at), code.element(stop * each, at)
+
+    def _prefetch(self, block: str) -> tuple[str, int] | None:
+        """Each tile fetches its part of the weights that the next channels need."""
+        across = -(-self.extent.x // self.tile.x)
+        tiles = across * (self.extent.y // self.tile.y)
+        if self.order[0] != "c" or self.weight_bytes <= SECOND_LEVEL_BYTES // 4 or tiles == 1:
+            return None
+        rate = -(-self._block_bytes // (tiles * len(self._offsets)))
+        order = f"(y / {self.tile.y} * {across} + x / {self.tile.x})"
+        return f"{block} + {self._block_bytes} + {order} * {rate * len(self._offsets)}", rate
+
+    def _start(self, simd: Simd, tile: Tile, at: Position, vector: int) -> Vector:
+        at, exists = at.moved(channels=vector * self.isa.lanes), vector * self.isa.lanes < tile.c
+        if isinstance(self.product, Longs):
+            return Wide(*(simd.elements(self.bias, at, 64, half) for half in (0, 1)))
+        return simd.elements(self.bias * exists, at)
+
+
+def _greater(simd: Simd, a: Vector, b: Vector) -> Vector:
+    if not isinstance(a, Wide):
+        return simd.op("vpmaxsd", a, str(b))
+    if simd.isa.is_512:
+        return Wide(*(simd.op("vpmaxsq", p, q) for p, q in zip(a, b, strict=True)))
+    halves = []
+    for p, q in zip(a, b, strict=True):
+        gain = simd.bitwise("and", simd.op("vpcmpgtq", q, p), simd.op("vpsubq", q, p))
+        halves.append(simd.op("vpaddq", p, gain))
+    return Wide(*halves)

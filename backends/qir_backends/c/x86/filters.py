@@ -1,0 +1,76 @@
+"""What the kernels with weights share."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qir import ops
+from qir.ir import Array, Node
+from qir.ir.evaluate import constant_values
+from qir_backends.c.position import Position, linear
+from qir_backends.c.schedule import Layer
+from qir_backends.c.x86.simd import Isa
+from qir_backends.c.x86.vector_kernel import VectorKernel
+
+FIRST_LEVEL_BYTES = 24 * 1024  # what can stay in the first-level cache, beside other data
+SECOND_LEVEL_BYTES = 512 * 1024
+FEW_CHANNELS = 8  # below this, pixels get no spare channels
+
+
+class Filters:
+    """A linear layer as a convolution of stored integers: zero points are in the bias."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Linear)
+        self.node, self.source = node, node.inputs[0]
+        self.op = node.op if isinstance(node.op, ops.Conv) else ops.Conv()
+        weights = np.asarray(constant_values(node.inputs[1]))
+        self.weights = weights if weights.ndim == 4 else weights[:, None, None, :]
+        self.own_bias = node.op.bias(node)
+
+    @property
+    def bias(self) -> Array:
+        zero, groups = self.source.type.zero, self.op.groups
+        if not zero.any():
+            return self.own_bias
+        sums = self.weights.sum((1, 2), dtype=np.int64).reshape(groups, -1, self.weights.shape[3])
+        zeros = np.broadcast_to(zero, self.source.type.channels).reshape(groups, 1, -1)
+        return np.asarray(self.own_bias - (sums * zeros).sum(2).ravel())
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether the taps of a row are read as one run, which wastes least on few channels."""
+        return self.op.dilations[1] == self.op.groups == 1 and self.weights.shape[3] < FEW_CHANNELS
+
+    @property
+    def segments(self) -> Array:
+        """The weights as [outputs, rows, runs of inputs that are neighbours in memory, length]."""
+        outputs, height, width, _ = self.weights.shape
+        return self.weights.reshape(outputs, height, 1 if self.reads_rows else width, -1)
+
+    def padding(self, axis: int) -> Array:
+        """For each result along `axis` and each tap, whether the tap lies in the padding."""
+        op, size = self.op, self.weights.shape[1 + axis]
+        if not any(op.pads):
+            return np.zeros((1, size), bool)
+        starts = np.arange(self.node.shape[axis]) * op.strides[axis] - op.pads[axis]
+        places = np.add.outer(starts, np.arange(size) * op.dilations[axis])
+        return np.asarray((places < 0) | (places >= self.source.shape[axis]))
+
+
+class Linear(VectorKernel):
+    """Its padding is in the margins of its input."""
+
+    def __init__(self, layer: Layer, isa: Isa, *, wide_head: bool = False) -> None:
+        super().__init__(layer, isa, wide_head=wide_head)
+        assert layer.head
+        self.filters = Filters(layer.head)
+        self.op, self.bias = self.filters.op, self.filters.bias
+        self.input = layer.buffers[self.filters.source]
+        self.input.margins = tuple(map(max, self.input.margins, self.op.pads))
+
+    def corner(self, y: str, x: str, channel: str = "0") -> Position:
+        """The place in the input of the first tap of the head's pixel at `y` and `x`."""
+        (down, across), (top, left) = self.op.strides, self.op.pads[:2]
+        y, x = linear((y, down), offset=-top), linear((x, across), offset=-left)
+        return Position(self.filters.source.shape, y, x, channel)

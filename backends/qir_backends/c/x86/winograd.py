@@ -1,0 +1,263 @@
+"""3x3 convolutions by Winograd's minimal filtering, F(4x4, 3x3) or F(2x2, 3x3), exact in integers.
+
+The filter transform is scaled to whole numbers, so that it and the transformed bytes fit 16 bits.
+Sums wrap modulo 2**32, and end as the true result times the square of that scale. Multiplying by
+the inverse of its odd part and shifting out the rest gives the result, if it fits the bits left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from qir.ir import Array
+from qir_backends.c.code import Code, round_up
+from qir_backends.c.kernel import Tile
+from qir_backends.c.position import Position
+from qir_backends.c.schedule import Layer
+from qir_backends.c.x86.filters import SECOND_LEVEL_BYTES, Filters, Linear
+from qir_backends.c.x86.products import Words
+from qir_backends.c.x86.simd import Isa, Simd
+from qir_backends.c.x86.sums import Stream, sum_tile
+from qir_backends.c.x86.tiling import Tiling, Work, best_tiling
+from qir_backends.c.x86.vector_kernel import Slot
+
+
+class _Lanes:
+    """Sums, differences and doublings in lanes of 16 (`w`) or 32 (`d`) bits."""
+
+    def __init__(self, simd: Simd, width: str) -> None:
+        self.add, self.sub = partial(simd.op, f"vpadd{width}"), partial(simd.op, f"vpsub{width}")
+        self.twice: Callable[[str], str] = lambda x: self.add(x, x)
+        self.four_times: Callable[[str], str] = lambda x: simd.op(f"vpsll{width}", x, immediate=2)
+
+
+def _inputs_of_2(v: _Lanes, d: Sequence[str]) -> list[str]:
+    return [v.sub(d[0], d[2]), v.add(d[1], d[2]), v.sub(d[2], d[1]), v.sub(d[3], d[1])]
+
+
+def _results_of_2(v: _Lanes, m: Sequence[str]) -> list[str]:
+    return [v.add(v.add(m[0], m[1]), m[2]), v.add(v.sub(m[1], m[2]), m[3])]
+
+
+def _inputs_of_4(v: _Lanes, d: Sequence[str]) -> list[str]:
+    even, odd = v.sub(d[4], d[2]), v.sub(d[3], d[1])
+    first = v.add(v.four_times(v.sub(d[0], d[2])), even)
+    last = v.sub(v.sub(d[5], d[3]), v.four_times(odd))
+    a, b, c = v.sub(d[4], v.four_times(d[2])), v.sub(d[3], v.four_times(d[1])), v.twice(odd)
+    return [first, v.add(a, b), v.sub(a, b), v.add(even, c), v.sub(even, c), last]
+
+
+def _results_of_4(v: _Lanes, m: Sequence[str]) -> list[str]:
+    a, b = v.add(m[1], m[2]), v.sub(m[1], m[2])
+    c, d = v.add(m[3], m[4]), v.twice(v.sub(m[3], m[4]))
+    last = v.add(b, v.four_times(v.add(d, m[5])))
+    return [v.add(v.add(m[0], a), c), v.add(b, d), v.add(a, v.four_times(c)), last]
+
+
+class _Transform(NamedTuple):
+    filters: list[list[int]]
+    inputs: Callable[[_Lanes, Sequence[str]], list[str]]
+    results: Callable[[_Lanes, Sequence[str]], list[str]]
+    odd: int  # the results come out times odd * 2**shift
+    shift: int
+    cycles: int  # of the two transforms of one vector, roughly
+
+
+_TRANSFORMS = {
+    2: _Transform(
+        [[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], _inputs_of_2, _results_of_2, 1, 2, 20
+    ),
+    4: _Transform(
+        [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]],
+        _inputs_of_4,
+        _results_of_4,
+        9,
+        6,
+        60,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Transformed(Words):
+    """Products of 16 bits, between transforms of bytes, for `size` by `size` results at a time."""
+
+    size: int = 4
+
+    input_type = np.uint8  # type: ignore[assignment]
+
+
+class Plan(NamedTuple):
+    cycles: float
+    product: Transformed
+    band: int  # rows of tiles that are transformed together
+    tiling: Tiling  # of the band's tiles, taken as one row of pixels
+    weight_bytes: int
+
+
+def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
+    """The plans that are exact for a layer of byte inputs and byte weights."""
+    op, (outputs, height, width, inputs) = filters.op, filters.weights.shape
+    if (height, width, *op.strides, *op.dilations, op.groups) != (3, 3, 1, 1, 1, 1, 1):
+        return []
+    plans = []
+    for size, transform in _TRANSFORMS.items():
+        rows, columns = (-(-length // size) for length in filters.node.shape[:2])
+        fits = filters.node.bounds.signed_bits <= 32 - transform.shift
+        if not fits or min(filters.node.shape[:2]) < size:
+            continue
+        product, points = Transformed(isa, size=size), (size + 2) ** 2
+        weight_bytes = points * round_up(inputs, 2) * round_up(outputs, isa.lanes) * 2
+        vectors = -(-inputs // (2 * isa.lanes)) + -(-outputs // isa.lanes)
+        for band in (n for n in range(1, rows + 1) if rows % n == 0):
+            tiling = best_tiling(Work(Tile(1, band * columns, outputs), product, -(-inputs // 2)))
+            assert tiling
+            cycles = (
+                rows
+                // band
+                * (points * tiling.cycles + band * columns * vectors * transform.cycles)
+            )
+            # Each band reads all the weights, and should itself stay in the cache.
+            cycles += (weight_bytes > SECOND_LEVEL_BYTES) * (rows // band - 1) * weight_bytes / 16
+            cycles *= 1 + 0.05 * band * columns * points * inputs * 2 / SECOND_LEVEL_BYTES
+            plans.append(Plan(cycles, product, band, tiling, weight_bytes))
+    return plans
+
+
+class Winograd(Linear):
+    """The last tile of each row and column steps back to fit, and repeats some results."""
+
+    def __init__(self, layer: Layer, plan: Plan) -> None:
+        super().__init__(layer, plan.product.isa)
+        self.product, self.size, self.band = plan.product, plan.product.size, plan.band
+        self.transform, self.points = _TRANSFORMS[self.size], (self.size + 2) ** 2
+        self.columns = -(-self.extent.x // self.size)
+        self.tiles, self.together = plan.band * self.columns, plan.tiling.tile.x
+        self.tile = Tile(plan.band * self.size, self.extent.x, plan.tiling.tile.c)
+        if self.tile.y >= self.extent.y:
+            self.split = "c"
+        # In the scratch: for each point the inputs of every tile, then for each point some sums.
+        # An odd number of cache lines between points spreads them over the cache's sets.
+        self.tile_bytes = 2 * round_up(self.input.grid[2], self.isa.lanes)
+        self.point_bytes = round_up(self.tiles * self.tile_bytes, 128) + 64
+        self.sum_bytes = round_up(self.together * self.tile.c * 4, 128) + 64
+        self.scratch_bytes = self.points * (self.point_bytes + self.sum_bytes)
+
+    def write(self, code: Code) -> None:
+        blocks = self._packed_weights()
+        self._weights = code.constant(np.concatenate([b.ravel() for b in blocks]), weights=True)
+        self._block_bytes = blocks[0].size
+        first, stop = ("begin", "end") if self.split == "y" else (0, 1)
+        with code.loop("band", stop, first):
+            with code.loop("t", self.tiles):
+                self._transform_inputs(code)
+            for channels in self._loops(code, "c"):
+                whole, rest = divmod(self.tiles, self.together)
+                for start, end, count in ((0, whole, self.together), (whole, whole + 1, rest)):
+                    if count:
+                        with code.loop("group", end, start):
+                            self._multiply(code, count, channels)
+                            self._transform_sums(code, count, channels)
+
+    def _packed_weights(self) -> list[Array]:
+        """For each tile of channels, [points, steps, registers, bytes]."""
+        rule, lanes = np.array(self.transform.filters, np.float32), self.isa.lanes
+        outputs, _, _, inputs = self.filters.weights.shape
+        taps = np.zeros((9, round_up(outputs, lanes), round_up(inputs, 2)), np.float32)
+        taps[:, :outputs, :inputs] = self.filters.weights.reshape(outputs, 9, -1).swapaxes(0, 1)
+        points = (np.kron(rule, rule) @ taps.reshape(9, -1)).astype(np.int16)
+        steps = points.reshape(self.points, -1, lanes, taps.shape[2] // 2, 2).transpose(
+            0, 3, 1, 2, 4
+        )
+        each = self.tile.c // lanes
+        return [
+            self.product.pack(steps[:, :, r : r + each]) for r in range(0, steps.shape[2], each)
+        ]
+
+    def _place(self, simd: Simd, tile: str, channel: str) -> Position:
+        """Of the first result of a tile of the band."""
+        row, column = f"band * {self.band} + {tile} / {self.columns}", f"{tile} % {self.columns}"
+        ends = (self.extent.y - self.size, row), (self.extent.x - self.size, column)
+        y, x = (f"({at}) * {self.size} < {end} ? ({at}) * {self.size} : {end}" for end, at in ends)
+        return Position(self.at.shape, *(simd.opaque(at, "long") for at in (y, x, channel)))
+
+    def _transform_inputs(self, code: Code) -> None:
+        simd, side = Simd(code, self.isa), self.size + 2
+        rule = partial(self.transform.inputs, _Lanes(simd, "w"))
+        with code.loop("i", self.input.grid[2], step=2 * self.isa.lanes):
+            at = self._place(simd, "t", "i")
+            source = simd.opaque(self.input.pointer(self.corner(at.y, at.x, at.c)))
+            target = simd.opaque(f"scratch + t * {self.tile_bytes} + i * 2")
+            rows = []
+            for y in range(side):
+                offsets = (y * self.input.row_bytes + x * self.input.pitch for x in range(side))
+                rows.append(
+                    rule([simd.widened(f"{source} + {o}", self.input.dtype, 2) for o in offsets])
+                )
+            for x, column in enumerate(zip(*rows, strict=True)):
+                for y, value in enumerate(rule(column)):
+                    simd.store(f"{target} + {(y * side + x) * self.point_bytes}", value)
+
+    def _multiply(self, code: Code, count: int, channels: int) -> None:
+        simd, size = Simd(code, self.isa), self.isa.bytes
+        registers, steps = -(-channels // self.isa.lanes), -(-self.input.grid[2] // 2)
+        block = f"{self._weights} + (unsigned)c / {self.tile.c} * {self._block_bytes}L"
+        prefetch = None
+        if self._block_bytes * -(-self.extent.c // self.tile.c) > SECOND_LEVEL_BYTES:
+            # Each group fetches its part of the weights that the next channels need.
+            rate = -(-registers * size // -(-self.tiles // self.together))
+            part = f"(group * {self.points} + p) * {rate * steps}"
+            prefetch = f"{block} + {self._block_bytes} + {part}", rate
+        with code.loop("p", self.points):
+            stream = Stream(
+                f"scratch + p * {self.point_bytes} + group * {self.together * self.tile_bytes}",
+                np.arange(steps) * 4,
+                [[t * self.tile_bytes] for t in range(count)],
+                f"{block} + p * {steps * registers * size}",
+                size,
+                prefetch=prefetch,
+            )
+            sums = sum_tile(simd, self.product, stream, registers, lambda _: simd.splat(0))
+            target = simd.opaque(
+                f"scratch + {self.points * self.point_bytes} + p * {self.sum_bytes}"
+            )
+            for i, total in enumerate(total for row in sums for total in row):
+                simd.store(f"{target} + {i * size}", str(total))
+
+    def _transform_sums(self, code: Code, count: int, channels: int) -> None:
+        lanes, registers = self.isa.lanes, -(-channels // self.isa.lanes)
+        whole, rest = divmod(channels, lanes)
+        if self.layer.output.spare:
+            whole, rest = registers, 0
+        with code.loop("t", count):
+            for start, end, width in ((0, whole, lanes), (whole, registers, rest)):
+                if start < end:
+                    with code.loop("r", end, start):
+                        self._finish_vector(Simd(code, self.isa), f"(t * {registers} + r)", width)
+
+    def _finish_vector(self, simd: Simd, index: str, width: int) -> None:
+        side, transform = self.size + 2, self.transform
+        rule = partial(transform.results, _Lanes(simd, "d"))
+        at = self._place(simd, f"(group * {self.together} + t)", f"c + r * {self.isa.lanes}")
+        source = simd.opaque(
+            f"scratch + {self.points * self.point_bytes} + {index} * {self.isa.bytes}"
+        )
+        columns = []
+        for x in range(side):
+            sums = [simd.load(f"{source} + {(y * side + x) * self.sum_bytes}") for y in range(side)]
+            if x == 1:  # this point goes into every result, once
+                bias = self.bias.astype(object) * (transform.odd << transform.shift)
+                sums[1] = simd.op("vpaddd", sums[1], simd.elements(bias, at))
+            columns.append(rule(sums))
+        heads = {}
+        for y, row in enumerate(zip(*columns, strict=True)):
+            for x, value in enumerate(rule(row)):
+                if transform.odd > 1:
+                    value = simd.op("vpmulld", value, simd.splat(pow(transform.odd, -1, 2**32)))
+                heads[Slot(y, x, 0)] = simd.op("vpsrad", value, immediate=transform.shift)
+        self.finish_tile(simd, Tile(self.size, self.size, width), heads, at)
