@@ -1,6 +1,5 @@
 """Estimates that spare a search most of its trials, all from one run of the quantizer."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
@@ -24,10 +23,10 @@ from qir_passes.pruning import prune
 from qir_passes.quantization.calibration.sampling import spread
 from qir_passes.quantization.marks import float_network, is_placed, original
 from qir_passes.quantization.quantize import Calibrate, QuantizeModel
+from qir_passes.quantization.refinement.feedback import ErrorFeedback
 from qir_passes.quantization.scheme import Scheme
 
-_BITS = int(os.environ.get("PB", 4))  # the width at which losses are measured
-_NOISE_PER_BIT = float(os.environ.get("NPB", 3.7))  # under 4, since narrow weights gain by clipping
+_BITS = 4  # the width at which losses are measured; each bit less makes four times the noise
 _MOST_RUNS = 96  # past this, neighbours are measured together, so that the work stays linear
 _WORK = 5e11  # operations for all the runs
 _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256
@@ -43,13 +42,13 @@ class Probe:
         opened = with_float_weights(source, set(layers))
         overrides = (*(Override({"weights": _BITS}, name) for name in layers), *context.overrides)
         steps = _until_quantized(plan(then, context.registry, opened.stage))
-        if os.environ.get("PM") == "a":
-            steps = steps[:1]
+        self._cancels_means = any(isinstance(step.action, ErrorFeedback) for step in steps)
         self._graph = run_pipeline(
             opened, steps, replace(context, overrides=overrides, findings={})
         )
         self._nodes = _by_name(self._graph)
         self._exact = float_network(self._graph)
+        # A softmax hides the noise of all but a few samples, so its logits stand in for it.
         self._logits = {name: logits_of(y) for name, y in self._exact.outputs.items()}
         self._exact.set_outputs({k: self._logits[k] or y for k, y in self._exact.outputs.items()})
 
@@ -79,7 +78,7 @@ class Probe:
 
     def loss(self, layer: str, bits: int) -> float:
         """The power of the noise at the outputs, if only this layer's weights are rounded."""
-        return float(self._weight_losses[layer] * _NOISE_PER_BIT ** (_BITS - bits))
+        return float(self._weight_losses[layer] * 4.0 ** (_BITS - bits))
 
     @cached_property
     def _weight_losses(self) -> dict[str, float]:
@@ -123,9 +122,11 @@ class Probe:
         return losses
 
     def _outputs(self, graph: Graph, x: Mapping[str, Array]) -> list[Array]:
-        """A softmax hides the noise of all but a few samples, so its logits stand in for it."""
+        """Only the part of the outputs in which noise would last, and would matter."""
         count = len(next(iter(x.values())))
         outputs = fastest_runner(graph, self._context, count).run(x)
+        if self._cancels_means and count > 1:
+            outputs = {name: y - y.mean(0) for name, y in outputs.items()}
         return [y - y.mean(-1, keepdims=True) if self._logits[k] else y for k, y in outputs.items()]
 
 
@@ -143,8 +144,8 @@ def _until_quantized(steps: Sequence[Step]) -> list[Step]:
             action = Calibrate(**{f.name: getattr(action, f.name) for f in fields(Scheme)})
         elif action.leaves is Stage.INTEGER:
             break
-        elif hasattr(action, "alone") and os.environ.get("PM") != "b":
-            action = replace(action, alone=True)  # type: ignore[call-arg]
+        elif isinstance(action, ErrorFeedback):
+            action = replace(action, alone=True)
         kept.append(replace(step, action=action))
     return kept if any(s.action.leaves for s in kept) else [*kept, Step(Calibrate())]
 
