@@ -71,7 +71,9 @@ def few_bit_row(name, inputs, **preprocessing):
 def main():
     programs = [(name, program(name, "int8")) for name in PEERS]
     speed = ("model", "instructions", "CMSIS-NN", "ratio")
-    table((*speed, "flash", "CMSIS-NN", "RAM", "TFLite-Micro"), (m4_row(*p) for p in programs))
+    imported = [(name, qir.load(MODELS[name].tflite("int8"))) for name in PEERS]
+    for each in (programs, imported):
+        table((*speed, "flash", "CMSIS-NN", "RAM", "TFLite-Micro"), (m4_row(*p) for p in each))
     table((*speed, "flash", "RAM", "library calls"), (m0_row(*p) for p in programs))
     table(("model", *FAVORS), (favor_row(*p) for p in programs))
     inputs = {"bytes": {"scale": 1 / 255, "input_range": (0, 255)}, "reals": {}}
