@@ -34,6 +34,16 @@ _PRELUDE = """\
 #define QIR_TAP(layer, index, stored) (void)0
 #endif
 
+/* Whether to write loops for a vector unit. */
+#ifndef QIR_VECTORS
+#if defined(__SSE2__) || defined(__ARM_NEON) || defined(__ARM_FEATURE_MVE) || defined(_M_X64) || \\
+    defined(_M_ARM64) || defined(__riscv_vector) || defined(__VSX__) || defined(__wasm_simd128__)
+#define QIR_VECTORS 1
+#else
+#define QIR_VECTORS 0
+#endif
+#endif
+
 /* Attributes of constant arrays and of layers' functions, such as their linker sections. */
 #ifndef QIR_CONSTANT
 #define QIR_CONSTANT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from qir.ir import Array, Graph
 from qir.runner import Runner
 from qir_backends.c.target import CTarget
 from qir_backends.native.library import Library
+from qir_backends.native.stacking import STACK, stacked
 
 
 class NativeRunner(Runner):
@@ -23,24 +24,43 @@ class NativeRunner(Runner):
         self._call = self.library.call
         first, *others = graph.outputs.values()
         self._is_simple = not others and len(graph.inputs) == 1
+        self._shape = graph.inputs[0].shape
         self._blank = np.empty((1, *first.shape), np.float32).copy  # quicker than np.empty
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        # One sample in the very form that the library takes needs no work in Python.
+        # An array in the very form that the library takes needs no checks in Python.
         if self._is_simple and len(args) == 1 and not named:
-            result = self._blank()
-            if self._call(args[0], result):
+            x, result = args[0], self._blank()
+            if self._call(x, result):
                 return result
+            if type(x) is np.ndarray and x.shape[1:] == self._shape and x.size and x.ndim:
+                result = np.empty((len(x), *result.shape[1:]), np.float32)
+                if self._run_reals(x, result):
+                    return result
         return super().__call__(*args, **named)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         shapes = {name: (x.shape, np.float32) for name, x in self.graph.outputs.items()}
-        return self._through(self.library, inputs, shapes)
+        return self._through(self._run_reals, inputs, shapes)
+
+    def _run_reals(self, *arrays: Array) -> bool:
+        whole = len(arrays[0]) - len(arrays[0]) % STACK
+        if not whole or not self._stacked:
+            return self._call(*arrays)
+        stacks = [x[:whole].reshape(-1, STACK, *x.shape[1:]) for x in arrays]
+        if not self._stacked.call(*stacks):
+            return False
+        return whole == len(arrays[0]) or self._call(*(x[whole:] for x in arrays))
+
+    @cached_property
+    def _stacked(self) -> Library | None:
+        graph = stacked(self.graph)
+        return graph and Library(graph, self._target, self._threads, stored=False)
 
     def trace(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         layers = [x for x in self.graph.live_nodes if not x.is_constant]
         shapes = {x.name: (x.shape, x.type.dtype.storage) for x in layers}
-        return self._through(self._tracer, inputs, shapes)
+        return self._through(self._tracer.call, inputs, shapes)
 
     @cached_property
     def _tracer(self) -> Library:
@@ -50,12 +70,12 @@ class NativeRunner(Runner):
         return Library(graph, self._target, self._threads, stored=True)
 
     def _through(
-        self, library: Library, inputs: Mapping[str, Array], shapes: Mapping[str, Any]
+        self, call: Callable[..., bool], inputs: Mapping[str, Array], shapes: Mapping[str, Any]
     ) -> dict[str, Array]:
         batches = [np.require(inputs[x.name], np.float32, ["C", "A"]) for x in self.graph.inputs]
         samples = len(batches[0])
         outputs = {name: np.empty((samples, *shape), t) for name, (shape, t) in shapes.items()}
-        if not library.call(*batches, *outputs.values()):
+        if not call(*batches, *outputs.values()):
             expected = ", ".join(f"{x.name!r} of shape {list(x.shape)}" for x in self.graph.inputs)
             raise DataError(f"expected batches of one length, without NaN: {expected}")
         return outputs

@@ -135,21 +135,33 @@ class Filters(_Linear):
                 )
                 start = code.element(bias, at.moved(channels=f)) + " - surplus" * bool(self.lift)
                 sums[f"w{f}"] = code.variable(self.type, start)
+            # Compilers vectorise the plain loop, and small cores run the unrolled one faster.
+            code.line("#if QIR_VECTORS")
+            for k in range(self.coding.run):
+                with code.loop("i", steps):
+                    self._products(code, sums, [("i", k)])
+            code.line("#else")
             block = _UNROLLED if self.coding.run == 1 else 1
             if steps >= block:
                 with code.block(
                     f"for (const void *stop = in + {steps // block * block}; in != stop;)"
                 ):
-                    self._products(code, sums, block)
+                    self._products(code, sums, self._places(block))
                     code.line(", ".join(f"{pointer} += {block}" for pointer in ("in", *sums)) + ";")
-            self._products(code, sums, steps % block)
+            self._products(code, sums, self._places(steps % block))
+            code.line("#endif")
             for f, total in enumerate(sums.values()):
                 code.line(f"acc[j + {f}] = {total};")
 
-    def _products(self, code: Code, sums: dict[str, str], count: int) -> None:
-        """Add `count` runs of each filter, by the name of its pointer, to its sum."""
+    def _places(self, runs: int) -> list[tuple[str, int]]:
+        return [(str(i), k) for i in range(runs) for k in range(self.coding.run)]
+
+    def _products(self, code: Code, sums: dict[str, str], places: list[tuple[str, int]]) -> None:
+        """Add to the sum of each filter, by the name of its pointer, weight `k` of each run `i`."""
         steps = self.padded_depth // self.coding.run
-        for i in range(count):
+        narrow = "(int16_t)" * (self.coding.run > 1)  # vector units multiply 16 bits best
+        for i, k in places:
+            x = f"in[{linear((i, 1), offset=k * steps)}]"
             for pointer, total in sums.items():
-                for k, weight in enumerate(self.coding.run_at(pointer, str(i), steps)):
-                    code.line(f"{total} += {self.product(f'in[{i + k * steps}]', weight)};")
+                weight = self.coding.run_at(pointer, i, steps)[k]
+                code.line(f"{total} += {self.product(x, narrow + weight)};")

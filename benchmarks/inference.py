@@ -1,0 +1,104 @@
+"""Native code against the peers, interleaved in one run: `python -m benchmarks.inference`."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+
+import qir
+from benchmarks.cache import CACHE
+from benchmarks.models import FEW_BIT, MODELS, NINE, Model
+from benchmarks.peers.runtimes import peer_calls
+from benchmarks.tables import print_header, print_row
+from benchmarks.timing import race
+from qir.ir import Graph
+
+
+def program(model: Model, pipeline: str, target: str, recompute: bool) -> Graph:
+    """The model's integer program. It takes the same preprocessed reals as the peers."""
+    if model.name in FEW_BIT:
+        return qir.compile(qir.load(model.path), "fold,fixpoint", target=target)
+    path = CACHE / "programs" / f"{model.name}-{pipeline}-{target}.qir"
+    if recompute or not path.exists():
+        graph = qir.compile(qir.load(model.path), pipeline, calib=model.calib.x, target=target)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        qir.save(graph, path)
+    return qir.load(path)
+
+
+def print_race(programs: dict[str, Graph], target: str, threads: int, batch: int) -> None:
+    print(f"\nMedian microseconds a call, batch {batch}, {threads} thread(s).\n")
+    print_header("Model", "qir", "Fastest peer", "Its time", "Ratio")
+    ratios = []
+    for name, graph in programs.items():
+        x = np.ascontiguousarray(MODELS[name].calib.x[:batch])
+        run = qir.build(graph, "native", threads=threads, target=target)
+        np.testing.assert_array_equal(run(x), qir.build(graph, "numpy")(x))
+        seconds = race({"qir": partial(run, x), **peer_calls(MODELS[name], x, threads)})
+        own = seconds.pop("qir")
+        peer = min(seconds, key=seconds.__getitem__)
+        ratio = seconds[peer] / own
+        print_row(name, f"{own * 1e6:.1f}", peer, f"{seconds[peer] * 1e6:.1f}", f"{ratio:.2f}")
+        ratios += [ratio] * (name in NINE)
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        print(
+            f"\nThe {len(ratios)} float models: geometric mean {mean:.2f}, least {min(ratios):.2f}."
+        )
+
+
+def print_builds(programs: dict[str, Graph], target: str) -> None:
+    print("\nSeconds to build.\n")
+    print_header("Model", "First", "Cached")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["QIR_CACHE"] = folder
+        for name, graph in programs.items():
+            cells = []
+            for _ in range(2):
+                start = time.perf_counter()
+                qir.build(graph, "native", target=target)
+                cells.append(f"{time.perf_counter() - start:.2f}")
+            print_row(name, *cells)
+
+
+def print_widths(names: list[str], target: str, recompute: bool) -> None:
+    print("\nMedian microseconds a call, batch 1, one thread.\n")
+    print_header("Model", "int8", "w4a8", "Ratio")
+    for name in names:
+        model, calls = MODELS[name], {}
+        for pipeline in ("int8", "w4a8"):
+            run = qir.build(program(model, pipeline, target, recompute), "native", target=target)
+            calls[pipeline] = partial(run, np.ascontiguousarray(model.calib.x[:1]))
+        wide, narrow = race(calls, rounds=25).values()
+        print_row(name, f"{wide * 1e6:.1f}", f"{narrow * 1e6:.1f}", f"{wide / narrow:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.inference", description=__doc__)
+    parser.add_argument("table", choices=("race", "build", "w4a8"))
+    parser.add_argument("models", nargs="*", help="by default, the nine and hwgq_cifar")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--target", default="host")
+    parser.add_argument("--recompute", action="store_true", help="quantize again")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.models if name not in MODELS]:
+        parser.error(f"no model named {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+    target, recompute = arguments.target, arguments.recompute
+    if arguments.table == "w4a8":
+        print_widths(arguments.models or ["resnet18"], target, recompute)
+        return
+    names = arguments.models or [*NINE, "hwgq_cifar"]
+    programs = {name: program(MODELS[name], "int8", target, recompute) for name in names}
+    if arguments.table == "build":
+        print_builds(programs, target)
+    else:
+        print_race(programs, target, arguments.threads, arguments.batch)
+
+
+if __name__ == "__main__":
+    main()
