@@ -5,10 +5,12 @@ naked function owns its registers, so it runs the same instructions whatever the
 """
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 MAX_OFFSET = 4095  # of a load or store with an immediate offset
+CONTENT_NAME = re.compile(r"\b[a-z]+_[0-9a-f]{12}\b")  # what `content_name` gives
 
 Lines = list[str]
 

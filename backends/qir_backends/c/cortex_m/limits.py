@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 
 from qir.errors import BudgetError
 from qir.plugins.components import Cost
+from qir_backends.c.cortex_m.assembly import CONTENT_NAME
 from qir_backends.c.cortex_m.emulator import Core
 from qir_backends.c.program import Program
 
@@ -20,14 +20,14 @@ _NAMED = 3  # layers in a message
 def code_bytes(program: Program, core: Core) -> list[int]:
     """An estimate of each layer's code. A shared routine counts for the first that calls it."""
     helpers = {
-        found[1]: text
-        for text in program.unit.helpers
-        if (found := re.search(r"(\w+)\((?:\n|uint|const)", text))
+        found[0]: text for text in program.unit.helpers if (found := CONTENT_NAME.search(text))
     }
     sizes = []
     for body in program.bodies:
-        text = "\n".join(body.lines)
-        text += "".join(helpers.pop(name, "") for name in re.findall(r"(\w+)\(", text))
+        text, more = "", "\n".join(body.lines)
+        while more:
+            text += more
+            more = "".join(helpers.pop(name, "") for name in CONTENT_NAME.findall(more))
         instructions, statements = text.count('\\n"'), text.count(";")
         sizes.append(_BYTES_PER_INSTRUCTION * instructions + core.statement_bytes * statements)
     return [size + _LIBRARY_BYTES * (not step) for step, size in enumerate(sizes)]
