@@ -5,11 +5,13 @@ Figures are CPU seconds. A command is timed as a whole process, and a pass by it
 
 import argparse
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -72,17 +74,32 @@ def process_seconds(arguments: list[str], folder: Path, limit: float) -> float |
 
     before, call = spent(), [sys.executable, "-m", "qir", *arguments]
     try:
-        subprocess.run(call, cwd=folder, capture_output=True, text=True, check=True, timeout=limit)
+        subprocess.run(
+            call, cwd=folder, capture_output=True, text=True, check=True, timeout=5 * limit
+        )
     except subprocess.TimeoutExpired:
-        return f"over {limit:g}"
+        return "timed out"
     except subprocess.CalledProcessError as error:
         print(error.stderr, file=sys.stderr)
         return "failed"
     return spent() - before
 
 
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def pass_seconds(
-    graphs: list[Graph], x: np.ndarray, only: list[str]
+    graphs: list[Graph], x: np.ndarray, only: list[str], limit: float
 ) -> Iterator[tuple[str, float | str]]:
     """Each pass and preset, on the first of `graphs` that it is meant for."""
     floating, few_bit = graphs[0], graphs[-1]
@@ -95,8 +112,11 @@ def pass_seconds(
         try:
             source = qir.compile(source, first, calib=x)
             started = time.process_time()
-            qir.compile(source, name + OPTIONS.get(name, ""), calib=x)
+            with time_limit(limit):
+                qir.compile(source, name + OPTIONS.get(name, ""), calib=x)
             yield name, time.process_time() - started
+        except TimeoutError:
+            yield name, f"over {limit:g}"
         except qir.QirError as error:
             print(f"{name}: {error}", file=sys.stderr)
             yield name, "failed"
@@ -114,7 +134,7 @@ def measure(model: str, only: list[str], limit: float) -> Iterator[tuple[str, fl
         for label, command in COMMANDS.items():
             if not only or command.split()[0] in only:
                 yield f"qir {label}", process_seconds(command.split(), folder, limit)
-    yield from pass_seconds(graphs, x, only)
+    yield from pass_seconds(graphs, x, only, limit)
 
 
 def start_up() -> None:
@@ -130,7 +150,9 @@ def main() -> None:
     default = ["10", "1000", "10000", "resnet50"]
     parser.add_argument("models", nargs="*", default=default, help="layer counts or model names")
     parser.add_argument("--only", default="", help="commands and passes, separated by commas")
-    parser.add_argument("--limit", type=float, default=300, help="seconds for one command")
+    parser.add_argument(
+        "--limit", type=float, default=300, help="CPU seconds for one command or pass"
+    )
     args = parser.parse_args()
     start_up()
     rows: dict[str, list[float | str]] = {}

@@ -94,8 +94,9 @@ def labels(y: Array, count: int, origin: str) -> Array:
     y = y.reshape(1) if y.ndim == 0 else y
     if len(y) != count:
         raise DataError(f"{origin} has {count} samples but {len(y)} labels; it needs one for each")
-    y = y.reshape(count) if y.size == count else y
+    if y.size == count:
+        whole = np.isfinite(y).all() and (y % 1 == 0).all()
+        return y.reshape(count).astype(np.int64) if whole else y
     if y.ndim == 2 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
         return np.asarray(y.argmax(1))
-    whole = y.ndim == 1 and np.isfinite(y).all() and (y % 1 == 0).all()
-    return y.astype(np.int64) if whole else y
+    return y
