@@ -28,6 +28,7 @@ from qir.ops import (
     Sub,
     Transpose,
 )
+from qir_passes.accumulators import accumulator_step
 from qir_passes.quantization.marks import quantizer_name
 from qir_passes.quantization.scheme import Scheme
 
@@ -124,7 +125,7 @@ class Placement:
         if self._is_entry(x):
             if isinstance(op, Transpose | Reshape):
                 return x
-            return self._quantized(x, "transient" if reader.letter in "SBA" else "stored")
+            return self._quantized(x, "transient" if reader.letter in ("S", "B", "A") else "stored")
         if isinstance(op, Pointwise):
             if isinstance(op, Clip) or x.letter == "A":
                 return x
@@ -143,6 +144,8 @@ class Placement:
         """Whether the steps of the integers `x`, which may have been moved about, suit `reader`."""
         rank = max(x.type.step.ndim, x.type.zero.ndim)
         if rank == 0 or (_moves(reader) and not isinstance(reader.op, Max | Pool)):
+            return True
+        if rank == 1 and isinstance(reader.op, Linear) and _absorbs_steps(reader, x):
             return True
         if isinstance(reader.op, Linear) and self._scheme.activation_steps == "tensor":
             return self._scheme.fuse and rank == 1 and not _needs_one_step(reader)
@@ -213,6 +216,11 @@ def _is_variable_float(node: Node) -> bool:
 
 def _moves(node: Node) -> bool:
     return node.op.form is Form.SELECT
+
+
+def _absorbs_steps(layer: Node, x: Node) -> bool:
+    """Whether `layer` has integer weights that were made for the steps of `x`."""
+    return accumulator_step(layer, x.type.step) is not None
 
 
 def _needs_one_step(reader: Node) -> bool:
