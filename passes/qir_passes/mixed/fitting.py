@@ -44,27 +44,42 @@ def _last_resort(search: Search, limits: Limits) -> Trial:
 def best_within(
     search: Search, strategy: Strategy, ladder: Sequence[Widths], limits: Limits
 ) -> Trial:
-    """The strategy's best widths for the memory. Where the real program turns out larger than
-    its estimate, aim lower by the difference."""
+    """The best of the strategy's proposals for the memory. Where the real programs turn out larger
+    than their estimates, aim lower by the difference."""
+
+    def excess(trial: Trial) -> int:
+        return sum(limits.excess(trial.cost))
+
+    def loss(trial: Trial) -> tuple[bool, float]:
+        drop, sqnr = measured = trial.verdict.measured
+        # SQNR is far steadier than top-1, but a caller's own metric is what they care about.
+        return not limits.allow(measured), (drop or 0) if search.context.metric else -sqnr
+
     weight_bytes, arena_bytes = limits.weight_bytes, limits.arena_bytes
-    for attempt in search.context.reporter.progress(range(_MOST_CORRECTIONS), "fitting memory"):
-        weights = (
-            ladder[-1] if weight_bytes is None else strategy.within(search, ladder, weight_bytes)
+    for attempt in range(_MOST_CORRECTIONS):
+        proposals = (
+            ladder[-1:] if weight_bytes is None else strategy.within(search, ladder, weight_bytes)
         )
-        activations = {} if arena_bytes is None else _activations(search, weights, arena_bytes)
-        trial = search.trial(weights, activations)
-        over_weights, over_arena = limits.excess(trial.cost)
-        if not (over_weights or over_arena):
-            return trial
+        activations = {} if arena_bytes is None else _activations(search, proposals[0], arena_bytes)
+        progress = search.context.reporter.progress(proposals, "fitting memory", len(proposals))
+        trials = [search.trial(weights, activations) for weights in progress]
+        if fitting := [trial for trial in trials if not excess(trial)]:
+            return min(fitting, key=loss)
+        nearest = min(trials, key=excess)
+        over_weights, over_arena = limits.excess(nearest.cost)
         if weight_bytes is not None and over_weights:
-            weight_bytes = min(weight_bytes, search.weight_bytes(weights))
+            if nearest.weights == ladder[0]:
+                break
+            weight_bytes = min(weight_bytes, search.weight_bytes(nearest.weights))
             weight_bytes -= over_weights << attempt
         if arena_bytes is not None and over_arena:
-            arena_bytes = min(arena_bytes, search.probe.cost(weights, activations).arena_bytes)
-            arena_bytes -= over_arena << attempt
+            if (
+                estimate := search.probe.cost(nearest.weights, activations).arena_bytes
+            ) > arena_bytes:
+                break
+            arena_bytes = estimate - (over_arena << attempt)
     remedy = "allow fewer bits with low=, or " if over_weights and search.low > 2 else "allow "
-    best = min(search.trials.values(), key=lambda trial: sum(limits.excess(trial.cost)))
-    raise unmet(limits, best, f"{remedy}more memory")
+    raise unmet(limits, min(search.trials.values(), key=excess), f"{remedy}more memory")
 
 
 def _activations(search: Search, weights: Widths, arena_bytes: int) -> Widths:
@@ -98,8 +113,7 @@ def _activations(search: Search, weights: Widths, arena_bytes: int) -> Widths:
 
 
 def unmet(limits: Limits, best: Trial, remedy: str) -> BudgetError:
-    accuracy = f"{best.describe_accuracy()}, with " if limits.on_accuracy else ""
     return BudgetError(
-        f"mixed cannot meet {limits}: the best that it reached is {accuracy}"
+        f"mixed cannot meet {limits}: the best that it reached is {best.describe_accuracy()}, with "
         f"{best.describe_size()}; {remedy}"
     )

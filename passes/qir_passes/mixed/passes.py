@@ -115,14 +115,15 @@ class Mixed(Pass):
 def _outcome(trial: Trial, limits: Limits) -> list[str]:
     search = trial.search
     count = len(search.trials)
-    lines = [f"mixed chose {trial.describe_size()}, in {count} trial{'s' * (count > 1)}"]
-    if limits.on_accuracy:
-        kind = "evaluation" if search.context.eval else "calibration"
-        lines.append(f"it has {trial.describe_accuracy()} on {len(search.data):,} {kind} samples")
-        if not search.context.eval:
-            lines.append("weights were rounded to fit those samples: give others with --eval")
-        if not limits.allow(trial.verdict.expected):
-            lines.append(f"on so few samples, that does not show that {limits} holds on new data")
+    kind = "evaluation" if search.context.eval else "calibration"
+    lines = [
+        f"mixed chose {trial.describe_size()}, in {count} trial{'s' * (count > 1)}",
+        f"it has {trial.describe_accuracy()} on {len(search.data):,} {kind} samples",
+    ]
+    if limits.on_accuracy and not search.context.eval:
+        lines.append("weights were rounded to fit those samples: give others with --eval")
+    if not limits.allow(trial.verdict.expected):
+        lines.append(f"these samples are too few to show that {limits} holds on new data as well")
     return lines
 
 

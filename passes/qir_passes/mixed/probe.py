@@ -10,6 +10,7 @@ from qir.compiler import fastest_runner
 from qir.data import Dataset
 from qir.ir import Array, DType, Graph, Node, Stage
 from qir.ir.evaluate import constant_reals
+from qir.ir.graph import ancestry
 from qir.ops import Linear, Quantize
 from qir.pipeline.context import Context, Override
 from qir.pipeline.plan import Step, plan
@@ -27,6 +28,8 @@ from qir_passes.quantization.refinement.feedback import ErrorFeedback
 from qir_passes.quantization.scheme import Scheme
 
 _BITS = 4  # the width at which losses are measured; each bit less makes four times the noise
+# Fitted to whole runs with one layer lowered: the filter size at which half of the noise goes.
+_INPUTS_HALF_UNDONE, _MOST_UNDONE = 64, 4
 _MOST_RUNS = 96  # past this, neighbours are measured together, so that the work stays linear
 _WORK = 5e11  # operations for all the runs
 _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256
@@ -39,10 +42,11 @@ class Probe:
         self, source: Graph, layers: Sequence[str], then: str, data: Dataset, context: Context
     ) -> None:
         self._layers, self._data, self._context = layers, data, context
+        self._given = _by_name(source).keys()
         opened = with_float_weights(source, set(layers))
         overrides = (*(Override({"weights": _BITS}, name) for name in layers), *context.overrides)
-        steps = _until_quantized(plan(then, context.registry, opened.stage))
-        self._cancels_means = any(isinstance(step.action, ErrorFeedback) for step in steps)
+        steps = [] if opened.stage is Stage.INTEGER else _until_quantized(then, context)
+        self._feeds_back = any(isinstance(step.action, ErrorFeedback) for step in steps)
         self._graph = run_pipeline(
             opened, steps, replace(context, overrides=overrides, findings={})
         )
@@ -65,10 +69,16 @@ class Probe:
     @cached_property
     def _stored(self) -> dict[str, Node]:
         """The quantizers of the activations that an override can narrow."""
+        options = self._context.layer_options(self._graph)
+        pinned = {node for node, given in options.items() if "activations" in given}
+        for node in self._graph.nodes:  # the user's width for a layer reaches the next quantizer
+            if any(x in pinned and x.is_float for x in node.variables):
+                pinned.add(node)
         return {
             original(node).name: node
             for node in self._graph.live_nodes
             if is_placed(node) and not node.is_constant and node.type.dtype.bits <= 8
+            if node not in pinned and node.name not in self._given
         }
 
     @property
@@ -87,7 +97,19 @@ class Probe:
             rounded = map(constant_reals, self._nodes[layer.name].inputs[1:])
             graph.update(layer, inputs=(layer.inputs[0], *map(graph.constant, rounded)))
 
-        return self._losses(self._layers, round_weights, "measuring each layer's loss")
+        losses = self._losses(self._layers, round_weights, "measuring each layer's loss")
+        if not self._feeds_back:
+            return losses
+        # Later layers, fitted to their real input, undo noise that depends on few values.
+        for node in self._before_weights() & {self._nodes[name] for name in losses}:
+            inputs = node.inputs[1].type.size / node.type.channels
+            losses[node.name] /= min(1 + _INPUTS_HALF_UNDONE / inputs, _MOST_UNDONE)
+        return losses
+
+    def _before_weights(self) -> set[Node]:
+        """The nodes that a layer with weights depends on."""
+        layers = (node for node in self._graph.live_nodes if isinstance(node.op, Linear))
+        return set(ancestry(layer.inputs[0] for layer in layers))
 
     @cached_property
     def activation_losses(self) -> dict[str, float]:
@@ -125,7 +147,7 @@ class Probe:
         """Only the part of the outputs in which noise would last, and would matter."""
         count = len(next(iter(x.values())))
         outputs = fastest_runner(graph, self._context, count).run(x)
-        if self._cancels_means and count > 1:
+        if self._feeds_back and count > 1:
             outputs = {name: y - y.mean(0) for name, y in outputs.items()}
         return [y - y.mean(-1, keepdims=True) if self._logits[k] else y for k, y in outputs.items()]
 
@@ -135,10 +157,10 @@ def _by_name(graph: Graph) -> dict[str, Node]:
     return {node.name: node for node in graph.nodes}
 
 
-def _until_quantized(steps: Sequence[Step]) -> list[Step]:
+def _until_quantized(pipeline: str, context: Context) -> list[Step]:
     """The steps that place and refine quantizers, without those that make an integer program."""
     kept = []
-    for step in steps:
+    for step in plan(pipeline, context.registry, Stage.FLOAT):
         action = step.action
         if isinstance(action, QuantizeModel):
             action = Calibrate(**{f.name: getattr(action, f.name) for f in fields(Scheme)})

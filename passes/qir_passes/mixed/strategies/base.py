@@ -28,10 +28,10 @@ class Strategy(Component):
         """Choices of widths, from the smallest program up to `search.widest`."""
         raise NotImplementedError
 
-    def within(self, search: Search, ladder: Sequence[Widths], weight_bytes: int) -> Widths:
-        """The best widths for that many bytes or, if none fit, the smallest."""
+    def within(self, search: Search, ladder: Sequence[Widths], weight_bytes: int) -> list[Widths]:
+        """Widths to try for that many bytes or, if none fit, the smallest. The best is kept."""
         over = bisect_right(ladder, weight_bytes, key=search.weight_bytes)
-        return ladder[max(over - 1, 0)]
+        return [ladder[max(over - 1, 0)]]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from qir_passes.mixed.search import Search, Widths
 from qir_passes.mixed.strategies.base import Strategy, widening
 
 _TABLE_CELLS = 1 << 23  # of the knapsack's table, over all the layers
+_CAUTION = 2  # how much more than estimated each missing bit is taken to cost
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,24 @@ class Budget(Strategy):
 
         return widening(search, gain_per_byte)
 
-    def within(self, search: Search, ladder: Sequence[Widths], weight_bytes: int) -> Widths:
-        rung = super().within(search, ladder, weight_bytes)
+    def within(self, search: Search, ladder: Sequence[Widths], weight_bytes: int) -> list[Widths]:
+        (rung,) = super().within(search, ladder, weight_bytes)
         if (spare := weight_bytes - search.weight_bytes(ladder[0])) <= 0 or rung is ladder[-1]:
-            return rung
-        items = [
-            {bits: (size, search.loss(layer, bits)) for bits, size in search.choices(layer).items()}
-            for layer in search.widest
-        ]
-        packed = dict(zip(search.widest, knapsack(items, spare), strict=True))
+            return [rung]
+
+        def packed(caution: float) -> Widths:
+            items = [
+                {b: (size, search.loss(x, b) / caution**b) for b, size in search.choices(x).items()}
+                for x in search.widest
+            ]
+            return dict(zip(search.widest, knapsack(items, spare), strict=True))
+
         # In a very deep network the table is so coarse that the ladder can do better.
-        return min(packed, rung, key=lambda widths: sum(map(search.loss, widths, widths.values())))
+        best = min(
+            packed(1), rung, key=lambda widths: sum(map(search.loss, widths, widths.values()))
+        )
+        # The losses are estimates, so a choice that stays nearer to one width is tried as well.
+        return [best, packed(_CAUTION)]
 
 
 def knapsack(items: Sequence[Mapping[int, tuple[int, float]]], spare: int) -> list[int]:
