@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qir.ir import BIPOLAR, Node
-from qir_backends.c.code import c_type, literal
+from qir_backends.c.code import c_type, literal, round_up
 from qir_backends.c.position import Position, grid, linear
 
 
@@ -16,8 +16,9 @@ from qir_backends.c.position import Position, grid, linear
 class Buffer:
     """The stored integers (value plus zero point) of a node: rows of columns of channels.
 
-    Targets set `margins` and `spare` when they choose kernels. The planner sets `offset`, and may
-    set `ring` and `packed` if the buffer is not `plain` and each kernel that touches it allows it.
+    Targets set `margins`, `spare` and `interleave` when they choose kernels. The planner sets
+    `offset`, and may set `ring` and `packed` if the buffer is not `plain` and each kernel that
+    touches it allows them.
     """
 
     node: Node
@@ -26,6 +27,7 @@ class Buffer:
     offset: int = 0  # of its first byte in the arena
     margins: tuple[int, ...] = (0, 0, 0, 0)  # pixels of value 0: top, left, bottom, right
     spare: int = 0  # channels that follow each pixel's own, and may hold anything
+    interleave: int = 1  # so many pixels form a group, channel by channel; margins are whole groups
     ring: int = 0  # if not 0, only so many rows exist, and row y is at y % ring
     packed: bool = False  # `bits` an element, low bits first; each row starts on a byte
 
@@ -52,7 +54,8 @@ class Buffer:
 
     @property
     def row_elements(self) -> int:
-        return (self.margins[1] + self.grid[1] + self.margins[3]) * self.pitch
+        columns = round_up(self.grid[1], self.interleave)
+        return (self.margins[1] + columns + self.margins[3]) * self.pitch
 
     @property
     def row_bytes(self) -> int:
@@ -72,6 +75,8 @@ class Buffer:
         return f"(({type} *)(arena + {linear((slot, self.row_bytes), offset=start)}))"
 
     def index(self, at: Position) -> str:
+        if (n := self.interleave) > 1:
+            return linear((f"({at.x} & -{n})", self.pitch), (at.c, n), (f"({at.x} & {n - 1})", 1))
         return linear((at.x, self.pitch), (at.c, 1))
 
     def pointer(self, at: Position) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from qir.ir import Node
@@ -36,6 +37,7 @@ class Kernel:
     scratch_bytes = 0  # private to one call
     overread_bytes = 0  # how far past the end of a buffer it may read, to no effect
     streams = False  # it reaches rows one by one through `Buffer.row`, so rings are allowed
+    fills_groups = False  # it pads the last group of an interleaved row with the zero point
     packs = False  # it uses only `Buffer.load` and `Buffer.store`, or minds `Buffer.packed`
 
     def __init__(self, layer: Layer) -> None:
@@ -57,6 +59,18 @@ class Kernel:
     def compute(self, code: Code, tile: Tile) -> None:
         """Write the code for one tile, which is smaller than `self.tile` at the far edges."""
         raise NotImplementedError
+
+    @contextmanager
+    def own_part(self, code: Code, axes: str) -> Iterator[None]:
+        """Loop along `axes` over the elements of the result that a call computes."""
+        with ExitStack() as loops:
+            for axis in axes:
+                length, size = getattr(self.extent, axis), getattr(self.tile, axis)
+                start, stop = "0", str(length)
+                if axis == self.split:
+                    start, stop = f"begin * {size}", f"end * {size} && {axis} < {length}"
+                loops.enter_context(code.loop(axis, stop, start))
+            yield
 
     def stored(self, code: Code, node: Node, at: Position) -> str:
         """The stored integer at `at` of an operand that is in a buffer or is constant."""

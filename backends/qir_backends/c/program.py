@@ -15,7 +15,6 @@ from qir_backends.c.code import Code, Unit, c_type, comment, literal, string
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.margins import write_margins
 from qir_backends.c.planner import Plan
-from qir_backends.c.position import Position
 from qir_backends.c.schedule import Schedule, lowered, schedule
 
 if TYPE_CHECKING:
@@ -123,9 +122,7 @@ def operations(node: Node) -> int:
 def _body(kernel: Kernel, unit: Unit) -> Code:
     code = Code(unit)
     code.line("(void)arena, (void)scratch, (void)begin, (void)end;")
-    if any(kernel.layer.output.margins):
-        with code.block("if (begin == 0)"):
-            write_margins(code, kernel.layer.output)
+    write_margins(code, kernel)
     kernel.write(code)
     _tap_result(code, kernel)
     return code
@@ -133,15 +130,10 @@ def _body(kernel: Kernel, unit: Unit) -> Code:
 
 def _tap_result(code: Code, kernel: Kernel) -> None:
     """Tap the part of the result that a call has stored."""
-    with code.block("if (QIR_TAPPED)"):
-        for axis, length, size in zip("yxc", kernel.extent, kernel.tile, strict=True):
-            start, stop = "0", str(length)
-            if axis == kernel.split:
-                start, stop = f"begin * {size}", f"end * {size} && {axis} < {length}"
-            code.line(f"for (int {axis} = {start}; {axis} < {stop}; {axis}++)")
-        at = Position(kernel.layer.result.shape)
+    result, at = kernel.layer.result, kernel.at
+    with code.block("if (QIR_TAPPED)"), kernel.own_part(code, "yxc"):
         stored = kernel.layer.output.load(at)
-        code.line(f"    QIR_TAP({string(kernel.layer.result.name)}, {at.flat}, (int64_t){stored});")
+        code.line(f"QIR_TAP({string(result.name)}, {at.flat}, (int64_t){stored});")
 
 
 def array_definition(name: str, array: Array) -> str:

@@ -1,7 +1,7 @@
 /* What `native` puts after a generated program: threads, and the call from Python.
  *
- * The program supplies ARENA_BYTES, INPUTS, OUTPUTS, LAYERS, `layers`, `ports`, `take_inputs` and
- * `give_outputs`. */
+ * The program supplies ARENA_BYTES, OBJECT_BYTES, WORK, INPUTS, OUTPUTS, LAYERS, `layers`, `ports`,
+ * `take_inputs` and `give_outputs`. */
 
 #include <pthread.h>
 #include <sched.h>
@@ -10,6 +10,7 @@
 #include <time.h>
 
 #define MOST_THREADS 64
+#define LONG_WORK 1e6 /* operations */
 #define SPINS 20000 /* before an idle thread sleeps or yields: some hundred microseconds */
 #if defined(__x86_64__)
 #define RELAX() __builtin_ia32_pause()
@@ -30,24 +31,22 @@ typedef struct {
     pthread_t thread;
 } Member;
 
-/* The few functions of Python's stable ABI that are needed, so that no header is. */
+/* The little that is needed of Python's and NumPy's stable ABIs, so that no header is. */
 typedef struct {
-    void *data, *object;
-    intptr_t bytes, item_bytes;
-    int read_only, rank;
-    char *format;
-    intptr_t *shape, *strides, *suboffsets;
-    void *internal;
-} View;
-typedef struct {
-    int (*get_buffer)(void *, View *, int);
-    void (*release_buffer)(View *);
-    void (*clear_error)(void);
+    void *ndarray, *float32, *yes, *no;
     void *(*save_thread)(void);
     void (*restore_thread)(void *);
-    void *(*boolean)(long);
+    void (*add_reference)(void *);
     void *(*pointer_of)(void *);
 } Python;
+typedef struct {
+    char head[OBJECT_BYTES - sizeof(void *)];
+    void *type, *data;
+    int rank;
+    intptr_t *shape, *strides;
+    void *base, *dtype;
+    int flags;
+} Array;
 
 struct Team {
     Member members[MOST_THREADS];
@@ -182,50 +181,47 @@ static int run_batch(Team *team, void *const *arrays, long samples)
     return accepted;
 }
 
-static int fits(const View *view, int port, intptr_t samples)
+static int fits(const Array *array, int port, intptr_t *samples)
 {
+    enum { DENSE_AND_ALIGNED = 0x101 };
     const int32_t *const shape = ports[port];
-    if (view->rank != shape[0] + 1 || view->shape[0] != samples)
+    if (array->type != python.ndarray || array->rank != shape[0] + 1 ||
+        ~array->flags & DENSE_AND_ALIGNED || (port < INPUTS && array->dtype != python.float32))
         return 0;
-    for (int axis = 1; axis < view->rank; axis++)
-        if (view->shape[axis] != shape[axis])
+    if (!port)
+        *samples = array->shape[0];
+    for (int axis = 1; axis < array->rank; axis++)
+        if (array->shape[axis] != shape[axis])
             return 0;
-    return port >= INPUTS || !strcmp(view->format, "f");
+    return array->shape[0] == *samples;
 }
 
 /* `call(*inputs, *outputs)`: True if the inputs were dense float32 batches of the right shapes,
  * free of NaN, and the outputs have been written. */
-static void *call(void *self, void *const *arguments, intptr_t count)
+static void *call(void *self, Array *const *arguments, intptr_t count)
 {
-    enum { PORTS = INPUTS + OUTPUTS, DENSE = 0x38, WITH_FORMAT = 0x04 };
-    View views[PORTS];
-    void *arrays[PORTS];
-    int held = 0, good = count == PORTS;
-    while (good && held < PORTS) {
-        if (python.get_buffer(arguments[held], &views[held], DENSE | WITH_FORMAT * (held < INPUTS))) {
-            python.clear_error();
-            good = 0;
-        } else {
-            good = views[0].rank && fits(&views[held], held, views[0].shape[0]);
-            arrays[held] = views[held].data;
-            held++;
-        }
-    }
+    void *arrays[INPUTS + OUTPUTS];
+    intptr_t samples = 0;
+    int good = count == INPUTS + OUTPUTS;
+    for (int port = 0; good && port < count; port++)
+        if ((good = fits(arguments[port], port, &samples)))
+            arrays[port] = arguments[port]->data;
     if (good) {
         Team *const team = python.pointer_of(self);
-        void *const thread = python.save_thread();
-        good = run_batch(team, arrays, views[0].shape[0]);
-        python.restore_thread(thread);
+        /* Letting other threads run would cost a tiny model a good part of its time. */
+        void *const thread = samples * WORK > LONG_WORK ? python.save_thread() : 0;
+        good = run_batch(team, arrays, samples);
+        if (thread)
+            python.restore_thread(thread);
     }
-    while (held)
-        python.release_buffer(&views[--held]);
-    return python.boolean(good);
+    python.add_reference(good ? python.yes : python.no);
+    return good ? python.yes : python.no;
 }
 
 /* A PyMethodDef with METH_FASTCALL: calls through it cost a tenth of what ctypes' own do. */
 struct {
     const char *name;
-    void *(*function)(void *, void *const *, intptr_t);
+    void *(*function)(void *, Array *const *, intptr_t);
     int flags;
     const char *doc;
 } qir_method = {"call", call, 0x80, 0};

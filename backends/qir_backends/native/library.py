@@ -22,15 +22,8 @@ from qir_backends.native.cache import load_library
 from qir_backends.native.source import library_files
 
 # In the order of `Python` in host.c.
-_PYTHON = (
-    "PyObject_GetBuffer",
-    "PyBuffer_Release",
-    "PyErr_Clear",
-    "PyEval_SaveThread",
-    "PyEval_RestoreThread",
-    "PyBool_FromLong",
-    "PyLong_AsVoidPtr",
-)
+_OBJECTS = np.ndarray, np.dtype(np.float32), True, False
+_FUNCTIONS = "PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef", "PyLong_AsVoidPtr"
 
 
 class Library:
@@ -42,11 +35,11 @@ class Library:
     def __init__(self, graph: Graph, target: CTarget, threads: int, *, stored: bool) -> None:
         self._graph, self._target, self._stored = graph, target, stored
         self._library = library = load_library(self._key(), target.compiler_flags, self._files)
-        functions = (ctypes.c_void_p * len(_PYTHON))(
-            *(ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in _PYTHON)
-        )
+        functions = (getattr(ctypes.pythonapi, name) for name in _FUNCTIONS)
+        addresses = [*map(id, _OBJECTS), *(ctypes.cast(f, ctypes.c_void_p) for f in functions)]
+        python = (ctypes.c_void_p * len(addresses))(*addresses)
         library.qir_open.restype = ctypes.c_void_p
-        team = library.qir_open(functions, max(threads, 1))
+        team = library.qir_open(python, max(threads, 1))
         if not team:
             raise MemoryError("no memory for the arena of the native model")
         self._team = ctypes.c_void_p(team)
@@ -79,7 +72,8 @@ class Library:
         if any(maker.__module__.split(".")[0] not in ("qir", "qir_backends") for maker in makers):
             _feed(digest, tuple(self._files().values()))
             return digest.digest()
-        _feed(digest, (self._target, self._stored, [x.name for x in graph.outputs.values()]))
+        _feed(digest, (object.__basicsize__, self._target, self._stored))
+        _feed(digest, ([x.name for x in graph.outputs.values()]))
         for node in nodes:
             declared = (node.type.dtype, node.type.step, node.type.zero)
             operands = [x.name for x in node.inputs]

@@ -72,10 +72,15 @@ class NativeRunner(Runner):
     def _through(
         self, call: Callable[..., bool], inputs: Mapping[str, Array], shapes: Mapping[str, Any]
     ) -> dict[str, Array]:
-        batches = [np.require(inputs[x.name], np.float32, ["C", "A"]) for x in self.graph.inputs]
+        batches = [_plain(inputs[x.name]) for x in self.graph.inputs]
         samples = len(batches[0])
         outputs = {name: np.empty((samples, *shape), t) for name, (shape, t) in shapes.items()}
         if not call(*batches, *outputs.values()):
             expected = ", ".join(f"{x.name!r} of shape {list(x.shape)}" for x in self.graph.inputs)
             raise DataError(f"expected batches of one length, without NaN: {expected}")
         return outputs
+
+
+def _plain(x: Array) -> Array:
+    """The library knows float32 by the identity of its dtype, which an unpickled array lacks."""
+    return np.require(x, np.float32, ["C", "A", "E"]).view(np.float32)

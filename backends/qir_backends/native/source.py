@@ -31,6 +31,8 @@ def library_files(program: Program, *, stored: bool) -> dict[str, bytes]:
         program.layers_text(declarations),
         *edges,
         f"#define ARENA_BYTES {plan.arena_bytes}",
+        f"#define OBJECT_BYTES {object.__basicsize__}",
+        f"#define WORK {sum(map(_work, plan.kernels))}.0",
         f"#define INPUTS {len(schedule.inputs)}",
         f"#define OUTPUTS {len(schedule.outputs)}",
         f"#define LAYERS {len(plan.kernels)}",
@@ -42,10 +44,13 @@ def library_files(program: Program, *, stored: bool) -> dict[str, bytes]:
     return {"model.c": "\n".join(parts).encode(), "constants.bin": blob}
 
 
-def _useful_threads(kernel: Kernel) -> int:
+def _work(kernel: Kernel) -> int:
     layer = kernel.layer
-    work = operations(layer.nodes[0]) + _WORK_OF_AN_ELEMENT * layer.result.type.size
-    return max(1, min(kernel.parts, work // _WORK_FOR_A_THREAD))
+    return operations(layer.nodes[0]) + _WORK_OF_AN_ELEMENT * layer.result.type.size
+
+
+def _useful_threads(kernel: Kernel) -> int:
+    return max(1, min(kernel.parts, _work(kernel) // _WORK_FOR_A_THREAD))
 
 
 def _constants(unit: Unit) -> tuple[str, bytes]:

@@ -1,8 +1,14 @@
-"""Depthwise convolutions."""
+"""Depthwise convolutions.
+
+Their input is interleaved: a 32-bit lane holds neighbouring pixels of one channel, so that one
+instruction multiplies and adds several taps of a row.
+"""
 
 from __future__ import annotations
 
+from functools import cache
 from itertools import product as combinations
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,138 +17,164 @@ from qir_backends.c.code import Code, round_up
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.filters import Linear
+from qir_backends.c.x86.filters import FIRST_LEVEL_BYTES, Linear
 from qir_backends.c.x86.products import Product
 from qir_backends.c.x86.simd import Simd
+from qir_backends.c.x86.tiling import cut
 from qir_backends.c.x86.vector_kernel import Slot
+
+# For each pixel in a lane, the column of the kernel that it meets, or -1.
+Pattern: TypeAlias = tuple[int, ...]
+# A vector of weights: its pattern, and its row of the kernel.
+Weights: TypeAlias = tuple[Pattern, int]
+# The weights to hold in registers, and who multiplies what by the row and first column of a lane.
+Batch: TypeAlias = tuple[list[Weights], dict[tuple[int, int], list[tuple[int, int, Weights]]]]
+
+
+class Shape(NamedTuple):
+    """All that decides the code of a tile."""
+
+    product: Product
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    left: int
+
+    def lanes_of(self, x: int) -> list[tuple[int, Pattern]]:
+        """The fewest lanes that hold the taps of a row: the first column and pattern of each.
+
+        With AVX-512, a shift makes a lane that starts anywhere, and even starts are shared more.
+        """
+        depth, first = self.product.depth, x * self.strides[1] - self.left
+        columns = [first + k * self.dilations[1] for k in range(self.window[1])]
+        covers = []
+        for grain in (depth, 2, 1) if self.product.isa.is_512 else (depth,):
+            starts: list[int] = []
+            for column in columns:
+                if not starts or column >= starts[-1] + depth:
+                    starts.append(column - column % grain)
+            covers.append(starts)
+        index = {column: k for k, column in enumerate(columns)}
+        return [
+            (start, tuple(index.get(start + i, -1) for i in range(depth)))
+            for start in min(covers, key=len)
+        ]
+
+    def batches(self, rows: int, columns: int, room: int) -> list[Batch]:
+        uses: dict[Weights, list[tuple[int, int]]] = {}
+        for x, k in combinations(range(columns), range(self.window[0])):
+            for start, pattern in self.lanes_of(x):
+                uses.setdefault((pattern, k), []).append((x, start))
+        order, size = sorted(uses), room - room % self.window[0] or room
+        batches: list[Batch] = []
+        for held in (order[i : i + size] for i in range(0, len(order), size)):
+            batches.append((held, {}))
+            for weights, y in combinations(held, range(rows)):
+                row = y * self.strides[0] + weights[1] * self.dilations[0]
+                for x, start in uses[weights]:
+                    batches[-1][1].setdefault((row, start), []).append((y, x, weights))
+        return batches
+
+    def room(self, tile: Tile) -> int:
+        """How many registers are left for weights."""
+        isa = self.product.isa
+        return isa.registers - tile.y * tile.x * -(-tile.c // isa.lanes) - 3
+
+
+@cache
+def _overhead(shape: Shape, tile: Tile) -> float:
+    """Roughly the cycles that a tile spends on anything but arithmetic."""
+    depth, vectors = shape.product.depth, -(-tile.c // shape.product.isa.lanes)
+    moves = 6
+    for held, lanes in shape.batches(tile.y, tile.x, shape.room(tile)):
+        loaded = {(row, (start + end) // depth) for row, start in lanes for end in (0, depth - 1)}
+        moves += len(held) + len(loaded) + sum(start % depth > 0 for _, start in lanes)
+    stores = tile.y * tile.x * -(-vectors // 4)
+    return 0.4 * moves * vectors + 0.5 * stores + 4
 
 
 class Depthwise(Linear):
-    """Interleaves neighbouring rows of the input into *strips*, so that a 32-bit lane holds a
-    column of one channel, and one instruction multiplies and adds all its taps."""
-
     def __init__(self, layer: Layer, product: Product) -> None:
         super().__init__(layer, product.isa)
-        self.product = product
-        _, self.height, self.width, _ = self.filters.weights.shape
-        isa, extent = self.isa, self.extent
-        rows = min((n for n in (1, 2) if n <= extent.y), key=self._cycles_of_a_row)
-        self.strips = self._strips(rows)
-        vectors = -(-extent.c // isa.lanes)
-
-        def badness(shape: tuple[int, int]) -> float:
-            columns, together = shape
-            odd = bool(extent.x % columns) + bool(vectors % together)
-            whole_stores = together == 4 or together == vectors
-            return 1.5 / columns + 1 / (rows * columns * together) + 0.1 * odd - 0.1 * whole_stores
-
-        sums = isa.registers * 3 // 4 - 2 * (not isa.is_512)
-        shapes = combinations(range(1, min(extent.x, 8) + 1), range(1, min(vectors, 4) + 1))
-        columns, together = min((s for s in shapes if rows * s[0] * s[1] <= sums), key=badness)
-        self.tile = Tile(rows, columns, together * isa.lanes)
-        used = (extent.x - 1) * self.op.strides[1] + (self.width - 1) * self.op.dilations[1] + 1
-        self.strip_elements = round_up(
-            used * self.input.pitch + -self.input.pitch % isa.lanes, isa.bytes
+        op, isa, extent = self.op, self.isa, self.extent
+        window = self.filters.weights.shape[1:3]
+        self.product, self.shape = (
+            product,
+            Shape(product, window, op.strides, op.dilations, op.pads[1]),
         )
-        self.scratch_bytes = len(self.strips) * self.strip_elements * 4
+        top, left, bottom, right = self.input.margins
+        self.input.margins = (
+            top,
+            round_up(left, product.depth),
+            bottom,
+            round_up(right, product.depth),
+        )
+        self.overread_bytes += self.input.pitch * 4
+        tiles = [
+            Tile(rows, columns, vectors * isa.lanes)
+            for rows, columns, vectors in combinations(range(1, 8), range(1, 17), (1, 2, 4))
+            if rows <= extent.y
+            and vectors * isa.lanes < extent.c + isa.lanes
+            and self.suits_width(columns)
+            # Every tile must meet the lanes of the input in the same way.
+            and (columns == extent.x or columns * op.strides[1] % product.depth == 0)
+        ]
+        self.tile = min((t for t in tiles if self.shape.room(t) >= 3), key=self._cycles)
+        self.vectors = [w for held, _ in self.shape.batches(1, self.tile.x, 1) for w in held]
+        self.order = "cyx" if len(self.vectors) * 4 * extent.c > FIRST_LEVEL_BYTES else "yxc"
 
-    def _tap_rows(self, y: int) -> list[int]:
-        return [y * self.op.strides[0] + k * self.op.dilations[0] for k in range(self.height)]
-
-    def _strips(self, rows: int) -> list[list[int]]:
-        """The input rows of each strip, for a tile of so many `rows`."""
-        needed = sorted({row for y in range(rows) for row in self._tap_rows(y)})
-        depth = self.product.depth
-        return [needed[i : i + depth] for i in range(0, len(needed), depth)]
-
-    def _cycles_of_a_row(self, rows: int) -> float:
-        strips = self._strips(rows)
-        uses = sum(bool({*strip} & {*self._tap_rows(y)}) for strip in strips for y in range(rows))
-        return (uses * self.width * 0.5 + len(strips) * self.op.strides[1]) / rows
-
-    def enter(self, code: Code, axis: str, tile: Tile) -> None:
-        if axis != "y":
-            return
-        simd, corner = Simd(code, self.isa), self.corner("y", "0", "i")
-        last = self._tap_rows(tile.y - 1)[-1]
-        per_load = self.isa.bytes * self.product.depth // 4
-        with code.loop("i", self.strip_elements, step=per_load, type="long"):
-            for s, rows in enumerate(self.strips):
-                pointers = [self.input.pointer(corner.moved(row)) for row in rows if row <= last]
-                for k, lanes in enumerate(self._interleaved(simd, pointers) if pointers else []):
-                    simd.store(
-                        f"scratch + i * 4 + {s * self.strip_elements * 4 + k * self.isa.bytes}",
-                        lanes,
-                    )
-
-    def _interleaved(self, simd: Simd, pointers: list[str]) -> list[str]:
-        depth, lanes = self.product.depth, self.isa.lanes
-        if depth == 4:
-            rows = [simd.load(pointer) for pointer in pointers]
-            a, b, c, d = (rows + rows[-1:] * 3)[:4]
-            # Unpacking works within each 128 bits, so the bytes are first paired across them.
-            pairs = np.arange(32).reshape(2, 4, 4).transpose(1, 0, 2).ravel()
-            index = np.stack([pairs, pairs + 64], 1).ravel().astype(np.uint8)
-            result = []
-            for half in (0, 32):
-                low, high = simd.copy(a), simd.copy(c)
-                simd.into("vpermt2b", low, simd.pattern(index + half), b)
-                simd.into("vpermt2b", high, simd.pattern(index + half), d)
-                result += [simd.op(f"vpunpck{end}wd", low, high) for end in "lh"]
-            return result
-        quarters = np.arange(lanes, dtype=np.int32).reshape(2, -1, 2).transpose(1, 0, 2).ravel()
-        rows = [simd.widened(pointer, self.input.dtype, 2) for pointer in pointers]
-        rows = [simd.op("vpermd", simd.pattern(quarters), row) for row in rows]
-        return [simd.op(f"vpunpck{end}wd", rows[0], rows[-1]) for end in "lh"]
+    def _cycles(self, tile: Tile) -> float:
+        shapes = list(combinations(*map(cut, self.extent, tile)))
+        total = sum(
+            ny * nx * nc * _overhead(self.shape, Tile(y, x, round_up(c, self.isa.lanes)))
+            for (ny, y), (nx, x), (nc, c) in shapes
+        )
+        return total * (1 + 0.03 * len(shapes))
 
     def write(self, code: Code) -> None:
-        # Each use is a row of the tile, a strip that holds some of its taps, and a column of them.
-        self.uses = [
-            (s, column, y)
-            for s, strip in enumerate(self.strips)
-            for y in range(self.tile.y)
-            for column in range(self.width)
-            if {*strip} & {*self._tap_rows(y)}
-        ]
         self.weights = code.constant(self._packed_weights(), weights=True)
         super().write(code)
 
     def _packed_weights(self) -> Array:
-        weights, lanes = self.filters.weights[..., 0], self.isa.lanes
-        shape = len(self.uses), round_up(len(weights), lanes), self.product.depth
-        taps = np.zeros(shape, np.int16)
-        for use, (s, column, y) in enumerate(self.uses):
-            for k, row in enumerate(self._tap_rows(y)):
-                if row in self.strips[s]:
-                    taps[use, : len(weights), self.strips[s].index(row)] = weights[:, k, column]
-        return self.product.pack(taps.reshape(shape[0], -1, lanes, shape[2]).swapaxes(0, 1))
+        """[vectors of channels, `self.vectors`, bytes]."""
+        lanes, (channels, height, width, _) = self.isa.lanes, self.filters.weights.shape
+        weights = np.zeros((round_up(channels, lanes), height, width + 1), np.int16)
+        weights[:channels, :, :width] = self.filters.weights[..., 0]
+        taps = np.stack([weights[:, row, pattern] for pattern, row in self.vectors])
+        return self.product.pack(taps.reshape(len(taps), -1, lanes, taps.shape[2]).swapaxes(0, 1))
 
     def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
-        isa, channels = self.isa, self.input.pitch
-        stride, dilation = self.op.strides[1], self.op.dilations[1]
-        strips = simd.opaque(f"scratch + (x * {stride * channels} + c) * 4")
-        weights = simd.opaque(f"{self.weights} + c * {len(self.uses) * 4}")
+        isa, source = self.isa, self.input
+        start = f"({at.x} * {self.op.strides[1] * source.pitch} + {at.c} * {source.interleave})"
+        inputs = simd.opaque(
+            f"(const uint8_t *)({source.row(self.corner(at.y, at.x).y)} + {start})"
+        )
+        weights = simd.opaque(f"{self.weights} + {at.c} * {len(self.vectors) * 4}")
+        batches = self.shape.batches(tile.y, tile.x, self.shape.room(tile))
         heads: dict[Slot, str] = {}
         for c in range(0, tile.c, isa.lanes):
             bias = simd.elements(self.bias, at.moved(channels=c))
             heads |= {slot: simd.copy(bias) for slot in self.slots(tile) if slot.c == c}
-            for s in range(len(self.strips)):
-                uses = [(i, k, y) for i, (t, k, y) in enumerate(self.uses) if t == s and y < tile.y]
-                room = max(isa.registers - len(self.slots(tile)) - 2, 1)
-                for batch in (uses[i : i + room] for i in range(0, len(uses), room)):
-                    taps: dict[int, list[tuple[Slot, str]]] = {}  # by column of the strip
-                    for i, k, y in batch:
-                        register = simd.load(
-                            f"{weights} + {c * len(self.uses) * 4 + i * isa.bytes}"
-                        )
-                        for x in range(tile.x):
-                            taps.setdefault(x * stride + k * dilation, []).append(
-                                (Slot(y, x, c), register)
-                            )
-                    for column, readers in sorted(taps.items()):
-                        lanes = simd.load(
-                            f"{strips} + {(s * self.strip_elements + column * channels + c) * 4}"
-                        )
-                        for slot, register in readers:
-                            self.product.accumulate(simd, heads[slot], lanes, register)
+            first = f"{weights} + {c * len(self.vectors) * 4}"
+            for held, lanes in batches:
+                registers = {
+                    w: simd.load(f"{first} + {self.vectors.index(w) * isa.bytes}") for w in held
+                }
+                loaded: dict[int, str] = {}
+                for place, readers in sorted(lanes.items()):
+                    pixels = self._lane(simd, f"{inputs} + {c * 4}", *place, loaded)
+                    for y, x, w in readers:
+                        self.product.accumulate(simd, heads[Slot(y, x, c)], pixels, registers[w])
         return heads
+
+    def _lane(self, simd: Simd, inputs: str, row: int, start: int, loaded: dict[int, str]) -> str:
+        depth, pitch = self.product.depth, self.input.pitch
+        parts = []
+        for group in sorted({start // depth, (start + depth - 1) // depth}):
+            offset = row * self.input.row_bytes + group * pitch * 4
+            if offset not in loaded:
+                loaded[offset] = simd.load(f"{inputs} + {offset}")
+            parts.append(loaded[offset])
+        if len(parts) == 1:
+            return parts[0]
+        return simd.op("vpshrdd", *parts, immediate=start % depth * 32 // depth)

@@ -27,7 +27,7 @@ def _skips_padding(filters: Filters, product: Product) -> bool:
 
 
 def direct_tiling(
-    filters: Filters, product: Product, window: tuple[int, ...] = (1, 1)
+    filters: Filters, product: Product, window: tuple[int, ...] = (1, 1), multiple: int = 1
 ) -> Tiling | None:
     _, height, runs, length = filters.segments.shape
     rows, columns, channels = grid(filters.node.shape)
@@ -41,6 +41,7 @@ def direct_tiling(
             runs if shares else 1,
             filters.op.strides[1],
             window,
+            multiple,
             (float(filters.padding(0).mean() * skips), float(filters.padding(1).mean() * skips)),
         )
     )

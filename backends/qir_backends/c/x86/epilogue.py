@@ -130,10 +130,11 @@ class Epilogue:
         self.offsets[node] = lift
         rule = Rescaling.of(node, offsets, lift)
         is_bytes = self._is_stored(node) and result.type.dtype.storage.itemsize == 1
-        if self.isa.is_512 and is_bytes and (top := _in_top_byte(rule)):
+        narrow = rule.in_32_bits()
+        clamps = narrow is not rule or rule.limits.hi.min() - rule.limits.lo.max() < 255
+        if self.isa.is_512 and is_bytes and clamps and (top := _in_top_byte(rule)):
             self.in_top_bytes = True
             return _sum_in_32_bits(top, node, offsets)
-        narrow = rule.in_32_bits()
         rule = narrow or rule
         factors = (Bounds(m, m) for m in rule.multipliers)
         if max(b.signed_bits for b in (rule.shifted, rule.limits, *rule.operands, *factors)) > 32:

@@ -27,12 +27,15 @@ class Pooling(VectorKernel):
         super().__init__(layer, isa)
         assert layer.head
         self.head, self.source = layer.head, layer.head.inputs[0]
-        self.tile, self.order = (
-            Tile(1, 1, min(self.extent.c + -self.extent.c % isa.lanes, 8 * isa.lanes)),
-            "yxc",
-        )
+        columns = min(layer.output.interleave, self.extent.x)
+        vectors = min(-(-self.extent.c // isa.lanes), 8 // columns)
+        self.tile, self.order = Tile(1, columns, vectors * isa.lanes), "yxc"
 
     def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
+        pixels = (self._pixel(simd, tile._replace(x=1), at.moved(columns=x)) for x in range(tile.x))
+        return {s._replace(x=x): v for x, pixel in enumerate(pixels) for s, v in pixel.items()}
+
+    def _pixel(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
         buffer, zero = self.layer.buffers[self.source], self.source.type.zero
         selects = isinstance(self.head.op, ops.MaxPool | ops.Max)
         totals = {slot: simd.copy(simd.splat(-(2**31) * selects)) for slot in self.slots(tile)}

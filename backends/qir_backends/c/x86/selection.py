@@ -8,11 +8,12 @@ from qir import ops
 from qir.ir import Array, Bounds, DType, Graph, Node, TensorType
 from qir_backends.c.code import round_up
 from qir_backends.c.kernel import Kernel
+from qir_backends.c.portable import portable_kernel
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view
 from qir_backends.c.x86.depthwise import Depthwise
 from qir_backends.c.x86.direct import Direct, direct_tiling
-from qir_backends.c.x86.filters import FEW_CHANNELS, Filters
+from qir_backends.c.x86.filters import FEW_CHANNELS, Filters, Linear
 from qir_backends.c.x86.lookup import Lookup, Lookups
 from qir_backends.c.x86.pooling import Pooling
 from qir_backends.c.x86.products import LONGEST_RUN, ByteRuns, Bytes, Longs, Product, Words
@@ -30,12 +31,14 @@ def product_for(graph: Graph, node: Node, isa: Isa) -> Product | None:
     """The fastest way to multiply that is exact for a linear layer."""
     assert isinstance(node.op, ops.Linear)
     filters, source = Filters(node), node.inputs[0]
-    if node.op.product_shift or source.type.zero.ndim > 1:
+    huge = is_depthwise(node) and filters.weights[0].size > _MOST_DEPTHWISE_TAPS
+    if node.is_constant or node.op.product_shift or source.type.zero.ndim > 1 or huge:
         return None
     weight_bits, values = node.inputs[1].bounds.signed_bits, source.bounds.with_zero()
     spread = int((values.exact().hi - values.exact().lo).max())
     if node.bounds.signed_bits > 32 or weight_bits > 16 or spread >= 2**16:
-        return Longs(isa) if weight_bits <= 32 and spread < 2**32 else None
+        fits = weight_bits <= 32 and spread < 2**32 and not is_depthwise(node)
+        return Longs(isa) if fits else None
     few = node.type.size // node.type.channels <= _FEW_PIXELS and not is_depthwise(node)
     words = Words(isa, byte_weights=few and weight_bits <= 8)
     if weight_bits > 8 or spread >= 256:
@@ -109,36 +112,26 @@ def _longest_run(segments: Array, greatest: int) -> int:
 
 
 def adapt_inputs(graph: Graph, isa: Isa) -> None:
-    """Give each linear layer an input of the type that it multiplies, with room for margins."""
-    copies: dict[tuple[Node, TensorType], Node] = {}
+    """Give each linear layer an input of the type that it multiplies, whose layout is free."""
+    copies: dict[tuple[Node, TensorType, bool], Node] = {}
     operands: dict[Node, Node] = {}
     for node in graph.nodes:
-        if node.is_constant or not isinstance(node.op, ops.Linear):
-            continue
-        if not (product := product_for(graph, node, isa)):
+        if not isinstance(node.op, ops.Linear) or not (product := product_for(graph, node, isa)):
             continue
         source, storage = node.inputs[0], product.input_type
         type, zero = source.type, _zero_for(source, storage)
-        widens = (
-            is_depthwise(node) and type.dtype.storage.itemsize == 1 and isinstance(product, Words)
-        )
-        if widens and np.array_equal(zero, type.zero) and _holds_padding(source):
-            pass
-        elif type.dtype.storage != storage or not np.array_equal(zero, type.zero):
+        if type.dtype.storage != storage or not np.array_equal(zero, type.zero):
             dtype = DType.integer(8 * np.dtype(storage).itemsize, signed=storage != np.uint8)
             type = TensorType(dtype, type.shape, type.step, zero)
-        padded = isinstance(node.op, ops.Conv) and any(node.op.pads)
-        if type is not source.type or (padded and _stays_dense(graph, source)):
-            if (source, type) not in copies:
-                copies[source, type] = copy_of(graph, source, type)
-            operands[node] = copies[source, type]
+        own = is_depthwise(node)  # its layout suits nothing else
+        is_free = not _stays_dense(graph, source) and not (own and graph.readers(source)[1:])
+        shaped = own or (isinstance(node.op, ops.Conv) and any(node.op.pads))
+        if type is not source.type or (shaped and not is_free):
+            if own or (source, type, own) not in copies:
+                copies[source, type, own] = copy_of(graph, source, type)
+            operands[node] = copies[source, type, own]
     for node, operand in operands.items():  # afterwards, as each change voids the ranges below it
         graph.update(node, inputs=(operand, *node.inputs[1:]))
-
-
-def _holds_padding(node: Node) -> bool:
-    ends = np.iinfo(node.type.dtype.storage)
-    return bool(ends.min <= node.type.zero.min() and node.type.zero.max() <= ends.max)
 
 
 def _stays_dense(graph: Graph, node: Node) -> bool:
@@ -147,32 +140,44 @@ def _stays_dense(graph: Graph, node: Node) -> bool:
     return fixed or isinstance(node.op, ops.Input) or graph.is_output(node)
 
 
-def align_pixels(schedule: Schedule, isa: Isa) -> None:
-    """Give pixels a whole number of vectors, wherever the layout is free."""
-    fixed = {x for n in schedule.graph.nodes if "c" in n.op.lowerings for x in (n, *n.inputs)}
-    for node, buffer in schedule.buffers.items():
+def choose_kernels(schedule: Schedule, isa: Isa) -> list[Kernel]:
+    """Lay out the buffers, and then give every layer a kernel."""
+    graph, buffers = schedule.graph, schedule.buffers
+    fixed = {x for node in graph.nodes if "c" in node.op.lowerings for x in (node, *node.inputs)}
+    for node, buffer in buffers.items():
         if not buffer.plain and node not in fixed and node.type.channels >= FEW_CHANNELS:
             buffer.spare = -node.type.channels % isa.lanes
+    products = {}
+    for layer in schedule.layers:
+        head = layer.head
+        if head and isinstance(head.op, ops.Linear) and (product := product_for(graph, head, isa)):
+            products[layer] = product
+            if is_depthwise(head):
+                source = buffers[head.inputs[0]]
+                source.interleave, source.spare = product.depth, -head.type.channels % isa.lanes
+    return [
+        (_linear_kernel(x, products[x]) if x in products else _other_kernel(x, isa))
+        or portable_kernel(x)
+        for x in schedule.layers
+    ]
 
 
-def kernel_for(graph: Graph, layer: Layer, isa: Isa) -> Kernel | None:
-    head = layer.head
-    if head is None:
-        kernel = VectorKernel(layer, isa)
-        return kernel if kernel.epilogue and 2 * kernel.extent.c >= isa.lanes else None
-    if Pooling.suits(head):
-        return Pooling(layer, isa)
-    if not isinstance(head.op, ops.Linear) or not (product := product_for(graph, head, isa)):
-        return None
-    filters = Filters(head)
-    if is_depthwise(head):
-        small = filters.weights[0].size <= _MOST_DEPTHWISE_TAPS
-        return Depthwise(layer, product) if small and product.depth > 1 and not layer.pool else None
+def _other_kernel(layer: Layer, isa: Isa) -> Kernel | None:
+    if layer.head:
+        return Pooling(layer, isa) if Pooling.suits(layer.head) else None
+    kernel = VectorKernel(layer, isa)
+    return kernel if kernel.epilogue and 2 * kernel.extent.c >= isa.lanes else None
+
+
+def _linear_kernel(layer: Layer, product: Product) -> Linear | None:
+    assert layer.head
+    filters = Filters(layer.head)
+    if is_depthwise(layer.head):
+        return None if layer.pool else Depthwise(layer, product)
     if isinstance(product, Transformed):
-        plans = (plan for plan in winograd_plans(filters, isa) if plan.product == product)
+        plans = (plan for plan in winograd_plans(filters, product.isa) if plan.product == product)
         return Winograd(layer, min(plans, key=lambda plan: plan.cycles))
-    if not (tiling := direct_tiling(filters, product, layer.pool_window)):
-        return None
-    if isinstance(product, Lookups):
+    tiling = direct_tiling(filters, product, layer.pool_window, layer.output.interleave)
+    if tiling and isinstance(product, Lookups):
         return Lookup(layer, product, tiling)
-    return Direct(layer, product, tiling)
+    return tiling and Direct(layer, product, tiling)

@@ -40,7 +40,7 @@ class Isa:
 
 
 AVX2 = Isa(32, 16, "avx2")
-AVX512 = Isa(64, 32, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi")
+AVX512 = Isa(64, 32, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2")
 
 _PRELUDE = """\
 #undef QIR_LAYER

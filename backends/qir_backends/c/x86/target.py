@@ -10,10 +10,9 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from qir.errors import UnsupportedError
 from qir.ir import Graph
 from qir_backends.c.kernel import Kernel
-from qir_backends.c.portable import portable_kernel
 from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
-from qir_backends.c.x86.selection import adapt_inputs, align_pixels, kernel_for
+from qir_backends.c.x86.selection import adapt_inputs, choose_kernels
 from qir_backends.c.x86.simd import AVX2, AVX512, Isa
 
 
@@ -38,9 +37,7 @@ class X86(CTarget):
         adapt_inputs(graph, self.isa)
 
     def kernels(self, schedule: Schedule) -> list[Kernel]:
-        align_pixels(schedule, self.isa)
-        graph, layers = schedule.graph, schedule.layers
-        return [kernel_for(graph, layer, self.isa) or portable_kernel(layer) for layer in layers]
+        return choose_kernels(schedule, self.isa)
 
     def on_host(self) -> CTarget:
         if not self.runs_here:

@@ -24,6 +24,7 @@ class Work(NamedTuple):
     width: int = 1  # taps in a row, which one step may take together so as to share their inputs
     stride: int = 1
     window: tuple[int, ...] = (1, 1)  # the pixels, held at once, that a pool makes one result of
+    multiple: int = 1  # of the columns of a tile that is narrower than the result
     padding: tuple[float, float] = (0, 0)  # the share of taps that can be left out, down and across
 
 
@@ -54,10 +55,11 @@ def best_tiling(work: Work) -> Tiling | None:
             or pixels * registers > most_sums
             or pixels * units * unit > _MOST_VECTORS * isa.lanes
             or 0 < product.run < taps
+            or (columns % work.multiple and columns < extent.x)
         ):
             continue
         tile = Tile(rows, columns, units * unit)
-        shapes = list(combinations(*map(_cut, extent, tile)))
+        shapes = list(combinations(*map(cut, extent, tile)))
         total = sum(
             ny * nx * nc * _cycles(work, Tile(y, x, -(-c // unit) * unit), taps)
             for (ny, y), (nx, x), (nc, c) in shapes
@@ -83,6 +85,6 @@ def _cycles(work: Work, tile: Tile, taps: int) -> float:
     return work.steps / taps * (1 - work.padding[0] * (rows == 1)) * step + _TILE_CYCLES
 
 
-def _cut(length: int, size: int) -> list[tuple[int, int]]:
+def cut(length: int, size: int) -> list[tuple[int, int]]:
     """How many tiles there are of each size."""
     return [pair for pair in ((length // size, size), (1, length % size)) if all(pair)]

@@ -38,9 +38,18 @@ class VectorKernel(ScalarKernel):
             self.epilogue: Epilogue | None = Epilogue(layer, isa, wide_head=wide_head)
         except NotInLanes:
             self.epilogue = None
-        vectors = min(-(-self.extent.c // isa.lanes), 4)
-        self.tile = Tile(1, min(8 // vectors, self.extent.x), vectors * isa.lanes)
+        vectors = min(-(-self.extent.c // isa.lanes), 4 if isa.is_512 else 2)
+        self.tile = Tile(1, min(4 if vectors > 1 else 8, self.extent.x), vectors * isa.lanes)
         self.order = "ycx"
+
+    @property
+    def fills_groups(self) -> bool:  # type: ignore[override]
+        return self.epilogue is not None
+
+    def suits_width(self, columns: int) -> bool:
+        """Whether tiles of so many columns store whole groups of interleaved pixels."""
+        whole = columns < self.extent.x and columns % self.layer.output.interleave == 0
+        return whole or columns == self.extent.x
 
     def slots(self, tile: Tile) -> list[Slot]:
         places = product(range(tile.y), range(tile.x), range(0, tile.c, self.isa.lanes))
@@ -67,39 +76,55 @@ class VectorKernel(ScalarKernel):
             slots = [slot for slot in heads if slot.c == c]
             places, values = [at.moved(*slot) for slot in slots], [heads[slot] for slot in slots]
             results.update(zip(slots, self.epilogue.run(simd, places, values), strict=True))
-        slots, together = sorted(results), 4 // self.layer.output.dtype.itemsize
-        target = simd.opaque(f"(uint8_t *){self.layer.output.pointer(at)}", "uint8_t *")
-        for first in range(0, len(slots), together):
-            group = slots[first : first + together]
-            self._store(
-                simd, self._packed(simd, [results[slot] for slot in group]), group, tile, target
-            )
+        output = self.layer.output
+        target = simd.opaque(f"(uint8_t *){output.pointer(at)}", "uint8_t *")
+        slots, together = sorted(results), 4 // output.dtype.itemsize
+        if output.interleave == 1:
+            for group in (slots[i : i + together] for i in range(0, len(slots), together)):
+                packed = self._packed(simd, [results[slot] for slot in group])
+                self._store(simd, packed, group, tile, target)
+            return
+        for slot in (slot for slot in slots if slot.x % together == 0):
+            vectors = [results.get(slot._replace(x=slot.x + i), "") for i in range(together)]
+            if not all(vectors):
+                zero = output.node.type.zero << 24 * self.epilogue.in_top_bytes
+                padding = simd.elements(zero, at.moved(*slot))
+                vectors = [vector or padding for vector in vectors]
+            place = slot.y * output.row_bytes + (slot.x // together * output.pitch + slot.c) * 4
+            simd.store(f"{target} + {place}", self._packed(simd, vectors))
 
     def _packed(self, simd: Simd, vectors: list[str]) -> str:
-        """Narrow the lanes to the result's type, with saturation, one vector after another."""
-        dtype = self.layer.output.dtype
+        """Narrow the lanes to the result's type, with saturation: one vector after another, or
+        interleaved."""
+        dtype, interleaved = self.layer.output.dtype, self.layer.output.interleave > 1
         if dtype.itemsize == 4:
             return vectors[0]
-        sign = "u" if dtype.kind == "u" else "s"
         a, b, c, d = (vectors + vectors[-1:] * 3)[:4]
         if self.epilogue and self.epilogue.in_top_bytes:
-            tops = simd.pattern(np.arange(3, 128, 4, dtype=np.uint8))
+            tops = np.tile(np.arange(3, 128, 4, dtype=np.uint8), 2).reshape(4, 16)
+            from_second = np.repeat(np.array([0, 0, -1, -1], np.int8), 16).reshape(4, 16)
+            if interleaved:
+                tops, from_second = tops.T, from_second.T
             halves = [simd.copy(x) for x in (a, c)[: (len(vectors) + 1) // 2]]
             for half, other in zip(halves, (b, d), strict=False):
-                simd.into("vpermt2b", half, tops, other)
-            upper = np.repeat(np.array([0, -1], np.int32), 8)
-            return simd.select(halves[0], halves[1], upper) if len(halves) > 1 else halves[0]
+                simd.into("vpermt2b", half, simd.pattern(tops.ravel()), other)
+            return (
+                simd.select(halves[0], halves[1], from_second.ravel()) if halves[1:] else halves[0]
+            )
+        sign = "u" if dtype.kind == "u" else "s"
         if dtype.itemsize == 2:
             packed = simd.op(f"vpack{sign}sdw", a, b)
         else:
             low = simd.op("vpackssdw", a, b)
             high = simd.op("vpackssdw", c, d) if len(vectors) > 2 else low
             packed = simd.op(f"vpack{sign}swb", low, high)
-        # Packing works within each 128 bits.
-        order = np.arange(self.isa.lanes, dtype=np.int32).reshape(
-            -1, 4 // dtype.itemsize, dtype.itemsize
-        )
-        return simd.op("vpermd", simd.pattern(order.transpose(1, 0, 2).ravel()), packed)
+        # Packing works within each 128 bits, and leaves there four lanes of each vector.
+        if interleaved:
+            order = np.arange(16, dtype=np.uint8).reshape(-1, 4, dtype.itemsize)
+            return simd.op("vpshufb", packed, simd.pattern(order.swapaxes(0, 1).ravel()))
+        lanes = np.arange(self.isa.lanes, dtype=np.int32)
+        lanes = lanes.reshape(-1, 4 // dtype.itemsize, dtype.itemsize).swapaxes(0, 1)
+        return simd.op("vpermd", simd.pattern(lanes.ravel()), packed)
 
     def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, target: str) -> None:
         """One store for each run of slots that are neighbours in memory."""

@@ -139,6 +139,8 @@ class Winograd(Linear):
         self.columns = -(-self.extent.x // self.size)
         self.tiles, self.together = plan.band * self.columns, plan.tiling.tile.x
         self.tile = Tile(plan.band * self.size, self.extent.x, plan.tiling.tile.c)
+        if (self.size | self.extent.x) % layer.output.interleave:
+            self.epilogue = None  # its tiles would split groups of pixels
         if self.tile.y >= self.extent.y:
             self.split = "c"
         # In the scratch: for each point the inputs of every tile, then for each point some sums.
