@@ -7,13 +7,19 @@ from qir.ir.evaluate import constant_reals
 from qir.ops import Conv, Linear
 from qir_passes.quantization.batch_norm import bias_of
 from qir_passes.quantization.marks import corrected, original
+from qir_passes.quantization.weights import filter_steps
 
 
 def shift_bias(graph: Graph, layer: Node, change: Array) -> None:
     x, weights, *bias = layer.inputs
     base = bias[0] if bias else graph.constant(bias_of(layer), f"{layer.name}.bias")
-    total = change + constant_reals(base) - constant_reals(original(base))
-    graph.update(layer, inputs=(x, weights, corrected(graph, base, total)))
+    total = constant_reals(base) + change
+    if x.type.dtype.bits + weights.type.dtype.bits >= 16:
+        # A fraction of so fine a step is worth nothing, and other runtimes have no place for one.
+        steps = filter_steps(layer)
+        total = np.rint(total / steps) * steps
+    fixed = corrected(graph, base, total - constant_reals(original(base)))
+    graph.update(layer, inputs=(x, weights, fixed))
 
 
 def reset_bias(graph: Graph, layer: Node) -> None:

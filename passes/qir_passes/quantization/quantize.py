@@ -9,7 +9,7 @@ from qir.ir.decompose import decompose
 from qir.ops import BUILT_IN
 from qir.pipeline.context import Context
 from qir_passes.byte_inputs import declare_byte_inputs
-from qir_passes.lowering import lower
+from qir_passes.lowering import Lower
 from qir_passes.pruning import prune
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
 from qir_passes.quantization.bias import cancel_mean_error
@@ -60,7 +60,7 @@ class Calibrate(Scheme):
         ranges.calibrate(graph, placement.sites, gains, mixing)
         for layer, scheme in schemes.items():
             quantize_weights(graph, layer, scheme, gains[layer], context.target)
-            if self.correct_bias:
+            if scheme.correct_bias:
                 x = layer.inputs[0]
                 cancel_mean_error(graph, layer, ranges.mean(original(x)), ranges.offset(x))
         record(graph, self)
@@ -80,7 +80,7 @@ class QuantizeModel(Scheme):
     def run(self, graph: Graph, context: Context) -> Graph:
         scheme = {field.name: getattr(self, field.name) for field in fields(Scheme)}
         graph = Calibrate(**scheme).run(graph, context)
-        return prune(lower(graph, self.accumulator))
+        return prune(Lower(self.accumulator).run(graph, context))
 
 
 def _fold_keeping_options(graph: Graph, context: Context) -> dict[Node, dict[str, Any]]:

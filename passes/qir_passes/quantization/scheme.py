@@ -14,8 +14,9 @@ Steps: TypeAlias = Literal["channel", "tensor"]
 WIDTHS = ("weights", "activations", "edges", "vectors", "outputs")
 LAYER_OPTIONS = (
     *("weights", "activations", "weight_steps", "activation_steps"),
-    *("symmetric", "weight_zero", "pow2", "calibrator"),
+    *("symmetric", "weight_zero", "pow2", "calibrator", "balance", "correct_bias"),
 )
+_MODEL_OPTIONS = ("samples", "edges", "vectors", "outputs", "fuse", "accumulator")
 
 
 def option(default: Any, help: str, **metadata: str) -> Any:
@@ -32,7 +33,9 @@ class Scheme(Pass):
     weight_zero: bool = option(False, "give weights a zero point")
     pow2: bool = option(False, "make every step a power of two")
     calibrator: str | None = option(
-        None, "how ranges are chosen: by default holdout, and mse under 7 bits", kind="calibrator"
+        None,
+        "how ranges are chosen: by default holdout, and weighted under 7 bits",
+        kind="calibrator",
     )
     samples: int | None = option(
         None, "how many samples to use, if not all; a tiny model uses more"
@@ -59,6 +62,8 @@ class Scheme(Pass):
         """This scheme with those of a layer's `options` that concern it."""
         own = {name: value for name, value in options.items() if name in LAYER_OPTIONS}
         try:
+            if others := options.keys() & set(_MODEL_OPTIONS):
+                raise PipelineError(f"{min(others)} holds for the whole model: give it to the pass")
             return replace(self, **own) if own else self
         except PipelineError as error:
             raise PipelineError(f"the override for layer {layer!r}: {error}") from None

@@ -106,5 +106,5 @@ def steps_within(limit: WeightLimit, weights: Array, steps: Floats) -> Floats:
         # Near a tie, count the worse of the two roundings.
         whole = np.rint(weights / (steps[:, None] * (1 - 1e-5)))
         if not (over := run_sums(limit, whole).max(1) > limit.total).any():
-            return steps
+            return np.asarray(steps)
         steps = np.where(over, steps * 1.01, steps)

@@ -48,7 +48,7 @@ def widening(
         pull = (cost * steps(ideal) ** (2 - _NORM)) @ powers
         ideal = np.maximum(pull / max(pull.max(), 1e-300), 1e-12) ** (-1 / (_NORM + 2))
     trials = [np.maximum(ideal / scale, 1) for scale in np.quantile(ideal, _TRIALS)[::-1]]
-    return min(trials, key=noise)
+    return np.asarray(trials[int(np.argmin([noise(factors) for factors in trials]))])
 
 
 def _peaks(layer: Node) -> Floats:

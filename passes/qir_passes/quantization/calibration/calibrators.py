@@ -18,7 +18,9 @@ Range = tuple[Floats, Floats]
 class Calibrator(Component):
     """The base of calibrators, which plugins provide through the `qir_calibrators` hook."""
 
-    bins: ClassVar[int] = 0  # of the histogram that it needs, if any; channels get a quarter
+    bins: ClassVar[int] = 0  # of the histogram that it needs, if any; channels get an eighth
+    # Whether, in the histogram of a whole tensor, an element counts for its channel's noise gain.
+    weighs_channels: ClassVar[bool] = False
 
     def range(self, seen: Observed, levels: int) -> Range:
         """The least and greatest real, for each group, that `levels` integers should span."""
@@ -43,7 +45,7 @@ class Holdout(Calibrator):
 
     def range(self, seen: Observed, levels: int) -> Range:
         if levels > 2**10:  # with levels to spare, clipping is the only danger
-            extent = seen.largest * (2 if levels <= 2**12 else 4)
+            extent = 2 * seen.largest if levels <= 2**12 else np.tile(3 * seen.magnitude, (2, 1))
             return -extent[0], extent[1]
         # A candidate is `own * (the channel's extent) + shared * (the tensor's)`. Had the
         # sample with the largest extent been left out, the runner-up would have set the range.
@@ -93,7 +95,7 @@ class SquaredError(Calibrator):
     """The range with the least squared error, from rounding and clipping together."""
 
     name = "mse"
-    bins = 1024
+    bins = 2048
 
     def range(self, seen: Observed, levels: int) -> Range:
         assert seen.histogram is not None
@@ -106,7 +108,9 @@ class SquaredError(Calibrator):
         best, least = full, np.full(len(seen.gain), np.inf)
         two_sided = full.any(1).all()
         # Shrink both ends together, and then each on its own.
-        rounds = [((1, 1), np.geomspace(1, 0.1, 28))]
+        rounds = [
+            ((1, 1), np.geomspace(1, 0.1, 28) if len(seen.gain) > 1 else np.geomspace(1, 0.02, 80))
+        ]
         rounds += [(side, np.geomspace(1.25, 0.8, 6)) for side in ((1, 0), (0, 1)) if two_sided]
         for side, factors in rounds:
             start = best
@@ -115,6 +119,14 @@ class SquaredError(Calibrator):
                 error = _squared_error(counts, edges, extent, levels)
                 best, least = np.where(error < least, extent, best), np.minimum(error, least)
         return -best[0] * seen.magnitude, best[1] * seen.magnitude
+
+
+@dataclass(frozen=True)
+class WeightedError(SquaredError):
+    """As `mse`, but channels that share a step count as much as the next layers make of them."""
+
+    name = "weighted"
+    weighs_channels = True
 
 
 def _squared_error(counts: Floats, edges: Floats, extent: Floats, levels: int) -> Floats:
@@ -161,4 +173,4 @@ def _divergence(counts: Floats, end: int, levels: int) -> Floats:
     return np.asarray((real * np.log(ratio)).sum(0) / total)
 
 
-CALIBRATORS = (Holdout, MinMax, Percentile, SquaredError, KlDivergence)
+CALIBRATORS = (Holdout, MinMax, Percentile, SquaredError, WeightedError, KlDivergence)

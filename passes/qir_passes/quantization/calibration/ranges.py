@@ -11,11 +11,12 @@ from qir.ir import Array, Floats, Graph, Node
 from qir.ir.evaluate import Evaluator
 from qir.ir.graph import ancestry
 from qir.ir.rounding import Rounding
-from qir.ops import Clip, HardSwish, Input, Pointwise, Quantize
+from qir.ops import Input, Quantize
 from qir.pipeline.context import Context
 from qir_passes.quantization.calibration.balance import widening
 from qir_passes.quantization.calibration.calibrators import Calibrator
 from qir_passes.quantization.calibration.lattice import declared_lattice, observed_lattice
+from qir_passes.quantization.calibration.limits import useful_range
 from qir_passes.quantization.calibration.statistics import Observed
 from qir_passes.quantization.calibration.watcher import Binning, Watcher
 from qir_passes.quantization.grids import Grid, covering
@@ -54,10 +55,10 @@ class Ranges:
     ) -> None:
         create = cache(partial(self._context.registry.create, "calibrator"))
         calibrators: list[Calibrator] = [
-            create(scheme.calibrator or ("holdout" if scheme.activations >= 7 else "mse"))
+            create(scheme.calibrator or ("holdout" if scheme.activations >= 7 else "weighted"))
             for scheme in (site.scheme for site in sites)
         ]
-        binnings = [_binning(site, c) for site, c in zip(sites, calibrators, strict=True)]
+        binnings = [_binning(site, c, gains) for site, c in zip(sites, calibrators, strict=True)]
         histograms = self._watcher.histograms(b for b in binnings if b.bins)
         for i, (site, binning) in enumerate(zip(sites, binnings, strict=True)):
             x = original(site.node)
@@ -65,12 +66,13 @@ class Ranges:
             seen = replace(seen, histogram=histograms.get(binning))
             scheme = site.scheme
             if not self._keep_lattice(graph, site, seen):
-                lo, hi = calibrators[i].range(seen, 2**scheme.activations)
-                lo, hi = np.clip([lo, hi], *possible_range(x))
+                useful = useful_range(graph, site.node)
+                lo, hi = calibrators[i].range(seen.within(*useful), 2**scheme.activations)
+                lo, hi = np.clip([lo, hi], *useful)
                 readers = {r: weight_bits[r] for r in graph.readers(site.node) if r in weight_bits}
                 if scheme.balance and readers and hi.size > 1 and (hi > lo).any():
                     factors = widening(hi - lo, scheme.activations, readers, gains, gains[x])
-                    lo, hi = np.clip([lo * factors, hi * factors], *possible_range(x))
+                    lo, hi = np.clip([lo * factors, hi * factors], *useful)
                 grid = covering(lo, hi, scheme.activations, scheme.symmetric, scheme.pow2)
                 _set_grid(graph, site.node, grid, "half_up")
 
@@ -80,6 +82,8 @@ class Ranges:
             return False
         x = self._nodes[original(site.node).name]
         declared = declared_lattice(x, len(seen.gain))
+        if declared is None and site.scheme.calibrator:
+            return False
         lattice = declared or observed_lattice(self._first_samples(x), seen)
         if not (found := lattice and lattice.grid(site.scheme.activations, site.scheme.symmetric)):
             return False
@@ -96,24 +100,15 @@ class Ranges:
         return x.type.real(Evaluator(nodes).run(given, [x])[0])
 
 
-def _binning(site: Site, calibrator: Calibrator) -> Binning:
+def _binning(site: Site, calibrator: Calibrator, gains: Mapping[Node, Floats]) -> Binning:
     x = original(site.node)
     per_channel = site.scheme.activation_steps == "channel" and x.type.channels > 1
-    return Binning(x.name, per_channel, calibrator.bins // 4 if per_channel else calibrator.bins)
+    if per_channel:
+        return Binning(x.name, True, calibrator.bins // 8, None)
+    weighs = calibrator.weighs_channels and gains[x].any()
+    return Binning(x.name, False, calibrator.bins, tuple(gains[x]) if weighs else None)
 
 
 def _set_grid(graph: Graph, quantizer: Node, grid: Grid, rounding: Rounding) -> None:
     op, step, zero = Quantize(rounding=rounding), grid.step.squeeze(), grid.zero.squeeze()
     graph.update(quantizer, op, dtype=grid.dtype, step=step, zero=zero)
-
-
-def possible_range(node: Node) -> tuple[float, float]:
-    """What an activation function, or an input's declared range, lets `node` reach."""
-    match node.op:
-        case Clip(lo=lo, hi=hi) | Input(range=(lo, hi)):
-            return lo, hi
-        case HardSwish():
-            return -0.375, np.inf
-        case Pointwise(name="sigmoid" | "tanh"):
-            return -1.0, 1.0
-    return -np.inf, np.inf

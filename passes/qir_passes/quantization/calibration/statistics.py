@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,8 +22,7 @@ class Observed:
     elements: int  # in one group of one sample
     largest: Floats  # [2, groups]: the greatest extent of any sample
     runner_up: Floats  # the greatest extent of any other sample
-    mean: Floats  # of the samples' extents
-    deviation: Floats
+    magnitude: Floats  # [groups]: the greatest absolute value
     gain: Floats  # [groups]: how much the power of noise in each group matters
     # [bins, groups], for a calibrator that asks: equal bins from -magnitude to magnitude, which
     # leave out exact zeros, since every grid holds those.
@@ -37,9 +36,15 @@ class Observed:
     def hi(self) -> Floats:
         return np.asarray(self.largest[1])
 
-    @property
-    def magnitude(self) -> Floats:
-        return np.asarray(self.largest.max(0))
+    def within(self, lo: float, hi: float) -> Observed:
+        """Without what lies outside these limits, where clipping costs nothing."""
+        most = np.maximum([[-lo], [hi]], 0)
+        histogram = self.histogram
+        if histogram is not None:
+            edges = np.linspace(-1, 1, len(histogram) + 1)[:, None] * self.magnitude
+            histogram = histogram * ((edges[1:] >= lo) & (edges[:-1] <= hi))
+        largest, runner_up = np.minimum([self.largest, self.runner_up], most)
+        return replace(self, largest=largest, runner_up=runner_up, histogram=histogram)
 
 
 class Statistics:
@@ -53,7 +58,6 @@ class Statistics:
         self._samples = 0
         self._total = np.zeros(shape, np.float32)
         self._top = np.zeros((2, 2, self._channels + 1), np.float32)  # the two largest, rising
-        self._sums = np.zeros((2, 2, self._channels + 1))  # of the extents and of their squares
 
     def add(self, x: Array) -> int | None:
         """Returns the number of a sample that is not finite, if there is one."""
@@ -70,8 +74,6 @@ class Statistics:
         self._samples += len(x)
         self._total += x.sum(0) if len(x) > 1 else x[0]
         self._top = np.sort(np.concatenate([self._top, extents]), 0)[-2:]
-        wide = extents.astype(np.float64)
-        self._sums += wide.sum(0), np.square(wide).sum(0)
         return None
 
     @property
@@ -84,20 +86,20 @@ class Statistics:
     def observed(self, per_channel: bool, gain: Floats) -> Observed:
         groups = slice(-1) if per_channel else slice(-1, None)
         runner_up, largest = self._top[..., groups].astype(np.float64)
-        mean, square = self._sums[..., groups] / self._samples
         return Observed(
             self._samples,
             self._size // largest.shape[1],
             largest,
             runner_up,
-            mean,
-            np.sqrt(np.maximum(square - mean**2, 0)),
+            largest.max(0),
             gain if per_channel else np.ones(1),
         )
 
 
-def count_into(counts: Floats, x: Array, magnitude: Floats) -> None:
-    """Add `x` to a histogram, [groups, bins + 1], whose spare bin takes the zeros."""
+def count_into(counts: Floats, x: Array, magnitude: Floats, gain: Floats | None) -> None:
+    """Add `x` to a histogram, [groups, bins + 1], whose spare bin takes the zeros. With
+    a `gain`, each element counts for that of its channel."""
+    weights = None if gain is None else np.broadcast_to(gain, x.shape).ravel()
     groups, bins = counts.shape[0], counts.shape[1] - 1
     x = x.reshape(-1, groups)
     position = x * (bins / 2 / np.maximum(magnitude, 1e-30)).astype(np.float32)
@@ -105,4 +107,4 @@ def count_into(counts: Floats, x: Array, magnitude: Floats) -> None:
     index = np.clip(position, 0, bins - 1, out=position).astype(np.intp)
     index[x == 0] = bins
     index += np.arange(groups) * (bins + 1)
-    counts += np.bincount(index.ravel(), minlength=counts.size).reshape(counts.shape)
+    counts += np.bincount(index.ravel(), weights, counts.size).reshape(counts.shape)

@@ -24,6 +24,7 @@ class Binning(NamedTuple):
     name: str  # of the tensor
     per_channel: bool
     bins: int
+    gain: tuple[float, ...] | None  # what an element of each channel counts for, if not one
 
 
 @dataclass
@@ -97,8 +98,9 @@ class Watcher:
         statistics, known = self.statistics(), self._findings.histograms
         reach = {b: statistics[b.name].magnitude(b.per_channel) for b in wanted if b not in known}
         counts = {b: np.zeros((len(magnitude), b.bins + 1)) for b, magnitude in reach.items()}
+        gains = {b: np.array(b.gain) for b in counts if b.gain}
         for batch in self.batches("collecting histograms") if counts else ():
             for binning, total in counts.items():
-                count_into(total, batch[binning.name], reach[binning])
+                count_into(total, batch[binning.name], reach[binning], gains.get(binning))
         known.update({binning: total[:, :-1].T for binning, total in counts.items()})
         return known

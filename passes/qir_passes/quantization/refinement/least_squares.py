@@ -34,9 +34,10 @@ def pose(x: Array, errors: Array) -> Problem:
     # Float64, because nearly constant channels make the matrix nearly singular.
     gram = gram.take(order, 1).take(order, 2).astype(np.float64)
     diagonal = np.einsum("gii->gi", gram)
+    diagonal += count / 100  # a channel that was never seen to change may yet do so
     # With few rows for its size, the matrix shows directions as unused that are merely unseen.
-    doubt = 0.0005 + 0.04 * size / count
-    diagonal += doubt * (diagonal + 0.3 * diagonal.mean(1, keepdims=True)) + count / 100
+    doubt = 0.0005 + 2 * size / count * _independence(gram, count)
+    diagonal += doubt * (diagonal + 0.3 * diagonal.mean(1, keepdims=True))
     factor = np.linalg.cholesky(gram).astype(np.float32)
 
     # Only as much of the fit is trusted as the two halves of the samples agree on.
@@ -46,6 +47,18 @@ def pose(x: Array, errors: Array) -> Problem:
     agreed, whole = 4 * (first * second).sum((1, 2)), np.square(fit).sum((1, 2))
     trust = np.clip(agreed / np.maximum(whole, 1e-30), 0, 1)
     return Problem(order, factor, fit * trust[:, None, None])
+
+
+def _independence(gram: Array, count: int) -> Array:
+    """For each group, the share of an input's variance that the others leave unexplained, judged
+    on few enough of them for `count` rows to tell."""
+    size = gram.shape[1]
+    some = np.linspace(0, size - 1, min(size, count // 3 + 1, 384)).astype(int)
+    part = gram[:, some[:, None], some]
+    variances = np.einsum("gii->gi", part)
+    variances *= 1.001
+    left = 1 / np.einsum("gii->gi", np.linalg.inv(part))
+    return np.asarray(left.sum(1, keepdims=True) / variances.sum(1, keepdims=True))
 
 
 def _solve_lower(factor: Array, right: Array) -> Array:

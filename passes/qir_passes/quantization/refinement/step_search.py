@@ -99,7 +99,7 @@ class StepSearch(Refinement):
     def _ratios(self, least: float, pow2: bool) -> Floats:
         """The candidates, as multiples of the initial step."""
         if pow2:
-            return np.exp2(-np.arange(min(self.candidates, 3.0)))
+            return np.array([1, 0.5, 0.25][: self.candidates])
         return np.geomspace(1, least, self.candidates)
 
 
@@ -171,7 +171,7 @@ def _may_change(quantizer: Node) -> bool:
 
 def _families(graph: Graph, layers: list[Node]) -> list[tuple[list[Node], list[Node]]]:
     """Quantizers and the layers that read them. A concatenation ties its operands together."""
-    joined = nx.utils.UnionFind()
+    joined = nx.utils.UnionFind(graph.nodes)
     integers = [x for x in graph.nodes if not (x.is_float or x.is_constant)]
     for node in integers:
         if node.op.form is Form.SELECT:

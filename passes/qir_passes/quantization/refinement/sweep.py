@@ -70,11 +70,10 @@ class Sweep:
         if adjust:
             adjust(layer, self._actual[layer.inputs[0]], wanted)
         result = self._actual[layer] = self._apply(layer, self._actual, [], lambda x: x)
-        change = sum(
-            (wanted[part] - result[part]).reshape(-1, layer.type.channels).mean(0)
-            * len(result[part])
-            for part in chunks(len(result), layer.type.size)
-        ) / np.float32(len(result))
+        change = np.zeros(layer.type.channels, np.float32)
+        for part in chunks(len(result), layer.type.size):
+            change += np.einsum("ij->j", (wanted[part] - result[part]).reshape(-1, len(change)))
+        change *= len(change) / result.size
         result += change
         if self._alone:
             result[...] = self._exact[layer]
