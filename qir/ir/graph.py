@@ -84,6 +84,11 @@ class Graph:
             return node
         raise GraphError(unknown("value", name, [*self._named, *self._outputs]))
 
+    @property
+    def named(self) -> Mapping[str, Node]:
+        """Every node by its own name, which in `graph[name]` that of an output can hide."""
+        return MappingProxyType(self._named)
+
     def readers(self, node: Node) -> list[Node]:
         return list(self._edges.successors(node))
 

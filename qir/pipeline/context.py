@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from qir.data import Dataset
-from qir.errors import DataError
+from qir.errors import DataError, UnsupportedError
 from qir.ir import Graph, Node
 from qir.patterns import matches
 from qir.plugins.components import Target
@@ -31,10 +31,10 @@ class Override:
     def layers(self, graph: Graph) -> list[Node]:
         if self.name is None:
             return [node for match in matches(graph, self.pattern or "") for node in match]
-        name, layers = self.name, [node for node in graph.nodes if not node.is_constant]
         # A name as it stands comes first, for those that hold brackets or stars themselves.
-        named = [node for node in layers if node.name == name]
-        return named or [node for node in layers if fnmatchcase(node.name, name)]
+        if (node := graph.named.get(self.name)) and not node.is_constant:
+            return [node]
+        return [x for x in graph.nodes if not x.is_constant and fnmatchcase(x.name, self.name)]
 
 
 class Reporter:
@@ -78,6 +78,13 @@ class Context:
     def build(self, graph: Graph, backend: str = "numpy", threads: int = 1) -> Runner:
         runner: Runner = self.registry.create("backend", backend).build(graph, self.target, threads)
         return runner
+
+    def simulator(self, graph: Graph) -> Runner:
+        """A quick runner for a graph with floats, where their last bits do not matter."""
+        try:
+            return self.build(graph, "onnxruntime")
+        except UnsupportedError:  # a plugin's op
+            return self.build(graph, "numpy")
 
     def run(self, graph: Graph, pipeline: str) -> Graph:
         """The result of another pipeline on a copy of `graph`."""
