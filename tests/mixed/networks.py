@@ -38,7 +38,7 @@ def chain(depth, outputs=4, width=16):
             Add(),
             x,
             graph.add(
-                Mul(), _layer(graph, Dense(), x, f"l{i}", (width, width), rng), graph.constant(0.2)
+                Mul(), _layer(graph, Dense(), x, f"l{i}", (width, width), rng), graph.constant(0.4)
             ),
         )
     graph.set_outputs({"y": _layer(graph, Dense(), x, "last", (outputs, width), rng)})

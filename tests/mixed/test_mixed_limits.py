@@ -143,7 +143,7 @@ def test_arena_bytes_narrows_only_the_activations_that_it_must():
         ("min_sqnr=90", r"min_sqnr=90: the best .* SQNR of [34]\d\.\d dB"),
         ("weight_bytes=100", r"weight_bytes=100: the best .* 1,3\d\d B of weights \(5 at 2 bits"),
         ("arena_bytes=10", r"arena_bytes=10: the best .* \d+ B of arena"),
-        ("weight_bytes=1400,max_drop=1", r"the best .* a drop of \d+"),
+        ("weight_bytes=1400,max_drop=1", r"the best .* a drop of \d"),
     ],
 )
 def test_a_limit_that_cannot_be_met_tells_the_best_reached(options, message):
@@ -182,11 +182,15 @@ def test_a_plugin_adds_a_strategy():
 
 def test_bisection_takes_log2_of_the_layers(tmp_path):
     graph, path = chain(15), tmp_path / "widths.toml"
-    limit = f"by=backwards,min_sqnr=19,margin=none,save='{path}'"
-    lowered = [*widths(mixed(graph, limit, plugins=[Plugin()])).values()].count(4)
+
+    def lowering(options):
+        return mixed(graph, f"by=backwards,{options}", plugins=[Plugin()])
+
+    limit = scores(lowering("count=9"), graph).sqnr - 1e-6
+    found = lowering(f"min_sqnr={limit},margin=none,save='{path}'")
+    lowered = [*widths(found).values()].count(4)
     assert int(re.search(r"in (\d+) trials", path.read_text())[1]) <= 5
-    one_more = mixed(graph, f"by=backwards,count={lowered + 1}", plugins=[Plugin()])
-    assert 0 < lowered < 15 and scores(one_more, graph).sqnr < 19
+    assert scores(lowering(f"count={lowered + 1}"), graph).sqnr < limit <= scores(found, graph).sqnr
 
 
 @pytest.mark.parametrize("target", ["host", "cortex-m4"])

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from qir.errors import BudgetError
-from qir_passes.mixed.limits import Limits
 from qir_passes.mixed.search import Search, Trial, Widths
 from qir_passes.mixed.strategies.base import Strategy
 
@@ -11,9 +10,9 @@ _PACKED_WIDTHS = 4, 2  # an activation of 5 to 7 bits would still take a byte
 _MOST_CORRECTIONS = 4
 
 
-def smallest_accurate(search: Search, ladder: Sequence[Widths], limits: Limits) -> Trial:
+def smallest_accurate(search: Search, ladder: Sequence[Widths]) -> Trial:
     """Bisect for the first rung that is accurate enough, on this data and on new data."""
-    lo, hi = 0, len(ladder) - 1
+    limits, lo, hi = search.limits, 0, len(ladder) - 1
     for _ in search.context.reporter.progress(range(hi.bit_length()), "searching widths"):
         if lo < hi:
             middle = (lo + hi) // 2
@@ -23,29 +22,29 @@ def smallest_accurate(search: Search, ladder: Sequence[Widths], limits: Limits) 
     stride = 1
     while not limits.allow((trial := search.trial(ladder[hi])).verdict.measured):
         if hi == len(ladder) - 1:
-            return _last_resort(search, limits)
+            return _last_resort(search)
         hi, stride = min(hi + stride, len(ladder) - 1), 2 * stride
     return trial
 
 
-def _last_resort(search: Search, limits: Limits) -> Trial:
+def _last_resort(search: Search) -> Trial:
     """The widest program is not accurate enough, so only a lucky narrower one can be."""
+    limits = search.limits
 
     def shortfall(trial: Trial) -> tuple[float, float]:
         drop, sqnr = trial.verdict.measured
-        return 0 if limits.max_drop is None else max(drop or 0, limits.max_drop), -sqnr
+        return 0 if limits.max_drop is None else max(drop, limits.max_drop), -sqnr
 
     best = min(search.trials.values(), key=shortfall)
     if not limits.allow(best.verdict.measured):
-        raise unmet(limits, best, "allow more bits with high=, or more loss")
+        raise unmet(best, "allow more bits with high=, or more loss")
     return best
 
 
-def best_within(
-    search: Search, strategy: Strategy, ladder: Sequence[Widths], limits: Limits
-) -> Trial:
+def best_within(search: Search, strategy: Strategy, ladder: Sequence[Widths]) -> Trial:
     """The best of the strategy's proposals for the memory. Where the real programs turn out larger
     than their estimates, aim lower by the difference."""
+    limits = search.limits
 
     def excess(trial: Trial) -> int:
         return sum(limits.excess(trial.cost))
@@ -53,7 +52,7 @@ def best_within(
     def loss(trial: Trial) -> tuple[bool, float]:
         drop, sqnr = measured = trial.verdict.measured
         # SQNR is far steadier than top-1, but a caller's own metric is what they care about.
-        return not limits.allow(measured), (drop or 0) if search.context.metric else -sqnr
+        return not limits.allow(measured), drop if search.context.metric else -sqnr
 
     weight_bytes, arena_bytes = limits.weight_bytes, limits.arena_bytes
     for attempt in range(_MOST_CORRECTIONS):
@@ -79,7 +78,7 @@ def best_within(
                 break
             arena_bytes = estimate - (over_arena << attempt)
     remedy = "allow fewer bits with low=, or " if over_weights and search.low > 2 else "allow "
-    raise unmet(limits, min(search.trials.values(), key=excess), f"{remedy}more memory")
+    raise unmet(min(search.trials.values(), key=excess), f"{remedy}more memory")
 
 
 def _activations(search: Search, weights: Widths, arena_bytes: int) -> Widths:
@@ -112,8 +111,8 @@ def _activations(search: Search, weights: Widths, arena_bytes: int) -> Widths:
     return {name: bits for name, bits in widths.items() if bits < own[name]}
 
 
-def unmet(limits: Limits, best: Trial, remedy: str) -> BudgetError:
+def unmet(best: Trial, remedy: str) -> BudgetError:
     return BudgetError(
-        f"mixed cannot meet {limits}: the best that it reached is {best.describe_accuracy()}, with "
-        f"{best.describe_size()}; {remedy}"
+        f"mixed cannot meet {best.search.limits}: the best that it reached is "
+        f"{best.describe_accuracy()}, with {best.describe_size()}; {remedy}"
     )

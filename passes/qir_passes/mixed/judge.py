@@ -8,44 +8,45 @@ import numpy as np
 
 from qir.compiler import fastest_runner
 from qir.data import Dataset
-from qir.errors import DataError
+from qir.errors import DataError, PipelineError
 from qir.evaluation import batches, checked_labels, classes_of, sqnr
 from qir.ir import Array, Floats, Graph, Node
 from qir.ops import Move, Softmax
 from qir.pipeline.context import Context
+from qir_passes.mixed.limits import Accuracy, Limits
 
 _FOLDS = 8  # of the jackknife that gives the standard error of a caller's metric
 _SHARPNESS = np.geomspace(1 / 16, 64, 61)  # the factors tried on scores of unit deviation
 
 
-class Accuracy(NamedTuple):
-    drop: float | None  # None if the outputs are no classes, and there is no metric
-    sqnr: float
-
-
 class Verdict(NamedTuple):
     measured: Accuracy
-    expected: Accuracy  # on new data, erring on the bad side by the judge's margin
+    expected: Accuracy  # on new data, erring on the bad side by the margin
 
 
 class Judge:
-    """`margin` is the number of standard errors to allow for; with None, only `data` counts."""
-
-    def __init__(self, source: Graph, data: Dataset, context: Context, margin: float | None):
+    def __init__(self, source: Graph, data: Dataset, context: Context, limits: Limits) -> None:
         # Every target gives the same integers, and this machine's own is the quickest to run.
         self._context = replace(context, target=context.registry.create("target", "host"))
-        self._data, self._margin = data, margin
+        self._data, self._margin = data, limits.margin
         self._reference, self._labels = self._run(source)
         if not all(np.isfinite(y).all() for y in self._reference):
             raise DataError("the model gives NaN or infinity on this data; check its scaling")
         scores = self._reference[0]
         self._classes, self._truth = classes_of(scores), checked_labels(self._labels, scores)
+        if self._truth is None and limits.max_drop is None:
+            self._classes = None  # nothing says that the outputs are scores of classes
+        if limits.max_drop is not None and not self.unit:
+            raise PipelineError(
+                "max_drop counts classes, but the model's first output is no list of scores; "
+                "use min_sqnr= or, from Python, give a metric="
+            )
         self._signal = _energies(self._reference)
         self._chances = None if self._truth is None else _chances(scores, self._truth)
 
     @property
     def unit(self) -> str | None:
-        """What a drop counts."""
+        """What a drop counts, if anything."""
         if self._context.metric:
             return "of the metric"
         if self._classes is None:
@@ -64,13 +65,13 @@ class Judge:
         worst_sqnr = sqnr(signal, noise + self._margin * doubt)
         return Verdict(measured, Accuracy(likely + self._margin * error, worst_sqnr))
 
-    def _drop(self, outputs: Sequence[Array]) -> tuple[float | None, float, float]:
+    def _drop(self, outputs: Sequence[Array]) -> tuple[float, float, float]:
         """The drop on the data, the best guess of it on new data, and the error of that guess."""
         count, classes = len(self._data), classes_of(outputs[0])
         if self._context.metric:
             return self._metric_drop(self._context.metric, outputs)
         if classes is None or self._classes is None:
-            return None, 0, 0
+            return 0, 0, 0
         if self._chances is None:
             changed = int((classes != self._classes).sum())
             return 100 * changed / count, 100 * changed / count, 100 * (changed + 1) ** 0.5 / count

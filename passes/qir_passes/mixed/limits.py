@@ -1,9 +1,14 @@
 """What a user can ask of a program."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qir.plugins.components import Cost
-from qir_passes.mixed.judge import Accuracy
+
+
+class Accuracy(NamedTuple):
+    drop: float
+    sqnr: float
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,7 @@ class Limits:
     min_sqnr: float | None = None
     weight_bytes: int | None = None
     arena_bytes: int | None = None
+    margin: float | None = None  # standard errors to allow for; None trusts the data at hand
 
     @property
     def on_accuracy(self) -> bool:
@@ -22,7 +28,7 @@ class Limits:
         return self.weight_bytes is not None or self.arena_bytes is not None
 
     def allow(self, accuracy: Accuracy) -> bool:
-        return (self.max_drop is None or (accuracy.drop or 0) <= self.max_drop) and (
+        return (self.max_drop is None or accuracy.drop <= self.max_drop) and (
             self.min_sqnr is None or accuracy.sqnr >= self.min_sqnr
         )
 
@@ -33,5 +39,5 @@ class Limits:
         return weights, arena
 
     def __str__(self) -> str:
-        given = {name: value for name, value in vars(self).items() if value is not None}
+        given = {k: v for k, v in vars(self).items() if v is not None and k != "margin"}
         return ", ".join(f"{name}={value:.12g}" for name, value in given.items())

@@ -60,7 +60,9 @@ class Mixed(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         strategy = self._strategy(context)
-        limits = Limits(self.max_drop, self.min_sqnr, self.weight_bytes, self.arena_bytes)
+        limits = Limits(
+            self.max_drop, self.min_sqnr, self.weight_bytes, self.arena_bytes, self.margin
+        )
         is_told = self.sweep or getattr(strategy, "count", None) is not None
         if not (limits.on_accuracy or limits.on_memory or is_told):
             raise PipelineError(
@@ -70,27 +72,21 @@ class Mixed(Pass):
         if self.save:
             check_writable(self.save)
         low = self.low or min(strategy.low, self.high)
-        search = Search(graph, context, self.then, low, self.high, self.margin)
-        if limits.max_drop is not None and not search.judge.unit:
-            raise PipelineError(
-                "max_drop counts classes, but the model's first output is no list of scores; "
-                "use min_sqnr= or, from Python, give a metric="
-            )
-
+        search = Search(graph, context, self.then, limits, low, self.high)
         ladder = strategy.ladder(search)
         lines = front(search, ladder, self.sweep) if self.sweep else []
         for line in lines:
             context.reporter.note(line)
         if limits.on_memory:
-            trial = best_within(search, strategy, ladder, limits)
+            trial = best_within(search, strategy, ladder)
             if limits.on_accuracy and not limits.allow(trial.verdict.measured):
-                raise unmet(limits, trial, "allow more memory, or more loss")
+                raise unmet(trial, "allow more memory, or more loss")
         elif limits.on_accuracy:
-            trial = smallest_accurate(search, ladder, limits)
+            trial = smallest_accurate(search, ladder)
         else:
             trial = search.trial(ladder[-1])
 
-        outcome = _outcome(trial, limits)
+        outcome = _outcome(trial)
         for line in outcome:
             context.reporter.note(line)
         context.findings.update(trial.context.findings)
@@ -112,9 +108,9 @@ class Mixed(Pass):
         return replace(strategy, **given)
 
 
-def _outcome(trial: Trial, limits: Limits) -> list[str]:
+def _outcome(trial: Trial) -> list[str]:
     search = trial.search
-    count = len(search.trials)
+    limits, count = search.limits, len(search.trials)
     kind = "evaluation" if search.context.eval else "calibration"
     lines = [
         f"mixed chose {trial.describe_size()}, in {count} trial{'s' * (count > 1)}",

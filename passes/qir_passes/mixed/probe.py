@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from qir.compiler import fastest_runner
 from qir.data import Dataset
 from qir.ir import Array, DType, Graph, Node, Stage
 from qir.ir.evaluate import constant_reals
@@ -42,7 +41,7 @@ class Probe:
         self, source: Graph, layers: Sequence[str], then: str, data: Dataset, context: Context
     ) -> None:
         self._layers, self._data, self._context = layers, data, context
-        self._given = _by_name(source).keys()
+        self._given = set(source.named)
         opened = with_float_weights(source, set(layers))
         overrides = (*(Override({"weights": _BITS}, name) for name in layers), *context.overrides)
         steps = [] if opened.stage is Stage.INTEGER else _until_quantized(then, context)
@@ -50,7 +49,6 @@ class Probe:
         self._graph = run_pipeline(
             opened, steps, replace(context, overrides=overrides, findings={})
         )
-        self._nodes = _by_name(self._graph)
         self._exact = float_network(self._graph)
         # A softmax hides the noise of all but a few samples, so its logits stand in for it.
         self._logits = {name: logits_of(y) for name, y in self._exact.outputs.items()}
@@ -59,11 +57,10 @@ class Probe:
     def cost(self, weights: Mapping[str, int], activations: Mapping[str, int]) -> Cost:
         """What a program with these widths takes, from one that only has its structure."""
         sketch = self._graph.copy()
-        nodes = _by_name(sketch)
         for name, bits in weights.items():
-            _set_bits(sketch, nodes[name].inputs[1], bits)
+            _set_bits(sketch, sketch.named[name].inputs[1], bits)
         for name, bits in activations.items():
-            _set_bits(sketch, nodes[self._stored[name].name], bits)
+            _set_bits(sketch, sketch.named[self._stored[name].name], bits)
         return self._context.target.cost(prune(lower(sketch)))
 
     @cached_property
@@ -93,15 +90,14 @@ class Probe:
     @cached_property
     def _weight_losses(self) -> dict[str, float]:
         def round_weights(graph: Graph, layer: Node) -> None:
-            assert isinstance(layer.op, Linear)
-            rounded = map(constant_reals, self._nodes[layer.name].inputs[1:])
+            rounded = map(constant_reals, self._graph.named[layer.name].inputs[1:])
             graph.update(layer, inputs=(layer.inputs[0], *map(graph.constant, rounded)))
 
         losses = self._losses(self._layers, round_weights, "measuring each layer's loss")
         if not self._feeds_back:
             return losses
         # Later layers, fitted to their real input, undo noise that depends on few values.
-        for node in self._before_weights() & {self._nodes[name] for name in losses}:
+        for node in self._before_weights() & {self._graph.named[name] for name in losses}:
             inputs = node.inputs[1].type.size / node.type.channels
             losses[node.name] /= min(1 + _INPUTS_HALF_UNDONE / inputs, _MOST_UNDONE)
         return losses
@@ -132,12 +128,11 @@ class Probe:
         work = len(groups) * sum(map(operations, self._exact.live_nodes))
         count = int(np.clip(_WORK / work, _FEWEST_SAMPLES, _MOST_SAMPLES))
         x = self._data.read(spread(len(self._data), count)).x
-        reference, losses = self._outputs(self._exact, x), {}
+        reference, losses = self._outputs(self._exact, x), dict[str, float]()
         for group in self._context.reporter.progress(groups, doing, len(groups)):
             graph = self._exact.copy()
-            nodes = _by_name(graph)
             for i in group:
-                disturb(graph, nodes[names[i]])
+                disturb(graph, graph.named[names[i]])
             pairs = zip(self._outputs(graph, x), reference, strict=True)
             noise = sum(np.square(y - r, dtype=np.float64).sum() / len(y) for y, r in pairs)
             losses |= {names[i]: float(noise) / len(group) for i in group}
@@ -145,16 +140,10 @@ class Probe:
 
     def _outputs(self, graph: Graph, x: Mapping[str, Array]) -> list[Array]:
         """Only the part of the outputs in which noise would last, and would matter."""
-        count = len(next(iter(x.values())))
-        outputs = fastest_runner(graph, self._context, count).run(x)
-        if self._feeds_back and count > 1:
+        outputs = self._context.simulator(graph).run(x)
+        if self._feeds_back and len(self._data) > 1:
             outputs = {name: y - y.mean(0) for name, y in outputs.items()}
         return [y - y.mean(-1, keepdims=True) if self._logits[k] else y for k, y in outputs.items()]
-
-
-def _by_name(graph: Graph) -> dict[str, Node]:
-    """Unlike `graph[name]`, this lets no output hide a layer."""
-    return {node.name: node for node in graph.nodes}
 
 
 def _until_quantized(pipeline: str, context: Context) -> list[Step]:

@@ -42,7 +42,7 @@ class Requantize(Pass):
         sums = {
             reader.name for x in opened.nodes if x.name in lowered for reader in opened.readers(x)
         }
-        sums -= {node.name for node in graph.nodes}
+        sums -= graph.named.keys()
         program = context.run(opened, self.then)
         for node in program.nodes:
             if node.name in sums and node in program:
@@ -113,7 +113,5 @@ def _merge_into_reader(program: Graph, inner: Node) -> None:
 
 def _unrounded(node: Node) -> Affine:
     assert isinstance(node.op, Rescale)
-    value = Affine(
-        node.shape, tuple(zip(node.inputs, map(np.float64, node.op.multipliers), strict=True))
-    )
-    return value.shifted(node.op.bias).scaled(0.5**node.op.shift)
+    terms = zip(node.inputs, (m.astype(np.float64) for m in node.op.multipliers), strict=True)
+    return Affine(node.shape, tuple(terms)).shifted(node.op.bias).scaled(0.5**node.op.shift)

@@ -24,7 +24,7 @@ def front(search: Search, ladder: Sequence[Widths], points: int) -> list[str]:
     lines = [f"weight bytes  of widest  SQNR, dB{f'  drop, {unit}' if unit else ''}"]
     for trial in trials:
         size, (drop, sqnr) = trial.cost.weight_bytes, trial.verdict.measured
-        lost = "" if drop is None else f"{drop:8.2f}"
+        lost = f"{drop:8.2f}" if unit else ""
         lines.append(f"{size:12,}  {size / widest:9.1%}  {sqnr:8.1f}{lost}")
     return lines
 

@@ -14,6 +14,7 @@ from qir.ir import Graph, Stage
 from qir.pipeline.context import Context, Override
 from qir.plugins.components import Cost
 from qir_passes.mixed.judge import Judge, Verdict
+from qir_passes.mixed.limits import Limits
 from qir_passes.mixed.probe import Probe
 from qir_passes.mixed.requantize import can_round, weight_bits
 
@@ -45,7 +46,8 @@ class Trial:
 
     def describe_accuracy(self) -> str:
         drop, sqnr = self.verdict.measured
-        lost = "" if drop is None else f"a drop of {drop:.3g} {self.search.judge.unit} and "
+        unit = self.search.judge.unit
+        lost = f"a drop of {drop:#.3g} {unit} and " if unit else ""
         return f"{lost}an SQNR of {sqnr:.1f} dB"
 
 
@@ -60,12 +62,13 @@ class Search:
     """The layers whose widths are open, estimates for each, and real programs for any choice."""
 
     def __init__(
-        self, source: Graph, context: Context, then: str, low: int, high: int, margin: float | None
+        self, source: Graph, context: Context, then: str, limits: Limits, low: int, high: int
     ) -> None:
         self.source, self.context, self.then, self.low = source, context, then, low
-        self._margin = margin
+        self.limits = limits
         self.pipeline = then if source.stage is Stage.FLOAT else f"requantize(then=[{then}])"
         self.data: Dataset = context.eval or context.calibration("mixed")
+        self.judge = Judge(source, self.data, context, limits)
         self.trials: dict[object, Trial] = {}
         _check_names(source, context)
         pinned = context.layer_options(source)
@@ -77,10 +80,6 @@ class Search:
             for bits in [high if node.inputs[1].is_float else weight_bits(node)]
             if bits > low or node.inputs[1].is_float
         }
-
-    @cached_property
-    def judge(self) -> Judge:
-        return Judge(self.source, self.data, self.context, self._margin)
 
     @cached_property
     def probe(self) -> Probe:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qir.compiler import fastest_runner
 from qir.data import Batch, Dataset
 from qir.differentiable import Differentiable, differentiable
 from qir.errors import DataError
@@ -16,6 +16,7 @@ from qir.evaluation import checked_labels
 from qir.ir import Array, Graph, Node, Stage
 from qir.ir.evaluate import constant_reals
 from qir.pipeline.context import Override
+from qir.runner import Runner
 from qir.summary import operations
 from qir_passes.mixed.judge import are_probabilities, as_returned, logits_of
 from qir_passes.mixed.requantize import with_float_weights
@@ -30,56 +31,66 @@ _WORK = 2e10  # operations of one cycle's forward passes
 _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 256
 _BATCH_ELEMENTS, _LARGEST_BATCH = 1 << 26, 32  # every tensor is kept for the backward pass
 _STEP = 1e-3  # no batch moves a layer by more than this share of its weights' norm
+_LEAST_PROBABILITY = 1e-4  # an integer softmax gives exact zeros
 
 Loss = Callable[[Differentiable, Batch], "Tensor"]
 
 
+class _Trained:
+    """One layer's weights. They descend as those of the source would, before any folding."""
+
+    def __init__(self, source: Node, layer: Node, model: Differentiable) -> None:
+        self.tensor = model.parameters[original(layer.inputs[1]).name].requires_grad_()
+        self.moved = self.tensor.new_zeros(self.tensor.shape)
+        self._scale = self.tensor.new_tensor(_folded_scale(source, layer))
+        self._norm = float(np.linalg.norm(constant_reals(source.inputs[1]))) or np.inf
+
+    def speed(self, slope: Tensor) -> float:
+        """The share of the weights' norm that a rate of 1 would move them by."""
+        return float((slope * self._scale).square().sum().sqrt()) / self._norm
+
+    def descend(self, slope: Tensor, rate: float) -> None:
+        step = rate * slope * self._scale
+        self.moved -= step
+        self.tensor.data -= step * self._scale
+
+
 def movement_in_training(search: Search, cycles: int) -> dict[str, float]:
     """For each layer, the mean square of how far its weights are from the start after a cycle."""
-    context, names = search.context, list(search.widest)
-    source = with_float_weights(search.source, set(names))
-    trainee, data, loss = _lesson(search, source)
-    layers = {node.name: node for node in trainee.nodes}
-    originals = {node.name: node for node in source.nodes}
-    for name in names:  # a tensor of its own, since layers may share one or compute theirs
-        weights = original(layers[name].inputs[1])
-        own = trainee.constant(constant_reals(weights), f"{name}.trained")
-        trainee.replace(
-            weights,
-            own,
-            [layers[name] if layers[name].inputs[1] is weights else layers[name].inputs[1]],
-        )
-    model = differentiable(trainee, context)
+    source = with_float_weights(search.source, search.widest)
+    graph, data, loss = _lesson(search, source)
+    for name in search.widest:
+        _own_weights(graph, graph.named[name])
+    model = differentiable(graph, search.context)
     import torch
 
-    tensors = [model.parameters[original(layers[name].inputs[1]).name] for name in names]
-    scales = [
-        torch.as_tensor(_folded_scale(originals[name], layers[name])).to(tensor)
-        for name, tensor in zip(names, tensors, strict=True)
-    ]
-    norms = [float(np.linalg.norm(constant_reals(originals[name].inputs[1]))) for name in names]
-    moved = [torch.zeros_like(tensor.requires_grad_()) for tensor in tensors]
-    totals, rate, schedule = np.zeros(len(names)), np.inf, _schedule(source, data, cycles)
-    for indices, ends_cycle in context.reporter.progress(schedule, "training", len(schedule)):
-        slopes = torch.autograd.grad(loss(model, data.read(indices)), tensors, allow_unused=True)
-        # Plain gradient descent on the source's weights: Adam would move every layer alike.
-        steps = [
-            0 * w.detach() if g is None else g * s
-            for w, g, s in zip(tensors, slopes, scales, strict=True)
-        ]
-        fastest = np.max(
-            [float(g.norm()) / (n or np.inf) for g, n in zip(steps, norms, strict=True)]
-        )
+    layers = [_Trained(source.named[name], graph.named[name], model) for name in search.widest]
+    tensors, schedule = [layer.tensor for layer in layers], _schedule(source, data, cycles)
+    totals, rate = np.zeros(len(layers)), np.inf
+    for samples, ends_cycle in search.context.reporter.progress(
+        schedule, "training", len(schedule)
+    ):
+        value = loss(model, data.read(samples))
+        slopes = torch.autograd.grad(value, tensors, materialize_grads=True)
+        fastest = np.max([*map(_Trained.speed, layers, slopes)])
         if not np.isfinite(fastest):
             raise DataError("training gives gradients that are not finite; check the data and loss")
         if fastest:
+            # Plain descent, at one rate for all layers: Adam would move every layer alike.
             rate = min(rate, _STEP / fastest)
-            for tensor, scale, distance, step in zip(tensors, scales, moved, steps, strict=True):
-                distance -= rate * step
-                tensor.data -= rate * step * scale
+            for layer, slope in zip(layers, slopes, strict=True):
+                layer.descend(slope, rate)
         if ends_cycle:
-            totals += [float(distance.double().square().mean()) for distance in moved]
-    return dict(zip(names, (totals / cycles).tolist(), strict=True))
+            totals += [float(layer.moved.double().square().mean()) for layer in layers]
+    return dict(zip(search.widest, (totals / cycles).tolist(), strict=True))
+
+
+def _own_weights(graph: Graph, layer: Node) -> None:
+    """Give `layer` a constant of its own, since layers may share one, or compute theirs."""
+    weights = original(layer.inputs[1])
+    reader = layer if layer.inputs[1] is weights else layer.inputs[1]
+    own = graph.constant(constant_reals(weights), f"{layer.name}.trained")
+    graph.update(reader, inputs=[own if x is weights else x for x in reader.inputs])
 
 
 def _folded_scale(source: Node, trained: Node) -> Array:
@@ -105,47 +116,46 @@ def _schedule(graph: Graph, data: Dataset, cycles: int) -> list[tuple[Array, boo
 def _lesson(search: Search, source: Graph) -> tuple[Graph, Dataset, Loss]:
     """The network to train, its data and its loss."""
     context = search.context
-    calib = context.calibration("mixed(by=drift)")
-    data = next((each for each in (calib, context.eval) if each and each.labelled), calib)
-    teacher = fastest_runner(search.source, context, len(data))
-    first = data.read(spread(len(data), _LARGEST_BATCH))
-    scores = next(iter(teacher.run(first.x).values()))
-    output = next(iter(source.outputs.values()))
-
-    def tensor(array: Array, model: Differentiable) -> Tensor:
-        import torch
-
-        return torch.tensor(array, device=model.device)
-
-    def supervised(model: Differentiable, batch: Batch) -> Tensor:
-        from torch.nn.functional import cross_entropy
-
-        assert batch.y is not None
+    calib, teacher = context.calibration("mixed(by=drift)"), context.simulator(search.source)
+    if data := next((each for each in (calib, context.eval) if each and each.labelled), None):
         if context.loss:
-            outputs = as_returned(list(model.forward(batch.x).values()))
-            return context.loss(outputs, tensor(batch.y, model))  # type: ignore[no-any-return]
-        logits = logits_of(output)
-        (y,) = model.forward(batch.x, [(logits or output).name]).values()
-        y = y.flatten(1)
-        y = (
-            (y + 1e-4).log()
-            if not logits and are_probabilities(scores.reshape(len(scores), -1))
-            else y
-        )
-        checked_labels(batch.y, scores)
-        return cross_entropy(y, tensor(batch.y, model).long())
-
-    def matching(model: Differentiable, batch: Batch) -> Tensor:
-        outputs: Sequence[Tensor] = list(model.forward(batch.x).values())
-        wanted = [tensor(y, model) for y in teacher.run(batch.x).values()]
-        if context.loss:
-            return context.loss(as_returned(outputs), as_returned(wanted))  # type: ignore[no-any-return]
-        first, *others = ((y - w).square().sum() for y, w in zip(outputs, wanted, strict=True))
-        return sum(others, first) / len(wanted[0])
-
-    if data.labelled and (context.loss or checked_labels(first.y, scores) is not None):
-        return source.copy(), data, supervised
+            return source.copy(), data, partial(_own_loss, context.loss)
+        some = data.read(spread(len(data), _LARGEST_BATCH))
+        scores = next(iter(teacher.run(some.x).values()))
+        if checked_labels(some.y, scores) is not None:
+            output = next(iter(source.outputs.values()))
+            logits = logits_of(output)
+            take_log = not logits and are_probabilities(scores.reshape(len(scores), -1))
+            return source.copy(), data, partial(_cross_entropy, (logits or output).name, take_log)
     # A fixed-point network at 8 bits would match itself, and have nothing to learn.
     bits = 8 if search.source.stage is Stage.FLOAT else search.low
     overrides = tuple(Override({"weights": bits}, name) for name in search.widest)
-    return replace(context, overrides=overrides).run(source, "calibrate"), calib, matching
+    student = replace(context, overrides=overrides, findings={}).run(source, "calibrate")
+    return student, calib, partial(_mismatch, teacher, context.loss)
+
+
+def _own_loss(loss: Callable[..., Tensor], model: Differentiable, batch: Batch) -> Tensor:
+    import torch
+
+    outputs = as_returned(list(model.forward(batch.x).values()))
+    return loss(outputs, torch.tensor(batch.y, device=model.device))
+
+
+def _cross_entropy(scores: str, take_log: bool, model: Differentiable, batch: Batch) -> Tensor:
+    import torch
+
+    y = model.forward(batch.x, [scores])[scores].flatten(1)
+    labels = checked_labels(batch.y, y.detach().cpu().numpy())
+    logits = (y + _LEAST_PROBABILITY).log() if take_log else y
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(labels, device=model.device))
+
+
+def _mismatch(
+    teacher: Runner, loss: Callable[..., Tensor] | None, model: Differentiable, batch: Batch
+) -> Tensor:
+    outputs = list(model.forward(batch.x).values())
+    wanted = [outputs[0].new_tensor(y) for y in teacher.run(batch.x).values()]
+    if loss:
+        return loss(as_returned(outputs), as_returned(wanted))
+    first, *others = ((y - w).square().sum() for y, w in zip(outputs, wanted, strict=True))
+    return sum(others, first) / len(wanted[0])
