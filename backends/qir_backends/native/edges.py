@@ -15,7 +15,7 @@ from qir_backends.c.code import Code, c_type
 from qir_backends.c.position import linear
 from qir_backends.c.program import Program
 
-_RUN = 96  # the fewest elements in an inner loop that is worth vectorising
+_RUN = 256  # the fewest elements in an inner loop that is worth vectorising
 _ROUNDINGS = {
     "half_even": "rint(q)",
     "half_up": "floor(q) + (q - floor(q) >= 0.5)",

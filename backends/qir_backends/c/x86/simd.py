@@ -127,6 +127,14 @@ class Simd:
         mnemonic = f"vpmov{kind}x{_SUFFIXES[dtype.itemsize]}{_SUFFIXES[lane_bytes]}"
         return self.load(pointer, mnemonic, self.isa.bytes * dtype.itemsize // lane_bytes)
 
+    def paired(self, low: str, high: str) -> str:
+        """Load 16 unsigned bytes from each of two places, as words. It needs AVX-512."""
+        result = self.code.name()
+        text = "vmovups %1, %x0; vinserti32x4 $1, %2, %t0, %t0; vpmovzxbw %t0, %0"
+        operands = f'"=" R({result}) : "m"(BYTES({low}, 16)), "m"(BYTES({high}, 16))'
+        self.code.line(f'V {result}; __asm__ volatile("{text}" : {operands});')
+        return result
+
     def store(self, pointer: str, value: str) -> None:
         self.code.line(f'STORE("vmovups %1", {pointer}, {self.isa.bytes}, {value});')
 

@@ -7,8 +7,10 @@ from typing import ClassVar
 
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+from qir import ops
 from qir.errors import UnsupportedError
-from qir.ir import Graph
+from qir.ir import Graph, Node
+from qir.plugins.components import WeightLimit
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
@@ -49,10 +51,23 @@ class X86(CTarget):
 
 @dataclass(frozen=True)
 class Avx2(X86):
-    """x86-64 with AVX2, for GCC or Clang."""
+    """x86-64 with AVX2, for GCC or Clang. Rounding for it trades a little accuracy for speed."""
 
     name = "avx2"
     isa = AVX2
+
+    def weight_limit(self, layer: Node) -> WeightLimit | None:
+        """`vpmaddubsw` is exact if two neighbouring products always fit 16 bits."""
+        x, weights, op = *layer.inputs[:2], layer.op
+        of_bytes = x.type.dtype.bits == weights.type.dtype.bits == 8
+        in_pairs = weights.shape[-1] % 2 == 0 and getattr(op, "groups", 1) == 1
+        by_winograd = isinstance(op, ops.Conv) and (*weights.shape[1:3], *op.strides) == (
+            3,
+            3,
+            1,
+            1,
+        )
+        return WeightLimit(2, 128) if of_bytes and in_pairs and not by_winograd else None
 
 
 @dataclass(frozen=True)

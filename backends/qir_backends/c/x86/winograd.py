@@ -7,15 +7,14 @@ the inverse of its odd part and shifting out the rest gives the result, if it fi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from qir.ir import Array
-from qir_backends.c.code import Code, round_up
+from qir_backends.c.code import Code, narrowed, round_up
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
@@ -23,7 +22,7 @@ from qir_backends.c.x86.filters import SECOND_LEVEL_BYTES, Filters, Linear
 from qir_backends.c.x86.products import Words
 from qir_backends.c.x86.simd import Isa, Simd
 from qir_backends.c.x86.sums import Stream, sum_tile
-from qir_backends.c.x86.tiling import Tiling, Work, best_tiling
+from qir_backends.c.x86.tiling import Tiling, Work, best_tiling, cut
 from qir_backends.c.x86.vector_kernel import Slot
 
 
@@ -129,6 +128,15 @@ def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
     return plans
 
 
+def _in_pieces(code: Code, index: str, length: int, size: int) -> Iterator[int]:
+    """Open a loop over whole pieces and then one for the rest, and yield their sizes."""
+    start = 0
+    for count, piece in cut(length, size):
+        with code.loop(index, start + count * piece, start, piece):
+            yield piece
+        start += count * piece
+
+
 class Winograd(Linear):
     """The last tile of each row and column steps back to fit, and repeats some results."""
 
@@ -143,43 +151,62 @@ class Winograd(Linear):
             self.epilogue = None  # its tiles would split groups of pixels
         if self.tile.y >= self.extent.y:
             self.split = "c"
+        # Weights too large for the cache are read once, so the sums of all tiles must wait.
+        self.waiting = self.together if plan.weight_bytes <= SECOND_LEVEL_BYTES else self.tiles
+        self.weight_bytes = plan.weight_bytes
         # In the scratch: for each point the inputs of every tile, then for each point some sums.
         # An odd number of cache lines between points spreads them over the cache's sets.
         self.tile_bytes = 2 * round_up(self.input.grid[2], self.isa.lanes)
         self.point_bytes = round_up(self.tiles * self.tile_bytes, 128) + 64
-        self.sum_bytes = round_up(self.together * self.tile.c * 4, 128) + 64
+        self.sum_bytes = round_up(self.waiting * self.tile.c * 4, 128) + 64
         self.scratch_bytes = self.points * (self.point_bytes + self.sum_bytes)
 
     def write(self, code: Code) -> None:
-        blocks = self._packed_weights()
-        self._weights = code.constant(np.concatenate([b.ravel() for b in blocks]), weights=True)
-        self._block_bytes = blocks[0].size
+        self._pack_weights(code)
         first, stop = ("begin", "end") if self.split == "y" else (0, 1)
         with code.loop("band", stop, first):
-            with code.loop("t", self.tiles):
-                self._transform_inputs(code)
+            self._transform_inputs(code)
             for channels in self._loops(code, "c"):
-                whole, rest = divmod(self.tiles, self.together)
-                for start, end, count in ((0, whole, self.together), (whole, whole + 1, rest)):
-                    if count:
-                        with code.loop("group", end, start):
-                            self._multiply(code, count, channels)
-                            self._transform_sums(code, count, channels)
+                for tiles in _in_pieces(code, "first", self.tiles, self.waiting):
+                    self._multiply(code, tiles, channels)
+                    self._transform_sums(code, tiles, channels)
 
-    def _packed_weights(self) -> list[Array]:
-        """For each tile of channels, [points, steps, registers, bytes]."""
-        rule, lanes = np.array(self.transform.filters, np.float32), self.isa.lanes
+    def _pack_weights(self, code: Code) -> None:
+        """For each tile of channels: [points, steps, registers, bytes].
+
+        Where weights must come from beyond the cache, a point whose weights fit bytes, once their
+        common factor is taken out, keeps them so. Few-bit weights mostly do.
+        """
+        rule, lanes = np.array(self.transform.filters), self.isa.lanes
         outputs, _, _, inputs = self.filters.weights.shape
         taps = np.zeros((9, round_up(outputs, lanes), round_up(inputs, 2)), np.float32)
         taps[:, :outputs, :inputs] = self.filters.weights.reshape(outputs, 9, -1).swapaxes(0, 1)
-        points = (np.kron(rule, rule) @ taps.reshape(9, -1)).astype(np.int16)
+        rule = np.kron(rule, rule)
+        points = (np.float32(rule) @ taps.reshape(9, -1)).astype(np.int16)
+        self._factors = np.gcd.reduce(rule, axis=1)
+        in_bytes = np.maximum(points.max(1), -points.min(1)) < 128 * self._factors
+        in_bytes &= self.weight_bytes > 4 * SECOND_LEVEL_BYTES and in_bytes.mean() > 0.5
+        points[in_bytes] //= self._factors[in_bytes, None].astype(np.int16)
         steps = points.reshape(self.points, -1, lanes, taps.shape[2] // 2, 2).transpose(
             0, 3, 1, 2, 4
         )
+        kinds = (
+            (Words(self.isa, narrow), np.flatnonzero(in_bytes == narrow))
+            for narrow in (False, True)
+        )
+        self._kinds = [(words, chosen) for words, chosen in kinds if len(chosen)]
         each = self.tile.c // lanes
-        return [
-            self.product.pack(steps[:, :, r : r + each]) for r in range(0, steps.shape[2], each)
+        blocks = [
+            np.concatenate(
+                [
+                    words.pack(steps[chosen, :, r : r + each]).ravel()
+                    for words, chosen in self._kinds
+                ]
+            )
+            for r in range(0, steps.shape[2], each)
         ]
+        self._weights = code.constant(np.concatenate(blocks), weights=True)
+        self._block_bytes = blocks[0].size
 
     def _place(self, simd: Simd, tile: str, channel: str) -> Position:
         """Of the first result of a tile of the band."""
@@ -189,47 +216,72 @@ class Winograd(Linear):
         return Position(self.at.shape, *(simd.opaque(at, "long") for at in (y, x, channel)))
 
     def _transform_inputs(self, code: Code) -> None:
-        simd, side = Simd(code, self.isa), self.size + 2
+        simd, side, channels = Simd(code, self.isa), self.size + 2, self.input.grid[2]
         rule = partial(self.transform.inputs, _Lanes(simd, "w"))
-        with code.loop("i", self.input.grid[2], step=2 * self.isa.lanes):
-            at = self._place(simd, "t", "i")
-            source = simd.opaque(self.input.pointer(self.corner(at.y, at.x, at.c)))
+        # Two tiles share a vector if each fills half.
+        together = 2 if self.isa.is_512 and self.tile_bytes == 32 and self.tiles % 2 == 0 else 1
+        with (
+            code.loop("t", self.tiles, step=together),
+            code.loop("i", channels, step=2 * self.isa.lanes),
+        ):
+            places = (self._place(simd, f"(t + {k})", "i") for k in range(together))
+            sources = [
+                simd.opaque(self.input.pointer(self.corner(at.y, at.x, at.c))) for at in places
+            ]
             target = simd.opaque(f"scratch + t * {self.tile_bytes} + i * 2")
-            rows = []
-            for y in range(side):
-                offsets = (y * self.input.row_bytes + x * self.input.pitch for x in range(side))
-                rows.append(
-                    rule([simd.widened(f"{source} + {o}", self.input.dtype, 2) for o in offsets])
+
+            def load(y: int, x: int) -> str:
+                pointers = [
+                    f"{s} + {y * self.input.row_bytes + x * self.input.pitch}" for s in sources
+                ]
+                return (
+                    simd.paired(*pointers)
+                    if together > 1
+                    else simd.widened(pointers[0], self.input.dtype, 2)
                 )
+
+            rows = [rule([load(y, x) for x in range(side)]) for y in range(side)]
             for x, column in enumerate(zip(*rows, strict=True)):
                 for y, value in enumerate(rule(column)):
                     simd.store(f"{target} + {(y * side + x) * self.point_bytes}", value)
 
-    def _multiply(self, code: Code, count: int, channels: int) -> None:
+    def _multiply(self, code: Code, tiles: int, channels: int) -> None:
         simd, size = Simd(code, self.isa), self.isa.bytes
         registers, steps = -(-channels // self.isa.lanes), -(-self.input.grid[2] // 2)
         block = f"{self._weights} + (unsigned)c / {self.tile.c} * {self._block_bytes}L"
-        prefetch = None
-        if self._block_bytes * -(-self.extent.c // self.tile.c) > SECOND_LEVEL_BYTES:
-            # Each group fetches its part of the weights that the next channels need.
-            rate = -(-registers * size // -(-self.tiles // self.together))
-            part = f"(group * {self.points} + p) * {rate * steps}"
-            prefetch = f"{block} + {self._block_bytes} + {part}", rate
-        with code.loop("p", self.points):
-            stream = Stream(
-                f"scratch + p * {self.point_bytes} + group * {self.together * self.tile_bytes}",
-                np.arange(steps) * 4,
-                [[t * self.tile_bytes] for t in range(count)],
-                f"{block} + p * {steps * registers * size}",
-                size,
-                prefetch=prefetch,
-            )
-            sums = sum_tile(simd, self.product, stream, registers, lambda _: simd.splat(0))
-            target = simd.opaque(
-                f"scratch + {self.points * self.point_bytes} + p * {self.sum_bytes}"
-            )
-            for i, total in enumerate(total for row in sums for total in row):
-                simd.store(f"{target} + {i * size}", str(total))
+        weights = code.variable("const uint8_t *", block)
+        for words, chosen in self._kinds:
+            register_bytes = size // (1 + words.byte_weights)
+            point_bytes = steps * registers * register_bytes
+            with code.block(f"for (int k = 0; k < {len(chosen)}; k++, {weights} += {point_bytes})"):
+                point = (
+                    "k" if len(chosen) == self.points else f"{code.constant(narrowed(chosen))}[k]"
+                )
+                code.line(f"const long p = {point};")
+                for count in _in_pieces(code, "t", tiles, self.together):
+                    # Each group of tiles fetches its part of the next point's weights.
+                    rate = -(-registers * register_bytes // -(-tiles // self.together))
+                    ahead = f"{weights} + {point_bytes} + t / {self.together} * {rate * steps}"
+                    stream = Stream(
+                        f"scratch + p * {self.point_bytes} + (first + t) * {self.tile_bytes}",
+                        np.arange(steps) * 4,
+                        [[t * self.tile_bytes] for t in range(count)],
+                        weights,
+                        register_bytes,
+                        prefetch=(ahead, rate) if self.waiting == self.tiles else None,
+                    )
+                    sums = sum_tile(simd, words, stream, registers, lambda _: simd.splat(0))
+                    self._store_sums(simd, words, [str(x) for row in sums for x in row], registers)
+
+    def _store_sums(self, simd: Simd, words: Words, sums: list[str], registers: int) -> None:
+        start, size = self.points * self.point_bytes, self.isa.bytes
+        target = simd.opaque(f"scratch + {start} + p * {self.sum_bytes} + t * {registers * size}")
+        if words.byte_weights:
+            factors = simd.code.constant(self._factors.astype(np.int32))
+            factor = simd.load(f"{factors} + p", "vpbroadcastd", 4)
+            sums = [simd.op("vpmulld", total, factor) for total in sums]
+        for i, total in enumerate(sums):
+            simd.store(f"{target} + {i * size}", total)
 
     def _transform_sums(self, code: Code, count: int, channels: int) -> None:
         lanes, registers = self.isa.lanes, -(-channels // self.isa.lanes)
@@ -245,7 +297,7 @@ class Winograd(Linear):
     def _finish_vector(self, simd: Simd, index: str, width: int) -> None:
         side, transform = self.size + 2, self.transform
         rule = partial(transform.results, _Lanes(simd, "d"))
-        at = self._place(simd, f"(group * {self.together} + t)", f"c + r * {self.isa.lanes}")
+        at = self._place(simd, "(first + t)", f"c + r * {self.isa.lanes}")
         source = simd.opaque(
             f"scratch + {self.points * self.point_bytes} + {index} * {self.isa.bytes}"
         )

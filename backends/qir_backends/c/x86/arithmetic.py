@@ -1,0 +1,130 @@
+"""The rules that choose how a linear layer multiplies, from shapes, weights and proven ranges."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qir import ops
+from qir.ir import Array, Bounds, Graph, Node
+from qir_backends.c.code import round_up
+from qir_backends.c.portable.linear import is_depthwise
+from qir_backends.c.x86.direct import direct_tiling
+from qir_backends.c.x86.filters import SECOND_LEVEL_BYTES, Filters
+from qir_backends.c.x86.lookup import Lookups
+from qir_backends.c.x86.products import LONGEST_RUN, ByteRuns, Bytes, Longs, Product, Words
+from qir_backends.c.x86.simd import Isa
+from qir_backends.c.x86.winograd import winograd_plans
+
+_SHORTEST_RUN = 4  # steps; below this, widening the sums costs more than it saves
+_FEW_PIXELS = 16  # up to here, loading weights takes longer than multiplying with them
+_MOST_DEPTHWISE_TAPS = 81
+_CROWDING_BYTES = 6 * 2**20  # so much of one layer's weights would push others out of every cache
+
+
+def choose_products(graph: Graph, isa: Isa) -> dict[Node, Product]:
+    """The fastest exact product of each linear layer that has one."""
+    layers = [x for x in graph.nodes if isinstance(x.op, ops.Linear) and not x.is_constant]
+    # A network this small stays in the second-level cache, even with its weights transformed.
+    stays_near = 4 * sum(x.inputs[1].type.size for x in layers) <= SECOND_LEVEL_BYTES
+    bytes_a_cycle = 32 if stays_near else 15
+    products = {}
+    for node in layers:
+        filters = Filters(node)
+        if not (product := _direct_product(filters, isa)):
+            continue
+        pooled = any(isinstance(x.op, ops.MaxPool) for x in graph.readers(node))
+        if _is_of_bytes(node) and not pooled and (plans := winograd_plans(filters, isa)):
+            tiling = direct_tiling(filters, product)
+            assert tiling
+            options = [(tiling.cycles, filters.weights.size, product)]
+            options += [(x.cycles, x.weight_bytes, x.product) for x in plans]
+            product = min(options, key=lambda x: _with_fetching(*x[:2], bytes_a_cycle))[2]
+        products[node] = product
+    return products
+
+
+def _with_fetching(cycles: float, weight_bytes: int, bytes_a_cycle: int) -> float:
+    """Arithmetic hides the fetching of weights from a cache, but not from memory."""
+    if weight_bytes > _CROWDING_BYTES:
+        return cycles + weight_bytes / 10
+    return max(cycles, weight_bytes / bytes_a_cycle)
+
+
+def _spread(node: Node) -> int:
+    values = node.bounds.with_zero().exact()
+    return int((values.hi - values.lo).max())
+
+
+def _is_of_bytes(node: Node) -> bool:
+    return _spread(node.inputs[0]) < 256 and node.inputs[1].bounds.signed_bits <= 8
+
+
+def _direct_product(filters: Filters, isa: Isa) -> Product | None:
+    node, source, depthwise = filters.node, filters.source, is_depthwise(filters.node)
+    assert isinstance(node.op, ops.Linear)
+    huge = depthwise and filters.weights[0].size > _MOST_DEPTHWISE_TAPS
+    if node.op.product_shift or source.type.zero.ndim > 1 or huge:
+        return None
+    weight_bits, spread = node.inputs[1].bounds.signed_bits, _spread(source)
+    if node.bounds.signed_bits > 32 or weight_bits > 16 or spread >= 2**16:
+        return Longs(isa) if weight_bits <= 32 and spread < 2**32 and not depthwise else None
+    few = node.type.size // node.type.channels <= _FEW_PIXELS and not depthwise
+    words = Words(isa, byte_weights=few and weight_bits <= 8)
+    if not _is_of_bytes(node) or (depthwise and not isa.is_512):
+        return words
+    greatest = (source.bounds.with_zero() + _exactly(zero_for(source, np.uint8))).greatest
+    if lookups := _lookups(filters, isa, greatest):
+        return lookups
+    if isa.is_512:
+        return Bytes(isa)
+    run = _longest_run(filters.segments, greatest) if filters.op.groups == 1 else 0
+    return ByteRuns(isa, run) if run >= _SHORTEST_RUN else Bytes(isa) if run else words
+
+
+def _exactly(array: Array) -> Bounds:
+    return Bounds(array, array)
+
+
+def zero_for(node: Node, storage: type[np.generic]) -> Array:
+    """A zero point with which `node` and its padding fit `storage`: its own, if that does."""
+    values, ends = node.bounds.with_zero(), np.iinfo(storage)  # type: ignore[type-var]
+    for zero in (node.type.zero, np.zeros((), np.int64)):
+        stored = values.exact() + _exactly(zero)
+        if ends.min <= stored.least and stored.greatest <= ends.max:
+            return zero
+    return np.asarray(ends.min - values.lo)
+
+
+def _lookups(filters: Filters, isa: Isa, greatest: int) -> Lookups | None:
+    weights, bounds = filters.weights, filters.node.inputs[1].bounds
+    few = bounds.magnitude <= 3 and greatest <= 15
+    if not few or filters.op.groups > 1 or filters.reads_rows:
+        return None
+    levels = tuple(v for v in range(bounds.least, bounds.greatest + 1) if (weights == v).any())
+    lookups = Lookups(isa, levels, max(greatest, 1))
+    steps = weights[0, ..., 0].size * -(-weights.shape[3] // lookups.depth)
+    is_exact = len(levels) <= 4 and steps * lookups.largest_entry < 2**16
+    return lookups if is_exact and lookups.run >= _SHORTEST_RUN else None
+
+
+def _longest_run(segments: Array, greatest: int) -> int:
+    """For how many steps 16 bits surely hold the sums of `vpmaddubsw`. 0 if not even for one."""
+    outputs, height, runs, length = segments.shape
+    padded = np.zeros((outputs, height, runs, round_up(length, 4)), np.int16)
+    padded[..., :length] = segments
+    steps = padded.reshape(outputs, -1, 2, 2)
+    limit = (2**15 - 1) // max(greatest, 1)
+    sides = [side[..., 0] + side[..., 1] for side in (steps.clip(0), (-steps).clip(0))]
+    if (largest := max(int(side.max()) for side in sides)) > limit:
+        return 0
+    count = steps.shape[1]
+    most = min(count, LONGEST_RUN)
+    best = min(limit // max(largest, 1), most)
+    if best > 1:  # that is the worst case, and real weights allow more
+        totals = [side.cumsum(1, dtype=np.int32) for side in sides]
+        for run in sorted({min(best * k // 2, most) for k in range(3, 9)}):
+            ends = [*range(run - 1, count - 1, run), count - 1]
+            if any(np.diff(total[:, ends], axis=1, prepend=0).max() > limit for total in totals):
+                break
+            best = run
+    return best
