@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from qir.errors import QirError
+
 if TYPE_CHECKING:
     from qir.api import build, compile, evaluate, load, parse, save, show, to_text
-    from qir.errors import QirError
     from qir.ir import Graph, Op, Stage
     from qir.pipeline.context import Context
     from qir.plugins.components import Backend, Frontend, Pass, Target
@@ -36,7 +37,6 @@ __all__ = [
 
 # Names are imported on first use, so that `qir --help` does not wait for NumPy.
 _HOMES = {
-    "errors": ("QirError",),
     "ir": ("Graph", "Op", "Stage"),
     "pipeline.context": ("Context",),
     "plugins.components": ("Backend", "Frontend", "Pass", "Target"),
@@ -46,6 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("qir")
     if name not in __all__:
         raise AttributeError(f"module 'qir' has no attribute {name!r}")
     home = next((home for home, names in _HOMES.items() if name in names), "api")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import qir
 from qir.errors import unknown
 
 _DATA = "a .npy or .npz file (x, and y for labels), or a folder of images"
@@ -19,9 +20,7 @@ class _Parser(ArgumentParser):
 
 class _Version(Action):
     def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print("qir", version("qir"))
+        print("qir", qir.__version__)
         parser.exit()
 
 

@@ -11,6 +11,8 @@ from qir.progress import ProgressReporter
 from qir.report.rows import cell, printable
 from qir.summary import Summary
 
+_KEPT_END = 32  # characters at each end of a long name
+
 
 class TerminalReporter(ProgressReporter):
     def tell(self, note: str) -> None:
@@ -20,16 +22,21 @@ class TerminalReporter(ProgressReporter):
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Aligned columns, with numbers to the right. Columns that hold nothing are left out.
 
-    rich would cut names to the terminal's width, and takes seconds over 10,000 rows.
+    rich would take seconds over 10,000 rows.
     """
     columns = []
     for heading, *values in zip(headings, *rows, strict=True):
         if any(value is not None for value in values):
-            cells = [heading, *map(cell, values)]
+            cells = [heading, *(_shortened(cell(value)) for value in values)]
             align = str.ljust if any(isinstance(value, str) for value in values) else str.rjust
             width = max(map(len, cells))
             columns.append([align(text, width) for text in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _shortened(text: str) -> str:
+    """Converters write names of hundreds of characters. With a star, one still picks its layer."""
+    return text if len(text) <= 2 * _KEPT_END + 1 else f"{text[:_KEPT_END]}*{text[-_KEPT_END:]}"
 
 
 def print_json(value: Any) -> None:
