@@ -15,14 +15,15 @@ WIDTHS = {"W8A8": "edges=8", "W4A8": "weights=4,edges=8", "W4A4": "weights=4,act
 
 _BARE = "balance=false,correct_bias=false"
 _PLAIN = f"{_BARE},activation_steps=tensor"
+_NARROW = "fuse=false,vectors=8,outputs=8"
 _MINMAX = f"{_PLAIN},calibrator=minmax"
 # Each row is a pipeline, in which {} stands for the widths.
 TECHNIQUES = {
-    "Min-max, a step per tensor, 8-bit edges": f"calibrate({{}},{_MINMAX},fuse=false,vectors=8,outputs=8)",
-    "**Plain**: with fused adds and wide edges": f"calibrate({{}},{_MINMAX})",
+    "Min-max, a step per tensor, nothing fused or wide": f"calibrate({{}},{_MINMAX},{_NARROW})",
+    "**Plain**: with fused adds, wide vectors and outputs": f"calibrate({{}},{_MINMAX})",
     **{
         f"Plain, `calibrator={name}`": f"calibrate({{}},{_PLAIN},calibrator={name})"
-        for name in ("holdout", "percentile", "mse", "kl")
+        for name in ("holdout", "percentile", "mse", "weighted", "kl")
     },
     "Plain, after `equalize`": f"equalize,calibrate({{}},{_MINMAX})",
     "Plain, `stepsearch`": f"calibrate({{}},{_MINMAX}),stepsearch",
@@ -38,9 +39,9 @@ TECHNIQUES = {
     "`calibrate,stepsearch,errorfeedback`": "calibrate({}),stepsearch,errorfeedback",
 }
 # Contributions weigh channels against each other, so they matter most where channels share steps.
+_SHARED = f"calibrate({{}},{_MINMAX},weight_steps=tensor)"
 SOURCES = {
-    f"`{source}`": f"calibrate({{}},{_MINMAX},weight_steps=tensor),stepsearch(contribution={source})"
-    for source in get_args(Source)
+    f"`{source}`": f"{_SHARED},stepsearch(contribution={source})" for source in get_args(Source)
 }
 
 

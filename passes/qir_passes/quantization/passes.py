@@ -2,7 +2,7 @@
 
 from qir.plugins.components import Pass
 from qir_passes.quantization.batch_norm import FoldBatchNorm
-from qir_passes.quantization.equalize import Equalize
+from qir_passes.quantization.equalization.equalize import Equalize
 from qir_passes.quantization.quantize import Calibrate, QuantizeModel
 from qir_passes.quantization.refinement.feedback import BiasCorrect, ErrorFeedback
 from qir_passes.quantization.refinement.step_search import StepSearch

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import networkx as nx
 import numpy as np
 
 from qir.ir import DType, Form, Graph, Node
@@ -38,12 +39,13 @@ TRANSIENT_BITS = 16  # of a value on its way into a table or into the input's pr
 WIDE_BITS = 12  # from here up, one step for the tensor loses nothing that matters
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     """A quantizer whose step is still to be chosen. `scheme.activations` is its width."""
 
     node: Node
     scheme: Scheme
+    final: bool  # only outputs and softmaxes read it
     before_weights: bool  # no layer with weights lies between it and the inputs
 
 
@@ -147,8 +149,6 @@ class Placement:
             return True
         if rank == 1 and isinstance(reader.op, Linear) and _absorbs_steps(reader, x):
             return True
-        if isinstance(reader.op, Linear) and self._scheme.activation_steps == "tensor":
-            return self._scheme.fuse and rank == 1 and not _needs_one_step(reader)
         return rank == 1 and not _needs_one_step(reader)
 
     def _is_entry(self, x: Node) -> bool:
@@ -164,15 +164,18 @@ class Placement:
         if (x, role) not in self._quantizers:
             scheme = self._scheme_of(x, role)
             count = x.type.channels if scheme.activation_steps == "channel" and x.shape else 1
+            own = 0 if scheme.ties_concatenations else len(self.sites)
             node = self._quantizers[x, role] = self._graph.add(
                 Quantize(),
                 x,
                 name=quantizer_name(x),
                 dtype=DType.integer(scheme.activations, signed=False),
-                step=np.squeeze(np.pi + len(self.sites) + np.arange(count) / count),
+                step=np.squeeze(np.pi + own + np.arange(count) / count),
             )
             self._depth[node] = self._depth[x]
-            self.sites.append(Site(node, scheme, self._depth[x] == 0))
+            self.sites.append(
+                Site(node, scheme, role == "output" or x in self._final, self._depth[x] == 0)
+            )
         return self._quantizers[x, role]
 
     def _scheme_of(self, x: Node, role: str) -> Scheme:
@@ -208,6 +211,15 @@ class Placement:
             if not earlier:
                 return options
             x = earlier[0]
+
+
+def joined_by_moves(graph: Graph) -> dict[Node, Node]:
+    """For each integer activation, one that stands for all whose integers it shares or joins."""
+    integers = [node for node in graph.nodes if not (node.is_float or node.is_constant)]
+    joined = nx.utils.UnionFind(integers)
+    for node in filter(_moves, integers):
+        joined.union(node, *node.variables)
+    return {node: joined[node] for node in integers}
 
 
 def _is_variable_float(node: Node) -> bool:

@@ -41,7 +41,7 @@ class Calibrate(Scheme):
         decompose(graph, lambda node: type(node.op) in BUILT_IN)
         declare_byte_inputs(graph, context)
         options = _fold_keeping_options(graph, context)
-        reference, gains = graph.copy(), noise_gains(graph)
+        reference = graph.copy()
         layers = [node for node in graph.nodes if has_float_weights(node)]
         placement = Placement(graph, self, options)
         placement.place()
@@ -51,6 +51,9 @@ class Calibrate(Scheme):
             deque(data.batches(16), 0)  # reading checks a sample, and none may be bad unnoticed
         watched = [site.node for site in placement.sites] + [layer.inputs[0] for layer in layers]
         ranges = Ranges(reference, [original(node) for node in watched], some, context)
+        gains = noise_gains(
+            graph, {s.node: ranges.magnitude(s.node) for s in placement.sites if s.final}
+        )
         at_edge = replace(self, weights=max(self.weights, self.edges))
         schemes = {
             x: (at_edge if placement.is_edge(x) else self).overridden(options.get(x, {}), x.name)
@@ -62,7 +65,7 @@ class Calibrate(Scheme):
             quantize_weights(graph, layer, scheme, gains[layer], context.target)
             if scheme.correct_bias:
                 x = layer.inputs[0]
-                cancel_mean_error(graph, layer, ranges.mean(original(x)), ranges.offset(x))
+                cancel_mean_error(graph, layer, ranges.mean(x), ranges.offset(x))
         record(graph, self)
         return replay(graph, earlier[1:], context)
 

@@ -58,6 +58,11 @@ class Scheme(Pass):
             if (steps := getattr(self, name)) not in ("channel", "tensor"):
                 raise PipelineError(f"{name} must be 'channel' or 'tensor', not {steps!r}")
 
+    @property
+    def ties_concatenations(self) -> bool:
+        """Whether what is joined must share a step, as other runtimes want."""
+        return self.activation_steps == "tensor" and not self.fuse
+
     def overridden(self, options: Mapping[str, Any], layer: str) -> Scheme:
         """This scheme with those of a layer's `options` that concern it."""
         own = {name: value for name, value in options.items() if name in LAYER_OPTIONS}

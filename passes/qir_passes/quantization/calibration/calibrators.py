@@ -13,6 +13,8 @@ from qir_passes.quantization.scheme import option
 
 Range = tuple[Floats, Floats]
 
+_CLIPPED = 3  # what a clipped peak costs, in elements, since its neighbours clip too
+
 
 @dataclass(frozen=True)
 class Calibrator(Component):
@@ -39,31 +41,34 @@ class MinMax(Calibrator):
 
 @dataclass(frozen=True)
 class Holdout(Calibrator):
-    """The extremes seen, plus the margin that would have served best for an unseen sample."""
+    """The extremes seen, plus the margin that gives unseen samples the least expected error."""
 
     name = "holdout"
 
     def range(self, seen: Observed, levels: int) -> Range:
-        if levels > 2**10:  # with levels to spare, clipping is the only danger
-            extent = 2 * seen.largest if levels <= 2**12 else np.tile(3 * seen.magnitude, (2, 1))
-            return -extent[0], extent[1]
-        # A candidate is `own * (the channel's extent) + shared * (the tensor's)`. Had the
-        # sample with the largest extent been left out, the runner-up would have set the range.
-        own = np.array([1, 1.05, 1.1, 1.2, 1.35, 1.5])[:, None, None, None]
-        shared = np.array([0.01, 0.03, 0.07, 0.15, 0.3, 0.6])[:, None, None]
-        typical = np.quantile(seen.largest, 0.9, axis=1, keepdims=True)
-        typical = np.where(typical > 0, typical, seen.largest.max(1, keepdims=True))
-        left_out = own * seen.runner_up + shared * typical
-        clipping = np.square(np.maximum(seen.largest - left_out, 0)).sum(2) / seen.samples
-        rounding = np.square(left_out.sum(2) / (levels - 1)) / 12 * seen.elements
-        loss = (rounding + _CLIPPED * clipping) @ seen.gain
-        i, j = np.unravel_index(loss.argmin(), loss.shape)
-        extent = own[i, 0] * seen.largest + shared[j] * typical
+        largest = seen.extents[0]
+        if levels > 2**12:  # with levels to spare, clipping is the only danger
+            return -3 * seen.magnitude, 3 * seen.magnitude
+        tail = _tail_length(seen)
+        # An unseen sample passes the largest by m with a chance of exp(-m / tail) / samples. At
+        # this margin, more range would cost as much in rounding as it would save in clipping.
+        span = np.maximum((largest + tail).sum(0), 1e-300)
+        odds = _CLIPPED * 12 * levels**2 * tail / (seen.samples * seen.elements * span)
+        extent = largest + tail * np.log1p(odds)
         return -extent[0], extent[1]
 
 
-# What one clipped peak costs, in elements: its neighbours clip too, and all in one direction.
-_CLIPPED = 4.0
+def _tail_length(seen: Observed) -> Floats:
+    """The scale of an exponential tail, from how far the farthest samples, held out, would have
+    passed the rest. So few samples are a rough guide, so the channels pool them."""
+    largest, count = seen.extents[0], len(seen.extents) - 1
+    own = (seen.extents[:-1] - seen.extents[-1]).mean(0) if count else largest / 4
+    share = own.sum(1, keepdims=True) / np.maximum(largest.sum(1, keepdims=True), 1e-300)
+    tail = (own + share * largest) / 2
+    # A channel that has hardly been active may yet be, and then as much as is usual for its gain.
+    weight = np.sqrt(np.maximum(seen.gain, 1e-300))
+    usual = np.minimum((tail * weight).mean(1, keepdims=True) / weight, tail.mean(1, keepdims=True))
+    return np.asarray(np.maximum(tail, 0.15 * usual))
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,7 @@ class SquaredError(Calibrator):
         if not used.size:
             return seen.lo, seen.hi
         counts, edges = seen.histogram[used[0] : used[-1] + 1], edges[used[0] : used[-1] + 2, None]
-        full = seen.largest / np.maximum(seen.magnitude, 1e-30)
+        full = seen.extents[0] / np.maximum(seen.magnitude, 1e-30)
         best, least = full, np.full(len(seen.gain), np.inf)
         two_sided = full.any(1).all()
         # Shrink both ends together, and then each on its own.
@@ -150,7 +155,7 @@ class KlDivergence(Calibrator):
         assert seen.histogram is not None
         half = len(seen.histogram) // 2
         magnitudes = seen.histogram[half:] + seen.histogram[:half][::-1]
-        levels = levels // 2 if seen.largest.any(1).all() else levels
+        levels = levels // 2 if seen.extents[0].any(1).all() else levels
         # Under an eighth of the range, a few spikes match themselves and nothing else is left.
         fewest = min(max(levels, half // 8), half)
         ends = np.unique(np.linspace(fewest, half, 113).astype(int))[::-1]

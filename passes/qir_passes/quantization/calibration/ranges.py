@@ -21,7 +21,8 @@ from qir_passes.quantization.calibration.statistics import Observed
 from qir_passes.quantization.calibration.watcher import Binning, Watcher
 from qir_passes.quantization.grids import Grid, covering
 from qir_passes.quantization.marks import corrected, original
-from qir_passes.quantization.placement import Site
+from qir_passes.quantization.placement import Site, joined_by_moves
+from qir_passes.quantization.scheme import Scheme
 
 _LATTICE_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice
 
@@ -39,8 +40,11 @@ class Ranges:
         self._offsets: dict[Node, Floats] = {}
 
     def mean(self, node: Node) -> Array:
-        """The mean sample of a watched node."""
-        return self._statistics[node.name].mean
+        """The mean sample of a watched node, or of the one that a quantizer reads."""
+        return self._statistics[original(node).name].mean
+
+    def magnitude(self, node: Node) -> float:
+        return float(self._statistics[original(node).name].magnitude(per_channel=False)[0])
 
     def offset(self, node: Node) -> Array:
         """What the quantizer `node` is known to add to every element."""
@@ -54,26 +58,36 @@ class Ranges:
         weight_bits: Mapping[Node, int],
     ) -> None:
         create = cache(partial(self._context.registry.create, "calibrator"))
-        calibrators: list[Calibrator] = [
-            create(scheme.calibrator or ("holdout" if scheme.activations >= 7 else "weighted"))
-            for scheme in (site.scheme for site in sites)
-        ]
-        binnings = [_binning(site, c, gains) for site, c in zip(sites, calibrators, strict=True)]
-        histograms = self._watcher.histograms(b for b in binnings if b.bins)
-        for i, (site, binning) in enumerate(zip(sites, binnings, strict=True)):
-            x = original(site.node)
+        calibrators: dict[Site, Calibrator] = {
+            site: create(_calibrator(site.scheme)) for site in sites
+        }
+        binnings = {site: _binning(site, calibrators[site], gains) for site in sites}
+        histograms = self._watcher.histograms(b for b in binnings.values() if b.bins)
+
+        def observed(site: Site) -> Observed:
+            x, binning = original(site.node), binnings[site]
             seen = self._statistics[x.name].observed(binning.per_channel, gains[x])
-            seen = replace(seen, histogram=histograms.get(binning))
-            scheme = site.scheme
-            if not self._keep_lattice(graph, site, seen):
-                useful = useful_range(graph, site.node)
-                lo, hi = calibrators[i].range(seen.within(*useful), 2**scheme.activations)
-                lo, hi = np.clip([lo, hi], *useful)
-                readers = {r: weight_bits[r] for r in graph.readers(site.node) if r in weight_bits}
-                if scheme.balance and readers and hi.size > 1 and (hi > lo).any():
-                    factors = widening(hi - lo, scheme.activations, readers, gains, gains[x])
-                    lo, hi = np.clip([lo * factors, hi * factors], *useful)
-                grid = covering(lo, hi, scheme.activations, scheme.symmetric, scheme.pow2)
+            return replace(seen, histogram=histograms.get(binning))
+
+        def chosen_range(site: Site) -> Floats:
+            bits, useful = site.scheme.activations, useful_range(graph, site.node)
+            ends = np.array(calibrators[site].range(observed(site).within(*useful), 2**bits), float)
+            ends = np.clip(ends.reshape(2, -1), *useful)
+            readers = {r: weight_bits[r] for r in graph.readers(site.node) if r in weight_bits}
+            span = ends[1] - ends[0]
+            if site.scheme.balance and readers and span.size > 1 and span.any():
+                ends *= widening(span, bits, readers, gains, gains[original(site.node)])
+            return np.asarray(np.clip(ends, *useful))
+
+        for family in _tied(graph, sites):
+            if len(family) == 1 and self._keep_lattice(graph, family[0], observed(family[0])):
+                continue
+            lows, highs = np.stack([chosen_range(site) for site in family], 1)
+            scheme = max((site.scheme for site in family), key=lambda s: s.activations)
+            grid = covering(
+                lows.min(0), highs.max(0), scheme.activations, scheme.symmetric, scheme.pow2
+            )
+            for site in family:
                 _set_grid(graph, site.node, grid, "half_up")
 
     def _keep_lattice(self, graph: Graph, site: Site, seen: Observed) -> bool:
@@ -98,6 +112,20 @@ class Ranges:
         batch, nodes = self._data.read(np.arange(count)).x, ancestry([x])
         given = {n: n.op.admit(n, batch[n.name]) for n in nodes if isinstance(n.op, Input)}
         return x.type.real(Evaluator(nodes).run(given, [x])[0])
+
+
+def _calibrator(scheme: Scheme) -> str:
+    return scheme.calibrator or ("holdout" if scheme.activations >= 7 else "weighted")
+
+
+def _tied(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
+    """The sites, in groups that share a grid."""
+    joined = joined_by_moves(graph)
+    families: dict[Node | Site, list[Site]] = {}
+    for site in sites:
+        key = joined[site.node] if site.scheme.ties_concatenations else site
+        families.setdefault(key, []).append(site)
+    return list(families.values())
 
 
 def _binning(site: Site, calibrator: Calibrator, gains: Mapping[Node, Floats]) -> Binning:

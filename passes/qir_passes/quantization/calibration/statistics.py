@@ -9,6 +9,8 @@ import numpy as np
 
 from qir.ir import Array, Floats
 
+_KEPT = 6  # extents: enough to tell how quickly a tail thins out
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -20,8 +22,7 @@ class Observed:
 
     samples: int
     elements: int  # in one group of one sample
-    largest: Floats  # [2, groups]: the greatest extent of any sample
-    runner_up: Floats  # the greatest extent of any other sample
+    extents: Floats  # [up to 6, 2, groups]: those of the samples that reach farthest, falling
     magnitude: Floats  # [groups]: the greatest absolute value
     gain: Floats  # [groups]: how much the power of noise in each group matters
     # [bins, groups], for a calibrator that asks: equal bins from -magnitude to magnitude, which
@@ -30,11 +31,11 @@ class Observed:
 
     @property
     def lo(self) -> Floats:
-        return np.asarray(-self.largest[0])
+        return np.asarray(-self.extents[0, 0])
 
     @property
     def hi(self) -> Floats:
-        return np.asarray(self.largest[1])
+        return np.asarray(self.extents[0, 1])
 
     def within(self, lo: float, hi: float) -> Observed:
         """Without what lies outside these limits, where clipping costs nothing."""
@@ -43,8 +44,7 @@ class Observed:
         if histogram is not None:
             edges = np.linspace(-1, 1, len(histogram) + 1)[:, None] * self.magnitude
             histogram = histogram * ((edges[1:] >= lo) & (edges[:-1] <= hi))
-        largest, runner_up = np.minimum([self.largest, self.runner_up], most)
-        return replace(self, largest=largest, runner_up=runner_up, histogram=histogram)
+        return replace(self, extents=np.minimum(self.extents, most), histogram=histogram)
 
 
 class Statistics:
@@ -57,7 +57,7 @@ class Statistics:
         self._size = int(np.prod(shape))
         self._samples = 0
         self._total = np.zeros(shape, np.float32)
-        self._top = np.zeros((2, 2, self._channels + 1), np.float32)  # the two largest, rising
+        self._top = np.zeros((0, 2, self._channels + 1), np.float32)  # the largest, rising
 
     def add(self, x: Array) -> int | None:
         """Returns the number of a sample that is not finite, if there is one."""
@@ -73,7 +73,7 @@ class Statistics:
             return self._samples + int(finite.argmin())
         self._samples += len(x)
         self._total += x.sum(0) if len(x) > 1 else x[0]
-        self._top = np.sort(np.concatenate([self._top, extents]), 0)[-2:]
+        self._top = np.sort(np.concatenate([self._top, extents]), 0)[-_KEPT:]
         return None
 
     @property
@@ -85,15 +85,9 @@ class Statistics:
 
     def observed(self, per_channel: bool, gain: Floats) -> Observed:
         groups = slice(-1) if per_channel else slice(-1, None)
-        runner_up, largest = self._top[..., groups].astype(np.float64)
-        return Observed(
-            self._samples,
-            self._size // largest.shape[1],
-            largest,
-            runner_up,
-            largest.max(0),
-            gain if per_channel else np.ones(1),
-        )
+        extents = self._top[::-1, :, groups].astype(np.float64)
+        elements, gain = self._size // extents.shape[2], gain if per_channel else np.ones(1)
+        return Observed(self._samples, elements, extents, extents[0].max(0), gain)
 
 
 def count_into(counts: Floats, x: Array, magnitude: Floats, gain: Floats | None) -> None:

@@ -17,7 +17,7 @@ from qir.pipeline.context import Context
 from qir.runner import Runner
 from qir_passes.quantization.calibration.statistics import Statistics, count_into
 
-_BATCH_ELEMENTS = 1 << 21  # over all the tensors watched: the batch stays near the cache
+_BATCH_ELEMENTS = 1 << 20  # over all the tensors watched: the batch stays near the cache
 
 
 class Binning(NamedTuple):

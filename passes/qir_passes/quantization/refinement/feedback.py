@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from qir.data import Dataset
+from qir.errors import PipelineError
 from qir.ir import Array, Floats, Graph, Node
 from qir.ir.evaluate import constant_reals
 from qir.pipeline.context import Context
@@ -54,6 +55,11 @@ class ErrorFeedback(Refinement):
         16,
         "how many places in the data to fit on, for each weight of a filter; doubled under 8 bits",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.candidates, self.rows) < 1:
+            raise PipelineError("candidates and rows must each be at least 1")
 
     def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
         adjust = partial(self._round, graph, context.target)

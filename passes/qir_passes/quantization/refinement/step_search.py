@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-import networkx as nx
 import numpy as np
 
 from qir.data import Dataset
@@ -18,7 +17,7 @@ from qir_passes.quantization.bias import reset_bias, shift_bias
 from qir_passes.quantization.calibration.watcher import Watcher
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, rounded, value_limits
 from qir_passes.quantization.marks import float_network, is_correction, is_placed, original
-from qir_passes.quantization.placement import WIDE_BITS
+from qir_passes.quantization.placement import WIDE_BITS, joined_by_moves
 from qir_passes.quantization.recipe import recorded
 from qir_passes.quantization.refinement.base import Refinement
 from qir_passes.quantization.refinement.contribution import Source, contributions
@@ -171,15 +170,11 @@ def _may_change(quantizer: Node) -> bool:
 
 def _families(graph: Graph, layers: list[Node]) -> list[tuple[list[Node], list[Node]]]:
     """Quantizers and the layers that read them. A concatenation ties its operands together."""
-    joined = nx.utils.UnionFind(graph.nodes)
-    integers = [x for x in graph.nodes if not (x.is_float or x.is_constant)]
-    for node in integers:
-        if node.op.form is Form.SELECT:
-            joined.union(node, *node.inputs)
+    joined = joined_by_moves(graph)
     families: dict[Node, tuple[list[Node], list[Node]]] = {}
     for layer in layers:
         families.setdefault(joined[layer.inputs[0]], ([], []))[1].append(layer)
-    for node in integers:
+    for node in joined:
         if joined[node] in families and (node.op.form is not Form.SELECT or _pads_a_value(node)):
             families[joined[node]][0].append(node)
     return list(families.values())

@@ -8,7 +8,7 @@ import numpy as np
 from qir.errors import PipelineError
 from qir.ir import Floats, Graph, Node
 from qir.ir.evaluate import constant_reals
-from qir.ops import Add, Clip, LeakyRelu, Pad, Pool, Reduce, Reshape, Slice, Sub
+from qir.ops import Add, Clip, LeakyRelu, Mul, Pad, Pool, Reduce, Reshape, Slice, Sub
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
 from qir_passes.accumulators import per_weight
@@ -21,6 +21,7 @@ from qir_passes.quantization.batch_norm import (
 from qir_passes.quantization.calibration.calibrators import Holdout
 from qir_passes.quantization.calibration.statistics import Statistics
 from qir_passes.quantization.calibration.watcher import Watcher
+from qir_passes.quantization.equalization.splitting import parts_of, split, splittable_chains
 from qir_passes.quantization.marks import float_network
 from qir_passes.quantization.quantize import Calibrate
 from qir_passes.quantization.recipe import recorded, replay
@@ -39,6 +40,7 @@ class Equalize(Pass):
     needs = Calibrate.needs
 
     strength: float = option(1.0, "from 0, which changes nothing, to 1, for equal ranges")
+    split: bool = option(True, "compute in parts a layer whose channels stay far apart in range")
 
     def __post_init__(self) -> None:
         if not 0 <= self.strength <= 1:
@@ -48,9 +50,12 @@ class Equalize(Pass):
         data = context.calibration(self.name)
         earlier = recorded(graph, context)
         graph = float_network(graph)
+        graph.remove_dead()
         fold_batch_norms(graph)
         spaces = _spaces(graph)
-        if stored := [x.name for space in spaces for x in space if _is_stored(graph, x)]:
+        chains = splittable_chains(graph) if self.split else []
+        stored = [x.name for space in spaces for x in space if _is_stored(graph, x)]
+        if stored := stored + [chain[1].name for chain in chains]:
             statistics = Watcher(graph, stored, data, context).statistics()
             gains = noise_gains(graph)
             for space in spaces:
@@ -59,41 +64,47 @@ class Equalize(Pass):
                 ]
                 _scale(graph, space, np.min(room, 0) ** self.strength)
             graph.meta["scaled_channels"] = 1  # which the report then does not count as error
+            for chain in chains:  # scaling has changed neither these ranges nor these gains
+                seen = statistics[chain[1].name].observed(True, gains[chain[1]])
+                if len(parts := parts_of(seen.hi - seen.lo, seen.gain)) > 1:
+                    split(graph, chain, parts)
         return replay(graph, earlier, context)
 
 
-def _commutes(node: Node) -> bool:
-    """Whether scaling a channel of every operand scales that channel of the result."""
+def _scaled_operands(node: Node) -> tuple[Node, ...]:
+    """The operands in which scaling a channel, in all at once, scales that channel of `node`."""
     if not node.is_float or any(x.type.channels != node.type.channels for x in node.inputs):
-        return False
+        return ()
     match op := node.op:
+        case Mul() if len(set(node.variables)) == 2:  # a gate: the larger operand passes through
+            return (max(node.inputs, key=lambda x: x.type.size),)
         case Clip():  # the upper limit stays, and `_room` keeps channels clear of it
-            return op.lo == 0 < op.hi
+            commutes = op.lo == 0 < op.hi
         case Add() | Sub():
-            return len(node.variables) == 2
+            commutes = len(node.variables) == 2
         case Reduce():
-            return len(node.shape) - 1 not in op.axes
+            commutes = len(node.shape) - 1 not in op.axes
         case Pad():
-            return op.value == 0
-    return isinstance(op, Pool | LeakyRelu | Reshape | Slice)
+            commutes = op.value == 0
+        case _:
+            commutes = isinstance(op, Pool | LeakyRelu | Reshape | Slice)
+    return node.inputs if commutes else ()
 
 
 def _spaces(graph: Graph) -> list[list[Node]]:
     """Sets of tensors that must be scaled alike, and that only layers write and read."""
-    nodes = [node for node in graph.live_nodes if not node.is_constant]
-    passing = set(filter(_commutes, nodes))
-    joined = nx.utils.UnionFind(nodes)
-    for node in passing:
-        joined.union(node, *node.variables)
+    scaled = {node: _scaled_operands(node) for node in graph.nodes if not node.is_constant}
+    joined = nx.utils.UnionFind(scaled)
+    for node, operands in scaled.items():
+        joined.union(node, *operands)
     spaces: dict[Node, list[Node]] = {}
-    for node in nodes:
+    for node in scaled:
         spaces.setdefault(joined[node], []).append(node)
 
     def is_free(node: Node) -> bool:
-        touching = node, *graph.readers(node)
-        return not graph.is_output(node) and all(
-            x in passing or has_float_weights(x) for x in touching
-        )
+        if graph.is_output(node) or not (scaled[node] or has_float_weights(node)):
+            return False
+        return all(has_float_weights(x) or node in scaled[x] for x in graph.readers(node))
 
     return [space for space in spaces.values() if all(map(is_free, space))]
 
