@@ -29,7 +29,8 @@ from qir_passes.quantization.scheme import Scheme
 _BITS = 4  # the width at which losses are measured; each bit less makes four times the noise
 # Fitted to whole runs with one layer lowered: the filter size at which half of the noise goes.
 _INPUTS_HALF_UNDONE, _MOST_UNDONE = 64, 4
-_MOST_RUNS = 96  # past this, neighbours are measured together, so that the work stays linear
+# In a deep network neighbours are measured together, so that the work stays linear.
+_NODES_IN_ALL_RUNS, _FEWEST_RUNS = 30_000, 8
 _WORK = 5e11  # operations for all the runs
 _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256
 
@@ -124,7 +125,8 @@ class Probe:
     def _losses(
         self, names: Sequence[str], disturb: Callable[[Graph, Node], None], doing: str
     ) -> dict[str, float]:
-        groups = np.array_split(np.arange(len(names)), min(len(names), _MOST_RUNS))
+        runs = max(_NODES_IN_ALL_RUNS // len(self._exact.nodes), _FEWEST_RUNS)
+        groups = np.array_split(np.arange(len(names)), min(len(names), runs))
         work = len(groups) * sum(map(operations, self._exact.live_nodes))
         count = int(np.clip(_WORK / work, _FEWEST_SAMPLES, _MOST_SAMPLES))
         x = self._data.read(spread(len(self._data), count)).x
