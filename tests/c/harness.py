@@ -4,6 +4,7 @@ import subprocess
 
 import numpy as np
 
+from qir.ir.evaluate import constant_values
 from qir_backends.c.backend import CBackend
 from qir_backends.c.code import c_type
 from qir_backends.native.library import Library
@@ -21,8 +22,6 @@ def trying_inputs(graph):
 
 def expected_outputs(graph, inputs):
     """The stored integers of each input and of each output."""
-    from qir.ir.evaluate import constant_values
-
     trace = NumpyRunner(graph).trace(inputs)
     samples = len(next(iter(inputs.values())))
     outputs = [
@@ -41,7 +40,7 @@ def check_native(graph, target, threads=1):
     actual = [np.zeros(y.shape, y.dtype) for y in expected]
     for i in range(len(expected[0])):  # one by one, so that threads share each layer
         sample = (x[i : i + 1] for x in (*inputs.values(), *actual))
-        assert library.call(*sample)
+        assert library.fill(*sample)
     for name, got, wanted in zip(graph.outputs, actual, expected, strict=True):
         np.testing.assert_array_equal(got, wanted, err_msg=name)
     return library

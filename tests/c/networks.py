@@ -5,6 +5,8 @@ import numpy as np
 from qir import ops
 from qir.ir import BIPOLAR, I32, DType, Graph
 from qir.ir.verify import verify
+from qir_backends.reference import NumpyRunner
+from tests.support.random_graphs import random_inputs
 
 U8, I8, U2, I16 = (DType.parse(name) for name in ("u8", "i8", "u2", "i16"))
 CHANNELS = (1, 3, 5, 8, 13, 16, 24, 32, 33, 48, 64, 72, 96)
@@ -48,9 +50,6 @@ class Network:
 
     def typical(self, x):
         """The centre and spread of each channel of `x` on random inputs."""
-        from qir_backends.reference import NumpyRunner
-        from tests.support.random_graphs import random_inputs
-
         self.graph.set_outputs({"y": x})
         stored = NumpyRunner(self.graph).trace(random_inputs(self.graph, 6))[x.name]
         values = (stored - x.type.zero).reshape(-1, x.type.channels)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 import weakref
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy._core import _multiarray_umath
 
 import qir
 import qir_backends
@@ -21,35 +21,59 @@ from qir_backends.c.target import CTarget
 from qir_backends.native.cache import load_library
 from qir_backends.native.source import library_files
 
-# In the order of `Python` in host.c.
-_OBJECTS = np.ndarray, np.dtype(np.float32), True, False
-_FUNCTIONS = "PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef", "PyLong_AsVoidPtr"
+_FUNCTIONS = (  # in the order of `qir_python` in binding.c
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "Py_DecRef",
+    "PyBool_FromLong",
+    "PyLong_AsVoidPtr",
+    "PyTuple_GetItem",
+    "PyObject_Vectorcall",
+)
+_NEW_ARRAY = 93  # the place of PyArray_New in NumPy's table of functions
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+@cache
+def _python_addresses() -> list[Any]:
+    pointer = ctypes.c_void_p
+    unwrap = _python_function(
+        "PyCapsule_GetPointer", ctypes.POINTER(pointer), ctypes.py_object, pointer
+    )
+    functions = (ctypes.cast(getattr(ctypes.pythonapi, name), pointer).value for name in _FUNCTIONS)
+    new_array = unwrap(_multiarray_umath._ARRAY_API, None)[_NEW_ARRAY]
+    return [id(np.ndarray), id(np.dtype(np.float32)), *functions, new_array]
 
 
 class Library:
-    """`call(*inputs, *outputs)` runs batches, and says whether the inputs were acceptable.
-
-    It is valid while this object lives. Outputs are float32 reals or, if `stored`, integers.
-    """
+    """Outputs are float32 reals or, if `stored`, integers."""
 
     def __init__(self, graph: Graph, target: CTarget, threads: int, *, stored: bool) -> None:
         self._graph, self._target, self._stored = graph, target, stored
         self._library = library = load_library(self._key(), target.compiler_flags, self._files)
-        functions = (getattr(ctypes.pythonapi, name) for name in _FUNCTIONS)
-        addresses = [*map(id, _OBJECTS), *(ctypes.cast(f, ctypes.c_void_p) for f in functions)]
-        python = (ctypes.c_void_p * len(addresses))(*addresses)
+        addresses = _python_addresses()
+        (ctypes.c_void_p * len(addresses)).in_dll(library, "qir_python")[:] = addresses
         library.qir_open.restype = ctypes.c_void_p
-        team = library.qir_open(python, max(threads, 1))
-        if not team:
+        self._team = ctypes.c_void_p(library.qir_open(min(max(threads, 1), 2**16)))
+        if not self._team:
             raise MemoryError("no memory for the arena of the native model")
-        self._team = ctypes.c_void_p(team)
-        weakref.finalize(self, _close, library, self._team, os.getpid()).atexit = False  # type: ignore[misc,unused-ignore]
-        prototype = ctypes.PYFUNCTYPE(
-            ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-        )
-        new_function = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-        method = ctypes.addressof(ctypes.c_char.in_dll(library, "qir_method"))
-        self.call: Callable[..., bool] = new_function(method, team, None)
+        weakref.finalize(self, library.qir_close, self._team).atexit = False
+        # fill(*inputs, *outputs) runs batches, and says whether the inputs were acceptable.
+        self.fill: Callable[..., bool] = self._function("qir_fill", self)
+
+    def shortcut(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
+        """`fallback`, which must keep this library alive, but with no Python for small batches."""
+        return self._function("qir_shortcut", fallback)
+
+    def _function(self, name: str, companion: object) -> Callable[..., Any]:
+        pointer, anything = ctypes.c_void_p, ctypes.py_object
+        new = _python_function("PyCFunction_NewEx", anything, pointer, anything, pointer)
+        method = ctypes.addressof(ctypes.c_char.in_dll(self._library, name))
+        function: Callable[..., Any] = new(method, (self._team.value, companion), None)
+        return function
 
     @cached_property
     def program(self) -> Program:
@@ -99,8 +123,3 @@ def _generator_digest() -> bytes:
     folders = core / "ir", core / "ops", backends / "c", backends / "native"
     paths = sorted(p for folder in folders for p in folder.rglob("*") if p.suffix in (".py", ".c"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
-
-
-def _close(library: ctypes.CDLL, team: ctypes.c_void_p, process: int) -> None:
-    if os.getpid() == process:  # a forked child has none of the threads
-        library.qir_close(team)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,26 +18,28 @@ from qir_backends.native.stacking import STACK, stacked
 
 
 class NativeRunner(Runner):
+    # Python then calls the library's own function, with no frame of its own in between.
+    __call__ = property(attrgetter("_entry"))
+
     def __init__(self, graph: Graph, target: CTarget, threads: int) -> None:
         super().__init__(graph)
         self._target, self._threads = target, threads
         self.library = Library(graph, target, threads, stored=False)
-        self._call = self.library.call
-        first, *others = graph.outputs.values()
-        self._is_simple = not others and len(graph.inputs) == 1
-        self._shape = graph.inputs[0].shape
-        self._blank = np.empty((1, *first.shape), np.float32).copy  # quicker than np.empty
+        self._entry = self.library.shortcut(self._call)
 
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
-        # An array in the very form that the library takes needs no checks in Python.
-        if self._is_simple and len(args) == 1 and not named:
-            x, result = args[0], self._blank()
-            if self._call(x, result):
+    def _call(self, /, *args: Any, **named: Any) -> Any:
+        # A batch in the very form that the library takes needs no checks in Python.
+        first, *others = self.graph.outputs.values()
+        x = args[0] if len(args) == 1 and not (named or others) else None
+        if (
+            type(x) is np.ndarray
+            and x.ndim
+            and x.size
+            and x.shape[1:] == self.graph.inputs[0].shape
+        ):
+            result = np.empty((len(x), *first.shape), np.float32)
+            if self._run_reals(x, result):
                 return result
-            if type(x) is np.ndarray and x.shape[1:] == self._shape and x.size and x.ndim:
-                result = np.empty((len(x), *result.shape[1:]), np.float32)
-                if self._run_reals(x, result):
-                    return result
         return super().__call__(*args, **named)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -46,21 +49,21 @@ class NativeRunner(Runner):
     def _run_reals(self, *arrays: Array) -> bool:
         whole = len(arrays[0]) - len(arrays[0]) % STACK
         if not whole or not self._stacked:
-            return self._call(*arrays)
+            return self.library.fill(*arrays)
         stacks = [x[:whole].reshape(-1, STACK, *x.shape[1:]) for x in arrays]
-        if not self._stacked.call(*stacks):
+        if not self._stacked.fill(*stacks):
             return False
-        return whole == len(arrays[0]) or self._call(*(x[whole:] for x in arrays))
+        return whole == len(arrays[0]) or self.library.fill(*(x[whole:] for x in arrays))
 
     @cached_property
     def _stacked(self) -> Library | None:
         graph = stacked(self.graph)
-        return graph and Library(graph, self._target, self._threads, stored=False)
+        return Library(graph, self._target, self._threads, stored=False) if graph else None
 
     def trace(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         layers = [x for x in self.graph.live_nodes if not x.is_constant]
         shapes = {x.name: (x.shape, x.type.dtype.storage) for x in layers}
-        return self._through(self._tracer.call, inputs, shapes)
+        return self._through(self._tracer.fill, inputs, shapes)
 
     @cached_property
     def _tracer(self) -> Library:

@@ -8,6 +8,7 @@ from qir_backends.c.code import Unit, c_type, round_up
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.program import PARAMETERS, Program, operations
 from qir_backends.native.edges import give_outputs, take_inputs
+from qir_backends.native.stacking import STACK
 
 _WORK_FOR_A_THREAD = 400_000  # operations that repay handing a share to another core
 _WORK_OF_AN_ELEMENT = 12  # rescaling and storing one, in multiply-accumulates
@@ -33,13 +34,14 @@ def library_files(program: Program, *, stored: bool) -> dict[str, bytes]:
         f"#define ARENA_BYTES {plan.arena_bytes}",
         f"#define OBJECT_BYTES {object.__basicsize__}",
         f"#define WORK {sum(map(_work, plan.kernels))}.0",
+        f"#define STACK {STACK}",
         f"#define INPUTS {len(schedule.inputs)}",
         f"#define OUTPUTS {len(schedule.outputs)}",
         f"#define LAYERS {len(plan.kernels)}",
         f"typedef struct {{ void (*run){PARAMETERS}; int parts, threads; long scratch; }} Layer;",
         f"static const Layer layers[] = {{\n{''.join(layers)}{{0}}}};",
         f"static const int32_t ports[][17] = {{{', '.join(f'{{{s}}}' for s in shapes)}}};",
-        files(__package__).joinpath("host.c").read_text(),
+        *(files(__package__).joinpath(name).read_text() for name in ("team.c", "binding.c")),
     ]
     return {"model.c": "\n".join(parts).encode(), "constants.bin": blob}
 

@@ -38,7 +38,7 @@ def choose_products(graph: Graph, isa: Isa) -> dict[Node, Product]:
             assert tiling
             options = [(tiling.cycles, filters.weights.size, product)]
             options += [(x.cycles, x.weight_bytes, x.product) for x in plans]
-            product = min(options, key=lambda x: _with_fetching(*x[:2], bytes_a_cycle))[2]
+            product = min(options, key=lambda x: _with_fetching(x[0], x[1], bytes_a_cycle))[2]
         products[node] = product
     return products
 

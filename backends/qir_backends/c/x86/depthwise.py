@@ -177,4 +177,4 @@ class Depthwise(Linear):
             parts.append(loaded[offset])
         if len(parts) == 1:
             return parts[0]
-        return simd.op("vpshrdd", *parts, immediate=start % depth * 32 // depth)
+        return simd.op("vpshrdd", parts[0], parts[1], immediate=start % depth * 32 // depth)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qir import ops
 from qir.ir import BIPOLAR, Array, Bounds, Node
@@ -32,7 +33,7 @@ Step: TypeAlias = Callable[[Simd, Position], Callable[..., str]]
 
 _ZERO = np.zeros((), np.int64)
 _MOST_THRESHOLDS = 15
-_BINARY = {
+_BINARY: dict[type, str] = {
     ops.Add: "vpaddd",
     ops.Sub: "vpsubd",
     ops.Mul: "vpmulld",
@@ -197,7 +198,7 @@ def _arrays(node: Node) -> list[Array]:
     return [*op.multipliers, op.bias, op.shift] if isinstance(op, ops.Rescale) else []
 
 
-def _with(mnemonic: str, array: Array, needed: object = True) -> Step:
+def _with(mnemonic: str, array: Array, needed: ArrayLike = True) -> Step:
     """An instruction whose second operand is constant."""
     constant = wrapped(array)
 

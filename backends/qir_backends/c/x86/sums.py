@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -125,7 +126,7 @@ def _sum_in_runs(steps: _Steps) -> list[list[str]]:
         simd.store(f"&{place}", simd.splat(0))
 
     narrow = [[simd.copy("{0}") for _ in range(registers)] for _ in range(pixels)]
-    pairs = list(zip(np.ravel(narrow), np.reshape(kept, (-1, product.kept_vectors)), strict=True))
+    pairs = list(zip(chain(*narrow), chain(*kept), strict=True))
 
     def take(length: int, *, is_last: bool) -> None:
         """With `staggered` sums, some are widened after each step, so that stores never queue."""

@@ -122,9 +122,10 @@ class VectorKernel(ScalarKernel):
         if interleaved:
             order = np.arange(16, dtype=np.uint8).reshape(-1, 4, dtype.itemsize)
             return simd.op("vpshufb", packed, simd.pattern(order.swapaxes(0, 1).ravel()))
-        lanes = np.arange(self.isa.lanes, dtype=np.int32)
-        lanes = lanes.reshape(-1, 4 // dtype.itemsize, dtype.itemsize).swapaxes(0, 1)
-        return simd.op("vpermd", simd.pattern(lanes.ravel()), packed)
+        lanes = np.arange(self.isa.lanes, dtype=np.int32).reshape(
+            -1, 4 // dtype.itemsize, dtype.itemsize
+        )
+        return simd.op("vpermd", simd.pattern(lanes.swapaxes(0, 1).ravel()), packed)
 
     def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, target: str) -> None:
         """One store for each run of slots that are neighbours in memory."""

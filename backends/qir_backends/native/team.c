@@ -1,7 +1,6 @@
-/* What `native` puts after a generated program: threads, and the call from Python.
+/* What `native` puts after a generated program: a team of threads that runs batches through it.
  *
- * The program supplies ARENA_BYTES, OBJECT_BYTES, WORK, INPUTS, OUTPUTS, LAYERS, `layers`, `ports`,
- * `take_inputs` and `give_outputs`. */
+ * The program supplies ARENA_BYTES, INPUTS, LAYERS, `layers`, `take_inputs` and `give_outputs`. */
 
 #include <pthread.h>
 #include <sched.h>
@@ -10,7 +9,6 @@
 #include <time.h>
 
 #define MOST_THREADS 64
-#define LONG_WORK 1e6 /* operations */
 #define SPINS 20000 /* before an idle thread sleeps or yields: some hundred microseconds */
 #if defined(__x86_64__)
 #define RELAX() __builtin_ia32_pause()
@@ -21,7 +19,7 @@
 typedef struct Team Team;
 
 /* A job has one share for each member. The caller takes over any share that its member has not
- * claimed in time, so a descheduled thread, or one lost in a fork, holds nothing up. */
+ * claimed in time, so a thread that is asleep or descheduled holds nothing up. */
 typedef struct {
     _Alignas(128) atomic_ulong offered; /* 2 * job, plus 1 once the share is claimed */
     atomic_ulong finished;
@@ -31,26 +29,9 @@ typedef struct {
     pthread_t thread;
 } Member;
 
-/* The little that is needed of Python's and NumPy's stable ABIs, so that no header is. */
-typedef struct {
-    void *ndarray, *float32, *yes, *no;
-    void *(*save_thread)(void);
-    void (*restore_thread)(void *);
-    void (*add_reference)(void *);
-    void *(*pointer_of)(void *);
-} Python;
-typedef struct {
-    char head[OBJECT_BYTES - sizeof(void *)];
-    void *type, *data;
-    int rank;
-    intptr_t *shape, *strides;
-    void *base, *dtype;
-    int flags;
-} Array;
-
 struct Team {
     Member members[MOST_THREADS];
-    int size;
+    int size, forks;
     unsigned long job;
     atomic_int sleepers, closing, refused;
     atomic_long next_sample;
@@ -60,7 +41,17 @@ struct Team {
     pthread_cond_t alarm;
 };
 
-static Python python;
+static int forks; /* that led to this process. A child has none of its parent's threads. */
+
+static void count_fork(void)
+{
+    forks++;
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(0, 0, count_fork);
+}
 
 static void run_sample(Team *team, uint8_t *arena, long sample, void (*run)(Team *, uint8_t *))
 {
@@ -167,6 +158,8 @@ static void run_together(Team *team, uint8_t *arena)
 static int run_batch(Team *team, void *const *arrays, long samples)
 {
     pthread_mutex_lock(&team->in_use);
+    if (team->forks != forks)
+        team->size = 1;
     team->arrays = arrays;
     atomic_store_explicit(&team->refused, 0, memory_order_relaxed);
     team->samples = team->size > 1 ? samples - samples % team->size : 0;
@@ -181,53 +174,10 @@ static int run_batch(Team *team, void *const *arrays, long samples)
     return accepted;
 }
 
-static int fits(const Array *array, int port, intptr_t *samples)
-{
-    enum { DENSE_AND_ALIGNED = 0x101 };
-    const int32_t *const shape = ports[port];
-    if (array->type != python.ndarray || array->rank != shape[0] + 1 ||
-        ~array->flags & DENSE_AND_ALIGNED || (port < INPUTS && array->dtype != python.float32))
-        return 0;
-    if (!port)
-        *samples = array->shape[0];
-    for (int axis = 1; axis < array->rank; axis++)
-        if (array->shape[axis] != shape[axis])
-            return 0;
-    return array->shape[0] == *samples;
-}
-
-/* `call(*inputs, *outputs)`: True if the inputs were dense float32 batches of the right shapes,
- * free of NaN, and the outputs have been written. */
-static void *call(void *self, Array *const *arguments, intptr_t count)
-{
-    void *arrays[INPUTS + OUTPUTS];
-    intptr_t samples = 0;
-    int good = count == INPUTS + OUTPUTS;
-    for (int port = 0; good && port < count; port++)
-        if ((good = fits(arguments[port], port, &samples)))
-            arrays[port] = arguments[port]->data;
-    if (good) {
-        Team *const team = python.pointer_of(self);
-        /* Letting other threads run would cost a tiny model a good part of its time. */
-        void *const thread = samples * WORK > LONG_WORK ? python.save_thread() : 0;
-        good = run_batch(team, arrays, samples);
-        if (thread)
-            python.restore_thread(thread);
-    }
-    python.add_reference(good ? python.yes : python.no);
-    return good ? python.yes : python.no;
-}
-
-/* A PyMethodDef with METH_FASTCALL: calls through it cost a tenth of what ctypes' own do. */
-struct {
-    const char *name;
-    void *(*function)(void *, Array *const *, intptr_t);
-    int flags;
-    const char *doc;
-} qir_method = {"call", call, 0x80, 0};
-
 void qir_close(Team *team)
 {
+    if (team->forks != forks)
+        return;
     atomic_store(&team->closing, 1);
     wake(team);
     for (int i = 0; i < team->size; i++) {
@@ -239,14 +189,16 @@ void qir_close(Team *team)
 }
 
 /* A team of at most `threads`, or none if there is no memory for even one. */
-Team *qir_open(const Python *functions, int threads)
+Team *qir_open(int threads)
 {
     const size_t page = 4096, bytes = (ARENA_BYTES + page - 1) / page * page;
     Team *const team = aligned_alloc(_Alignof(Team), sizeof(Team));
     if (!team)
         return 0;
-    python = *functions;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
     memset(team, 0, sizeof(Team));
+    team->forks = forks;
     pthread_mutex_init(&team->in_use, 0);
     pthread_mutex_init(&team->nap, 0);
     pthread_cond_init(&team->alarm, 0);
