@@ -141,7 +141,10 @@ def _fit(
         with np.errstate(divide="ignore", over="ignore"):
             unsaturated = [(reach + np.abs(offset)) / np.abs(ratio) for ratio in ratios]
         error = sum(map(np.minimum, sizes, unsaturated)) / 2
-        preferred = min(_LANE_BITS - (hi - lo).bit_length(), _LANE_BITS - 8)
+        # Only the widest operand is clamped, so the sum also spans what the others can add.
+        spans = [np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True)]
+        others = int(np.max(sum(spans) - reduce(np.maximum, spans)))
+        preferred = min(_LANE_BITS - (hi - lo + others).bit_length(), _LANE_BITS - 8)
         shift = np.minimum(shift, np.maximum(np.frexp(error / tolerance)[1], preferred))
         if (np.abs(offset) < tolerance / 8).all():
             offset = np.zeros(())
