@@ -46,7 +46,7 @@ def test_winograd_on_the_largest_sums(x86, shape, filters, kind, size):
 def test_lookups_on_the_largest_sums(x86, inputs, weights):
     net = Network(0)
     sums = net.conv(net.input((6, 9, 77), inputs), 70, kind=weights)
-    assert "Lookup" in kinds(check_native(net.finish(sums), x86).program)
+    assert "Lookups" in kinds(check_native(net.finish(sums), x86).program)
 
 
 def test_a_few_bit_network(x86):

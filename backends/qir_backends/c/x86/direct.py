@@ -32,14 +32,19 @@ def direct_tiling(
     _, height, runs, length = filters.segments.shape
     rows, columns, channels = grid(filters.node.shape)
     skips = _skips_padding(filters, product)
-    shares = product.shares_inputs and filters.op.dilations[1] == 1
+    shares = product.shares_inputs and max(filters.op.dilations) == 1
+    blocks = [
+        (1, 1),
+        *[(1, runs)] * shares,
+        *[(height, runs)] * (shares and product.input_loads > 1),
+    ]
     return best_tiling(
         Work(
             Tile(rows // window[0], columns // window[1], channels),
             product,
             height * runs * -(-length // product.depth),
-            runs if shares else 1,
-            filters.op.strides[1],
+            tuple(dict.fromkeys(blocks)),
+            filters.op.strides,
             window,
             multiple,
             (float(filters.padding(0).mean() * skips), float(filters.padding(1).mean() * skips)),
@@ -52,7 +57,8 @@ class Direct(Linear):
 
     def __init__(self, layer: Layer, product: Product, tiling: Tiling) -> None:
         super().__init__(layer, product.isa, wide_head=isinstance(product, Longs))
-        self.product, self.tile, self.taps = product, tiling.tile, tiling.taps
+        self.product, self.tile, self.block = product, tiling.tile, tiling.block
+        self.taps = self.block[0] * self.block[1]
         self.skips = _skips_padding(self.filters, product) and not layer.pool
         outputs, height, runs, length = self.filters.segments.shape
         # A tile that spans groups reads all their inputs, with zeros for the others' weights.
@@ -80,8 +86,8 @@ class Direct(Linear):
     def write(self, code: Code) -> None:
         _, height, runs, _ = self.filters.segments.shape
         down, across, onward = self.distances()
-        rows = np.arange(height) * self.op.dilations[0] * down
-        columns = np.arange(runs // self.taps) * self.op.dilations[1] * across
+        rows = np.arange(height // self.block[0]) * self.op.dilations[0] * down
+        columns = np.arange(runs // self.block[1]) * self.op.dilations[1] * across
         within = np.arange(self.length // self.product.depth) * onward
         self._offsets = reduce(np.add.outer, (rows, columns, within)).ravel()
         packed = self._packed_weights()
@@ -109,27 +115,34 @@ class Direct(Linear):
             blocks.append(product.pack(steps.transpose(2, 4, 3, 0, 1, 5)))
         return blocks
 
-    def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, Vector]:
-        lanes, (rows, columns) = self.isa.lanes, self.layer.pool_window
+    def pixels(self, tile: Tile) -> list[tuple[int, ...]]:
+        """The places of the head that a tile of the result is made of."""
+        rows, columns = self.layer.pool_window
+        return list(np.ndindex(tile.y * rows, tile.x * columns))
+
+    def stream(self, simd: Simd, tile: Tile, at: Position) -> Stream:
+        rows, columns = self.layer.pool_window
         group = f"(c / {self.group_filters})" if self.op.groups > 1 else "0"
         channel = linear((group, self.filters.weights.shape[3]))
         corner = self.corner(linear((at.y, rows)), linear((at.x, columns)), channel)
         block = f"{self._weights} + (unsigned)c / {self.tile.c} * {self._block_bytes}L"
-        pixels = list(np.ndindex(tile.y * rows, tile.x * columns))
-        stream = Stream(
+        return Stream(
             self.inputs_at(corner),
             self._offsets,
-            [self._taps_of(y, x) for y, x in pixels],
+            [self._taps_of(y, x) for y, x in self.pixels(tile)],
             block,
             self._register_bytes,
             self._limits(simd.code, at),
             self._prefetch(block),
         )
+
+    def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, Vector]:
+        lanes, (rows, columns) = self.isa.lanes, self.layer.pool_window
         vectors = round_up(tile.c, max(lanes, self.product.channels)) // lanes
         start = partial(self._start, simd, tile, at)
-        sums = sum_tile(simd, self.product, stream, vectors, start)
+        sums = sum_tile(simd, self.product, self.stream(simd, tile, at), vectors, start)
         heads: dict[Slot, Vector] = {}
-        for (y, x), totals in zip(pixels, sums, strict=True):
+        for (y, x), totals in zip(self.pixels(tile), sums, strict=True):
             for c, total in zip(range(0, tile.c, lanes), totals, strict=False):
                 slot = Slot(y // rows, x // columns, c)
                 heads[slot] = _greater(simd, heads[slot], total) if slot in heads else total
@@ -141,8 +154,8 @@ class Direct(Linear):
         known = self.skips and self.taps > 1 and self.tile.x == self.extent.x
         padding = self.filters.padding(1)
         return [
-            None if known and padding[x % len(padding), k] else first + k * across
-            for k in range(self.taps)
+            None if known and padding[x % len(padding), k] else first + row * down + k * across
+            for row, k in np.ndindex(self.block)
         ]
 
     def _limits(self, code: Code, at: Position) -> tuple[str, str] | None:

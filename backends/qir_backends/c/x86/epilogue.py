@@ -32,7 +32,7 @@ Vector: TypeAlias = str | Wide
 Step: TypeAlias = Callable[[Simd, Position], Callable[..., str]]
 
 _ZERO = np.zeros((), np.int64)
-_MOST_THRESHOLDS = 15
+MOST_THRESHOLDS = 15
 _BINARY: dict[type, str] = {
     ops.Add: "vpaddd",
     ops.Sub: "vpsubd",
@@ -40,6 +40,26 @@ _BINARY: dict[type, str] = {
     ops.Maximum: "vpmaxsd",
     ops.Minimum: "vpminsd",
 }
+
+
+class Counting(NamedTuple):
+    """A staircase as `(u ^ flip) * scale + first`, where `-u` of the `ends` exceed its operand."""
+
+    ends: list[Array]
+    flip: Array
+    scale: int
+    first: Array
+
+    @staticmethod
+    def of(node: Node, op: ops.Staircase) -> Counting:
+        x, rising = node.inputs[0].bounds.exact(), op.sign > 0
+        columns = np.atleast_2d(op.thresholds()).T.astype(object)
+        # -x reaches t exactly when x is under 1 - t.
+        ends = [np.clip(np.where(rising, t, 1 - t), x.lo, x.hi + 1) for t in columns]
+        scale, base = (2, -1) if node.type.dtype == BIPOLAR else (1, op.base)
+        # If rising, all but -u thresholds are reached. If not, -u are, which is ~u + 1.
+        first = base + scale * np.where(rising, len(ends), 1)
+        return Counting(ends, np.where(rising, 0, -1), scale, first)
 
 
 class NotInLanes(Exception):
@@ -107,7 +127,7 @@ class Epilogue:
             return lambda simd, at: lambda x: x
         if isinstance(op, ops.Rescale) and op.rounding in ("half_up", "floor"):
             return self._rescale(node, offsets)
-        if isinstance(op, ops.Staircase) and op.thresholds().shape[-1] <= _MOST_THRESHOLDS:
+        if isinstance(op, ops.Staircase) and op.thresholds().shape[-1] <= MOST_THRESHOLDS:
             return self._staircase(node, op, offsets[0])
         if isinstance(op, ops.Table):
             return _table(node, op, offsets[0])
@@ -155,21 +175,13 @@ class Epilogue:
 
     def _staircase(self, node: Node, op: ops.Staircase, offset: Array) -> Step:
         """Counts the thresholds that the operand is under."""
-        x, count = node.inputs[0].bounds, op.thresholds().shape[-1]
         is_wide = node.inputs[0] is self.wide
-        if x.greatest + int(offset.max()) >= 2 ** (63 if is_wide else 31) - 1:
-            raise NotInLanes
-        # -x reaches t exactly when x is under 1 - t.
-        rising = op.sign > 0
-        columns = [
-            np.where(rising, t, 1 - t.astype(object)) for t in np.atleast_2d(op.thresholds()).T
-        ]
         bits = 64 if is_wide else 32
-        columns = [wrapped(np.clip(t, x.lo, x.hi + 1) + offset, bits) for t in columns]
-        scale, base = (2, -1) if node.type.dtype == BIPOLAR else (1, op.base)
-        # With u = -(thresholds above x), count + u are reached if rising, and else -u = ~u + 1.
-        flip = np.where(rising, 0, -1)
-        self.offsets[node] = -(base + scale * np.where(rising, count, 1))
+        if node.inputs[0].bounds.greatest + int(offset.max()) >= 2 ** (bits - 1) - 1:
+            raise NotInLanes
+        ends, flip, scale, first = Counting.of(node, op)
+        columns = [wrapped(end + offset, bits) for end in ends]
+        self.offsets[node] = -first
 
         def step(simd: Simd, at: Position) -> Callable[..., str]:
             halves = (0, 1) if is_wide else (0,)

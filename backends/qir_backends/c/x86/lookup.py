@@ -7,19 +7,24 @@ with AVX-512. Tables are precomputed, whole or in parts, and a few inputs make t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from qir import ops
 from qir.ir import Array
-from qir_backends.c.code import Code
+from qir_backends.c.code import Code, round_up, wrapped
+from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position, linear
-from qir_backends.c.schedule import Layer
+from qir_backends.c.schedule import Copy, Layer
 from qir_backends.c.x86.direct import Direct
+from qir_backends.c.x86.epilogue import MOST_THRESHOLDS, Counting
 from qir_backends.c.x86.products import LONGEST_RUN, Bytes, Product
 from qir_backends.c.x86.simd import Memory, Operand, Simd
+from qir_backends.c.x86.sums import sum_in_runs
 from qir_backends.c.x86.tiling import Tiling
 
 
@@ -29,6 +34,7 @@ class Lookups(Product):
 
     levels: tuple[int, ...]  # the weights that occur, rising
     greatest: int  # of the stored inputs
+    in_order: bool = False  # whether bytes follow the channels, or suit `kept_sums`
 
     input_type = np.uint8
     addition = "vpaddb"
@@ -100,7 +106,8 @@ class Lookups(Product):
         for level in self.levels[:-1]:
             codes += weights > level
         index = np.asarray(sum(codes[..., k] << k * self.bits for k in range(self.depth)))
-        # In the order that `kept_sums` undoes.
+        if self.in_order:
+            return index
         return index.reshape(*index.shape[:-1], 4, -1).swapaxes(-1, -2).reshape(index.shape)
 
     def input(self, simd: Simd, pointer: str, uses: int) -> Operand:
@@ -120,14 +127,17 @@ class Lookups(Product):
         return simd.op("vpshufb", str(x), weights)
 
     def keep(self, simd: Simd, narrow: str, kept: Sequence[str]) -> None:
-        """The even bytes are added with the odd ones above them, which `kept_sums` takes out."""
+        """The even bytes are added with the odd ones above them, which `kept_words` takes out."""
         simd.add_to_memory("vpaddw", f"&{kept[0]}", narrow)
         simd.add_to_memory("vpaddw", f"&{kept[1]}", simd.op("vpsrlw", narrow, immediate=8))
 
+    def kept_words(self, kept: Sequence[str]) -> list[str]:
+        """The 16-bit sums of the even bytes, and of the odd ones."""
+        return [f"(V)((WordV){kept[0]} - ((WordV){kept[1]} << 8))", kept[1]]
+
     def kept_sums(self, kept: Sequence[str]) -> list[str]:
-        even = f"((WordV){kept[0]} - ((WordV){kept[1]} << 8))"
-        halves = ("& 0xffff", ">> 16")
-        return [f"((UnsignedV){words} {half})" for half in halves for words in (even, kept[1])]
+        halves, words = ("& 0xffff", ">> 16"), self.kept_words(kept)
+        return [f"((UnsignedV){sums} {half})" for half in halves for sums in words]
 
 
 class Lookup(Direct):
@@ -193,3 +203,74 @@ class Lookup(Direct):
         )
         shift = lookups.table_bytes.bit_length() - 1
         simd.store(f"{self.inputs_at(at)} + i * 4", simd.op("vpslld", keys, immediate=shift))
+
+
+class ThresholdedLookup(Lookup):
+    """Pools and compares the sums in their 16 bits, which takes a third of the instructions."""
+
+    @staticmethod
+    def suits(layer: Layer, product: Lookups) -> bool:
+        if not layer.chain or not layer.head:
+            return False
+        op, weights = layer.chain[0].op, layer.head.inputs[1]
+        steps = math.prod(weights.shape[1:-1]) * -(-weights.shape[-1] // product.depth)
+        return (
+            isinstance(op, ops.Staircase)
+            and op.thresholds().shape[-1] <= MOST_THRESHOLDS
+            and all(isinstance(x.op, Copy) for x in layer.chain[1:])
+            and layer.output.dtype.itemsize == layer.output.interleave == 1
+            and layer.result.type.zero.ndim <= 1
+            and steps * product.largest_entry < 2**15 - 1
+        )
+
+    def __init__(self, layer: Layer, product: Lookups, tiling: Tiling) -> None:
+        super().__init__(layer, replace(product, in_order=True), tiling)
+        node = layer.chain[0]
+        assert isinstance(node.op, ops.Staircase)
+        self.counting = Counting.of(node, node.op)
+
+    def compute_at(self, simd: Simd, tile: Tile, at: Position) -> None:
+        size, output, (rows, columns) = self.isa.bytes, self.layer.output, self.layer.pool_window
+        registers, (ends, flip, scale, first) = -(-tile.c // size), self.counting
+        kept = sum_in_runs(simd, self.lookups, self.stream(simd, tile, at), registers)
+        target = simd.opaque(f"(uint8_t *){output.pointer(at)}", "uint8_t *")
+        for r in range(registers):
+            sums: dict[int, list[str]] = {}  # by the place of their result
+            for (y, x), row in zip(self.pixels(tile), kept, strict=True):
+                place = y // rows * output.row_bytes + x // columns * output.pitch + r * size
+                words = self.lookups.kept_words(row[r])
+                if place in sums:
+                    words = [
+                        simd.op("vpmaxsw", a, b) for a, b in zip(sums[place], words, strict=True)
+                    ]
+                sums[place] = words
+            channel = at.moved(channels=r * size).c
+            limits = [np.clip(end - self.bias, 0, 2**15 - 1) for end in ends]
+            halves = [[self._load(simd, x, channel, half) for x in limits] for half in (0, 1)]
+            flips, firsts = (
+                self._load(simd, x, channel) for x in (flip, first + output.node.type.zero)
+            )
+            for place, words in sums.items():
+                even, odd = (simd.copy("{0}") for _ in words)
+                for count, lanes, half in zip((even, odd), words, halves, strict=True):
+                    for limit in half:
+                        simd.count_down_if_greater(count, limit, lanes, "w")
+                low, high = (
+                    simd.bitwise("and", even, simd.splat(0xFF00FF)),
+                    simd.op("vpsllw", odd, immediate=8),
+                )
+                levels = simd.bitwise("xor", simd.bitwise("or", low, high), flips)
+                levels = simd.op("vpaddb", levels, levels) if scale == 2 else levels
+                count = round_up(
+                    min(tile.c - r * size, size), self.isa.lanes if output.spare else 1
+                )
+                simd.store_part(
+                    f"({target} + {place})", simd.op("vpaddb", levels, firsts), 0, count
+                )
+
+    def _load(self, simd: Simd, array: Array, channel: str, half: int | None = None) -> str:
+        """A byte for each channel from `channel` on, or a word for every other one."""
+        channels = np.broadcast_to(array, self.extent.c)
+        padded = np.resize(channels, round_up(len(channels), self.isa.bytes))
+        table = wrapped(padded, 8) if half is None else wrapped(padded[half::2], 16)
+        return simd.load(f"(const uint8_t *){simd.code.constant(table)} + {channel}")

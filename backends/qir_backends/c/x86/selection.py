@@ -14,7 +14,7 @@ from qir_backends.c.x86.arithmetic import choose_products, zero_for
 from qir_backends.c.x86.depthwise import Depthwise
 from qir_backends.c.x86.direct import Direct, direct_tiling
 from qir_backends.c.x86.filters import FEW_CHANNELS, Filters, Linear
-from qir_backends.c.x86.lookup import Lookup, Lookups
+from qir_backends.c.x86.lookup import Lookup, Lookups, ThresholdedLookup
 from qir_backends.c.x86.pooling import Pooling
 from qir_backends.c.x86.products import Product
 from qir_backends.c.x86.simd import Isa
@@ -85,5 +85,6 @@ def _linear_kernel(layer: Layer, product: Product) -> Linear | None:
         return Winograd(layer, min(plans, key=lambda plan: plan.cycles))
     tiling = direct_tiling(filters, product, layer.pool_window, layer.output.interleave)
     if tiling and isinstance(product, Lookups):
-        return Lookup(layer, product, tiling)
+        kind = ThresholdedLookup if ThresholdedLookup.suits(layer, product) else Lookup
+        return kind(layer, product, tiling)
     return tiling and Direct(layer, product, tiling)

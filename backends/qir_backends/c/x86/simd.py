@@ -212,7 +212,7 @@ class Simd:
         mask = self.code.name()
         text = f"vpcmpgt{lane} %3, %2, %1; vpadd{lane} %4, %0, %0%{{%1%}}"
         operands = f'"+" R({total}), "=Yk"({mask}) : R({a}), R({b}), R({self.splat(-1)})'
-        self.code.line(f'uint16_t {mask}; __asm__("{text}" : {operands});')
+        self.code.line(f'uint32_t {mask}; __asm__("{text}" : {operands});')
 
     def gather(self, table: str, index: str) -> str:
         result = self.copy("{0}")

@@ -88,12 +88,13 @@ def sum_tile(
 ) -> list[list[Vector]]:
     """The sums of each pixel for some vectors of channels, each from its `start`."""
     registers, count = vectors * simd.isa.lanes // product.channels, len(stream.offsets)
-    steps = _Steps(simd, product, stream, registers)
     if product.run:
-        rows, starts = _sum_in_runs(steps), [start(v) for v in range(vectors)]
+        kept = sum_in_runs(simd, product, stream, registers)
+        rows = [[total for place in row for total in product.kept_sums(place)] for row in kept]
+        starts = [start(v) for v in range(vectors)]
         form = "(V)((UnsignedV){} + (UnsignedV){})"
         return [[form.format(*pair) for pair in zip(row, starts, strict=True)] for row in rows]
-    starts = [start(v) for v in range(vectors)]
+    steps, starts = _Steps(simd, product, stream, registers), [start(v) for v in range(vectors)]
     flat = [half for first in starts for half in (first if isinstance(first, Wide) else [first])]
     totals = [[simd.copy(start) for start in flat] for _ in stream.pixels]
     if count * steps.taps * len(totals) * registers <= _UNROLLED and not stream.limits:
@@ -112,11 +113,14 @@ def sum_tile(
     return [list(row) for row in totals]
 
 
-def _sum_in_runs(steps: _Steps) -> list[list[str]]:
-    """The wider sums wait in memory, which leaves the registers to the narrow ones."""
-    simd, product, count = steps.simd, steps.product, len(steps.stream.offsets)
+def sum_in_runs(
+    simd: Simd, product: Product, stream: Stream, registers: int
+) -> list[list[list[str]]]:
+    """What `product` keeps, for each pixel and each register of narrow sums. That waits in memory,
+    which leaves the registers to the narrow sums."""
+    steps, count = _Steps(simd, product, stream, registers), len(stream.offsets)
     code, pixels, name = simd.code, len(steps.stream.pixels), simd.code.name()
-    run, registers = min(product.run // steps.taps, count), steps.registers
+    run = min(product.run // steps.taps, count)
     code.line(f"V {name}[{pixels}][{registers}][{product.kept_vectors}];")
     kept = [
         [[f"{name}[{p}][{r}][{k}]" for k in range(product.kept_vectors)] for r in range(registers)]
@@ -147,4 +151,4 @@ def _sum_in_runs(steps: _Steps) -> list[list[str]]:
                 take(run, is_last=False)
             code.line(f"while (s < {count - rest});")
         take(rest, is_last=True)
-    return [[total for place in places for total in product.kept_sums(place)] for places in kept]
+    return kept

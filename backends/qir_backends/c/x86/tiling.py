@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from itertools import product as combinations
 from typing import NamedTuple
@@ -21,8 +22,9 @@ class Work(NamedTuple):
     extent: Tile
     product: Product
     steps: int  # for each sum, of one tap each
-    width: int = 1  # taps in a row, which one step may take together so as to share their inputs
-    stride: int = 1
+    # The blocks of taps that one step may take together, so as to share their inputs.
+    blocks: tuple[tuple[int, int], ...] = ((1, 1),)
+    strides: tuple[int, ...] = (1, 1)
     window: tuple[int, ...] = (1, 1)  # the pixels, held at once, that a pool makes one result of
     multiple: int = 1  # of the columns of a tile that is narrower than the result
     padding: tuple[float, float] = (0, 0)  # the share of taps that can be left out, down and across
@@ -31,7 +33,7 @@ class Work(NamedTuple):
 class Tiling(NamedTuple):
     cycles: float
     tile: Tile
-    taps: int  # in a step
+    block: tuple[int, int]  # the rows and columns of taps in a step
 
 
 @lru_cache(maxsize=1024)
@@ -41,13 +43,14 @@ def best_tiling(work: Work) -> Tiling | None:
     unit = max(product.channels, isa.lanes)
     most_sums = isa.registers * 3 // 4  # the epilogue needs the others
     options = []
-    for rows, columns, units, taps in combinations(
+    for rows, columns, units, block in combinations(
         (n for n in range(1, min(extent.y, 8) + 1) if extent.y % n == 0),
         range(1, min(extent.x, most_sums) + 1),
         range(1, min(-(-extent.c // unit), 8) + 1),
-        {1, work.width},
+        work.blocks,
     ):
         pixels = rows * columns * work.window[0] * work.window[1]
+        taps = block[0] * block[1]
         registers = units * unit // product.channels
         held = pixels * registers + (taps * registers if pixels > 1 else 1)
         if (
@@ -61,18 +64,19 @@ def best_tiling(work: Work) -> Tiling | None:
         tile = Tile(rows, columns, units * unit)
         shapes = list(combinations(*map(cut, extent, tile)))
         total = sum(
-            ny * nx * nc * _cycles(work, Tile(y, x, -(-c // unit) * unit), taps)
+            ny * nx * nc * _cycles(work, Tile(y, x, -(-c // unit) * unit), block)
             for (ny, y), (nx, x), (nc, c) in shapes
         )
-        options.append(Tiling(total * (1 + _ODD_TILE * len(shapes) + 0.001 * rows), tile, taps))
+        options.append(Tiling(total * (1 + _ODD_TILE * len(shapes) + 0.001 * rows), tile, block))
     return min(options, default=None)
 
 
-def _cycles(work: Work, tile: Tile, taps: int) -> float:
-    product = work.product
+def _cycles(work: Work, tile: Tile, block: tuple[int, int]) -> float:
+    product, taps = work.product, block[0] * block[1]
     rows, columns = tile.y * work.window[0], tile.x * work.window[1]
     registers = tile.c // product.channels
-    inputs = rows * min(columns * taps, (columns - 1) * work.stride + taps)
+    axes = zip((rows, columns), block, work.strides, strict=True)
+    inputs = math.prod(min(n * k, (n - 1) * stride + k) for n, k, stride in axes)
     sums = rows * columns * registers
     # Weights may have to come from the second-level cache, at half the rate of the first.
     loads = (inputs * product.input_loads + 2 * registers * taps) / 2

@@ -58,6 +58,9 @@ class VectorKernel(ScalarKernel):
     def compute(self, code: Code, tile: Tile) -> None:
         simd = Simd(code, self.isa)
         at = Position(self.at.shape, *(simd.opaque(axis, "long") for axis in "yxc"))
+        self.compute_at(simd, tile, at)
+
+    def compute_at(self, simd: Simd, tile: Tile, at: Position) -> None:
         self.finish_tile(simd, tile, self.heads(simd, tile, at), at)
 
     def heads(self, simd: Simd, tile: Tile, at: Position) -> Mapping[Slot, Vector]:
