@@ -86,7 +86,7 @@ def limit(names):
     for name in names:
         bench = Bench(name)
         full = bench.run("int8").weight_bytes
-        for by in ("budget", "raise", "drift", "drift,low=3"):
+        for by in ("budget", "raise", "drift"):
             r = bench.run(f"mixed(by={by},max_drop=1)")
             print(
                 f"| {name} | {by} | {r.weight_bytes / full:.1%} | {r.seen_drop:.2f} | {r.drop:.2f} "

@@ -85,6 +85,13 @@ def test_without_labels_the_drop_is_disagreement():
     assert 95 <= scores(mixed(graph, "max_drop=5", labels=False), graph).agreement < 99.5
 
 
+def test_the_labels_of_calibration_samples_are_not_trusted():
+    graph = classifier()
+    calib = samples(graph, 300, 0)
+    program = qir.compile(graph, "mixed(max_drop=2)", calib=calib)
+    assert qir.evaluate(program, calib, graph).agreement >= 98
+
+
 @pytest.mark.parametrize("by", ["budget", "raise"])
 def test_min_sqnr_serves_a_regression_model(by):
     graph = chain(4, outputs=1)

@@ -14,7 +14,7 @@ from qir_passes.mixed.fitting import best_within, smallest_accurate, unmet
 from qir_passes.mixed.limits import Limits
 from qir_passes.mixed.requantize import Requantize
 from qir_passes.mixed.results import front, replay_config
-from qir_passes.mixed.search import Search, Trial
+from qir_passes.mixed.search import MOST_BITS, Search, Trial
 from qir_passes.mixed.strategies.base import Strategy
 from qir_passes.mixed.strategies.by_loss import Budget, Raise
 from qir_passes.mixed.strategies.drift import Drift
@@ -55,8 +55,8 @@ class Mixed(Pass):
         for name, bound in least.items():
             if (value := getattr(self, name)) is not None and value < bound:
                 raise PipelineError(f"{name} must be at least {bound}, not {value}")
-        if not 2 <= (2 if self.low is None else self.low) <= self.high <= 16:
-            raise PipelineError("widths must keep to 2 <= low <= high <= 16")
+        if not 2 <= (2 if self.low is None else self.low) <= self.high <= MOST_BITS:
+            raise PipelineError(f"widths must keep to 2 <= low <= high <= {MOST_BITS}")
 
     def run(self, graph: Graph, context: Context) -> Graph:
         strategy = self._strategy(context)

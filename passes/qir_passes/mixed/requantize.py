@@ -10,9 +10,11 @@ from qir.ir import Graph, Node, Stage
 from qir.ir.evaluate import constant_reals, constant_values
 from qir.ops import Linear, Quantize, Rescale
 from qir.pipeline.context import Context
+from qir.pipeline.plan import DEFAULTS
 from qir.plugins.components import Pass
 from qir_passes.accumulators import per_weight
 from qir_passes.lowering import MULTIPLIER_TOLERANCE
+from qir_passes.quantization.batch_norm import has_float_weights
 from qir_passes.quantization.marks import RECIPE, original
 from qir_passes.quantization.scheme import option
 
@@ -37,8 +39,8 @@ class Requantize(Pass):
             if can_round(node) and given.get("weights", np.inf) < weight_bits(node)
         }
         opened = with_float_weights(graph, lowered)
-        if opened.stage is Stage.INTEGER:
-            return graph
+        if not any(map(has_float_weights, opened.live_nodes)):
+            return context.run(graph, DEFAULTS[graph.stage])
         sums = {
             reader.name for x in opened.nodes if x.name in lowered for reader in opened.readers(x)
         }

@@ -20,6 +20,8 @@ from qir_passes.mixed.requantize import can_round, weight_bits
 
 Widths: TypeAlias = Mapping[str, int]  # bits, by layer name
 
+MOST_BITS = 16  # that qir rounds to; a fixed-point network can bring more
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
@@ -93,7 +95,7 @@ class Search:
         """The bytes of the layer's weights at each width worth having, rising: where the target
         packs 3 bits as it does 4, there is no 3."""
         sizes: dict[int, int] = {}
-        for bits in range(self.widest[layer], self.low - 1, -1):
+        for bits in (bits for bits in reversed(self._uniform) if bits <= self.widest[layer]):
             if (size := self._bytes(layer, bits)) < min(sizes.values(), default=size + 1):
                 sizes[bits] = size
         return dict(sorted(sizes.items()))
@@ -109,7 +111,8 @@ class Search:
 
     @cached_property
     def _uniform(self) -> dict[int, Cost]:
-        widths = range(self.low, max(self.widest.values(), default=self.low) + 1)
+        tops = {self.low, *self.widest.values()}
+        widths = sorted(tops.union(range(self.low, min(max(tops), MOST_BITS) + 1)))
         return {
             bits: self.probe.cost({x: min(bits, top) for x, top in self.widest.items()}, {})
             for bits in self.context.reporter.progress(widths, "counting bytes", len(widths))
@@ -123,7 +126,9 @@ class Search:
         activations = dict(activations or {})
         key = tuple(weights.values()), tuple(sorted(activations.items()))
         if key not in self.trials:
-            options = {name: {"weights": bits} for name, bits in weights.items()}
+            options = {
+                name: {"weights": bits} for name, bits in weights.items() if bits <= MOST_BITS
+            }
             for name, bits in activations.items():
                 options.setdefault(name, {})["activations"] = bits
             chosen = (Override(given, name) for name, given in options.items())
