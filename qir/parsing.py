@@ -1,9 +1,10 @@
 """Lark, as both of qir's small languages use it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
+from lark.lark import PostLex
 
 from qir.source import Mistake, brief
 
@@ -14,11 +15,24 @@ _UNCLOSED = {
 }
 
 
+class _NestingLimit(PostLex):
+    """Refuses deep nesting as soon as it opens. Grammars name their brackets as below."""
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        depth, changes = 0, {"OPEN": 1, "LEFT": 1, "CLOSE": -1, "RIGHT": -1}
+        for token in stream:
+            if (depth := depth + changes.get(token.type, 0)) > MAX_NESTING:
+                raise Mistake(f"brackets may nest {MAX_NESTING} deep at most", offset_of(token))
+            yield token
+
+
 class Language:
     """A grammar whose rules are the methods of `builder`. `terms` describes its terminals."""
 
     def __init__(self, grammar: str, builder: Transformer[Any, Any], terms: Mapping[str, str]):
-        self._lark = Lark(grammar, parser="lalr", lexer="basic", transformer=builder)
+        self._lark = Lark(
+            grammar, parser="lalr", lexer="basic", transformer=builder, postlex=_NestingLimit()
+        )
         self._terms = {t.name: repr(t.pattern.value) for t in self._lark.terminals}
         self._terms |= {"$END": "the end", **terms}
 
@@ -40,10 +54,3 @@ class Language:
 
 def offset_of(token: Token) -> int:
     return token.start_pos or 0
-
-
-def nested(depth: int, offset: int) -> int:
-    """One level deeper than `depth`, within the limit."""
-    if depth >= MAX_NESTING:
-        raise Mistake(f"brackets may nest {MAX_NESTING} deep at most", offset)
-    return depth + 1

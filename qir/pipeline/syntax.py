@@ -12,7 +12,7 @@ from lark import Token, Transformer
 
 from qir.errors import PipelineError
 from qir.options import Word
-from qir.parsing import Language, nested, offset_of
+from qir.parsing import Language, offset_of
 from qir.source import Mistake, Source
 
 MAX_LENGTH = 100_000
@@ -77,7 +77,6 @@ class _Item:
     name: Token | None = None
     options: tuple[tuple[Token, _Item], ...] = ()
     items: tuple[_Item, ...] | None = None
-    depth: int = 0
 
 
 class _Builder(Transformer[Token, Any]):
@@ -88,17 +87,13 @@ class _Builder(Transformer[Token, Any]):
         return tuple(parts)
 
     def call(self, parts: list[Any]) -> _Item:
-        start, options = offset_of(parts[0]), tuple(parts[2:-1])
-        depth = nested(max((value.depth for _, value in options), default=0), start)
-        return _Item(start, parts[-1].end_pos, parts[0], options, depth=depth)
+        return _Item(parts[0].start_pos, parts[-1].end_pos, parts[0], tuple(parts[2:-1]))
 
     def quoted(self, parts: list[Any]) -> _Item:
         return _Item(parts[0].start_pos + 1, parts[0].end_pos - 1)
 
     def group(self, parts: list[Any]) -> _Item:
-        start, items = parts[0].end_pos, tuple(parts[1:-1])
-        depth = nested(max((item.depth for item in items), default=0), start)
-        return _Item(start, parts[-1].start_pos, items=items, depth=depth)
+        return _Item(parts[0].end_pos, parts[-1].start_pos, items=tuple(parts[1:-1]))
 
 
 @cache

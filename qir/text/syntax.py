@@ -10,25 +10,26 @@ from lark import Token, Transformer
 
 from qir.ir.types import MAX_RANK
 from qir.options import Word
-from qir.parsing import Language, nested, offset_of
+from qir.parsing import Language, offset_of
 from qir.source import Mistake
 from qir.text.literals import read_array
 
 # No word is reserved, so a value can be called `output`. An array is one token, for speed.
 _GRAMMAR = r"""
 start: (definition | directive)*
-definition: text "=" text OPEN pairs ")" [":" type]
+definition: text "=" text OPEN pairs CLOSE [":" type]
 directive: text text ["=" value]
 type: text [array] ["{" pairs "}"]
 pairs: (_argument ("," _argument)* ","?)?
 _argument: value | pair
 pair: text "=" value
 ?value: text | array | reference | group
-group: OPEN (value ("," value)* ","?)? ")"
+group: OPEN (value ("," value)* ","?)? CLOSE
 reference: "@" text [":" text]
 text: WORD | STRING
 array: ARRAY
 OPEN: "("
+CLOSE: ")"
 WORD: /[\w.+\-\/]+/
 STRING: /"(?>(?:[^"\\\n]+|\\.)*)"/
 %ignore /(?>(?:\s+|#[^\n]*)+)/
@@ -43,7 +44,6 @@ class Value(NamedTuple):
 
     content: Any
     at: int
-    depth: int = 0
 
 
 class Reference(NamedTuple):
@@ -80,7 +80,7 @@ class _Builder(Transformer[Token, Any]):
         return statements
 
     def definition(self, parts: list[Any]) -> Definition:
-        return Definition(parts[0], parts[1], parts[3], parts[4])
+        return Definition(parts[0], parts[1], parts[3], parts[5])
 
     def directive(self, parts: list[Any]) -> Directive:
         return Directive(*parts)
@@ -103,8 +103,7 @@ class _Builder(Transformer[Token, Any]):
         return tuple(parts)
 
     def group(self, parts: list[Any]) -> Value:
-        at, items = offset_of(parts[0]), parts[1:]
-        return Value(items, at, nested(max((item.depth for item in items), default=0), at))
+        return Value(parts[1:-1], offset_of(parts[0]))
 
     def reference(self, parts: list[Any]) -> Value:
         key, checksum = parts
