@@ -85,11 +85,9 @@ def test_without_labels_the_drop_is_disagreement():
     assert 95 <= scores(mixed(graph, "max_drop=5", labels=False), graph).agreement < 99.5
 
 
-def test_the_labels_of_calibration_samples_are_not_trusted():
-    graph = classifier()
-    calib = samples(graph, 300, 0)
-    program = qir.compile(graph, "mixed(max_drop=2)", calib=calib)
-    assert qir.evaluate(program, calib, graph).agreement >= 98
+def test_without_eval_the_calibration_samples_serve_and_the_user_is_told(command):
+    code, err = command("-p", "mixed(max_drop=3)", "-o", "out.qir")
+    assert code == 0 and "128 calibration samples" in err and "--eval" in err
 
 
 @pytest.mark.parametrize("by", ["budget", "raise"])

@@ -33,9 +33,7 @@ class Judge:
         if not all(np.isfinite(y).all() for y in self._reference):
             raise DataError("the model gives NaN or infinity on this data; check its scaling")
         scores = self._reference[0]
-        self._classes = classes_of(scores)
-        # Calibration samples are often training ones, whose top-1 hides most of a loss.
-        self._truth = checked_labels(self._labels, scores) if context.eval else None
+        self._classes, self._truth = classes_of(scores), checked_labels(self._labels, scores)
         if self._truth is None and limits.max_drop is None:
             self._classes = None  # nothing says that the outputs are scores of classes
         if limits.max_drop is not None and not self.unit:
