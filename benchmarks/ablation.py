@@ -6,11 +6,12 @@ from typing import get_args
 
 from benchmarks.accuracy import integer_outputs
 from benchmarks.metrics import sqnr
-from benchmarks.models import MODELS, SMALL
+from benchmarks.models import MODELS
 from benchmarks.peers.quantizers import float_outputs
 from benchmarks.tables import print_header, print_row
 from qir_passes.quantization.refinement.contribution import Source
 
+MODELS_SHOWN = ("resnet8", "kws", "vww")
 WIDTHS = {"W8A8": "edges=8", "W4A8": "weights=4,edges=8", "W4A4": "weights=4,activations=4,edges=8"}
 
 _BARE = "balance=false,correct_bias=false"
@@ -35,6 +36,9 @@ TECHNIQUES = {
     "`calibrate,stepsearch`": "calibrate({}),stepsearch",
     "`calibrate,errorfeedback(alone=true)`": "calibrate({}),errorfeedback(alone=true)",
     "`calibrate,errorfeedback(candidates=1)`": "calibrate({}),errorfeedback(candidates=1)",
+    "`calibrate,errorfeedback(keep_variance=false)`": (
+        "calibrate({}),errorfeedback(keep_variance=false)"
+    ),
     "**`calibrate,errorfeedback`**": "calibrate({}),errorfeedback",
     "`calibrate,stepsearch,errorfeedback`": "calibrate({}),stepsearch,errorfeedback",
 }
@@ -47,7 +51,7 @@ SOURCES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
-    parser.add_argument("models", nargs="*", default=SMALL, help=", ".join(MODELS))
+    parser.add_argument("models", nargs="*", default=MODELS_SHOWN, help=", ".join(MODELS))
     parser.add_argument("--sources", action="store_true", help="compare contribution sources")
     arguments = parser.parse_args()
     models = [MODELS[name] for name in arguments.models]

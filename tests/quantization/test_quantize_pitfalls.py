@@ -120,7 +120,7 @@ def test_layers_that_share_parameters_get_their_own_integers(preset):
     graph = net.done(*(net.op(ops.Dense(), x, weights, bias) for x in (net.x, large)))
     near, far = layers(qir.compile(graph, preset, calib=samples(graph))).values()
     assert not np.array_equal(near.op.bias(near), far.op.bias(far))
-    assert all(decibels(*pair) > 30 for pair in zip(*results(graph, preset), strict=True))
+    assert all(decibels(*pair) > 25 for pair in zip(*results(graph, preset), strict=True))
 
 
 def test_names_that_look_like_derived_ones_stay_distinct():

@@ -45,6 +45,7 @@ class Site:
 
     node: Node
     scheme: Scheme
+    entry: bool  # the program's input takes its type
     final: bool  # only outputs and softmaxes read it
     before_weights: bool  # no layer with weights lies between it and the inputs
 
@@ -173,9 +174,8 @@ class Placement:
                 step=np.squeeze(np.pi + own + np.arange(count) / count),
             )
             self._depth[node] = self._depth[x]
-            self.sites.append(
-                Site(node, scheme, role == "output" or x in self._final, self._depth[x] == 0)
-            )
+            final = role == "output" or x in self._final
+            self.sites.append(Site(node, scheme, self._is_entry(x), final, self._depth[x] == 0))
         return self._quantizers[x, role]
 
     def _scheme_of(self, x: Node, role: str) -> Scheme:

@@ -25,6 +25,8 @@ from qir_passes.quantization.placement import Site, joined_by_moves
 from qir_passes.quantization.scheme import Scheme
 
 _LATTICE_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice
+# Firmware wants one step for an input, so it gets that unless its noise grows this many times.
+_ENTRY_NOISE = 16
 
 
 class Ranges:
@@ -74,9 +76,13 @@ class Ranges:
             ends = np.array(calibrators[site].range(observed(site).within(*useful), 2**bits), float)
             ends = np.clip(ends.reshape(2, -1), *useful)
             readers = {r: weight_bits[r] for r in graph.readers(site.node) if r in weight_bits}
-            span = ends[1] - ends[0]
+            span, gain = ends[1] - ends[0], gains[original(site.node)]
+            if site.entry and span.size > 1:
+                whole = np.array([[ends.min()], [ends.max()]])
+                if gain.sum() * np.ptp(whole) ** 2 < _ENTRY_NOISE * (gain @ span**2):
+                    return whole
             if site.scheme.balance and readers and span.size > 1 and span.any():
-                ends *= widening(span, bits, readers, gains, gains[original(site.node)])
+                ends *= widening(span, bits, readers, gains, gain)
             return np.asarray(np.clip(ends, *useful))
 
         for family in _tied(graph, sites):

@@ -1,14 +1,15 @@
 """The passes `errorfeedback` and `biascorrect`."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from qir.data import Dataset
 from qir.errors import PipelineError
-from qir.ir import Array, Floats, Graph, Node
+from qir.ir import Array, Floats, Graph, Ints, Node
 from qir.ir.evaluate import constant_reals
+from qir.ir.graph import ancestry
+from qir.ops import Linear
 from qir.pipeline.context import Context
 from qir.plugins.components import Target
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, value_limits
@@ -27,6 +28,7 @@ from qir_passes.quantization.weights import (
 )
 
 _MOST_ELEMENTS = 8192  # of a filter; past this, the matrices take gigabytes
+_GRAM_PRODUCTS = 2**31  # for each unit of `rows`, the most work that one layer's matrix may take
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class ErrorFeedback(Refinement):
     name = "errorfeedback"
 
     candidates: int = option(8, "the most steps to try for each filter; 1 keeps its step")
+    keep_variance: bool = option(True, "scale each filter to the variance of its float result")
     alone: bool = option(False, "fit each layer as if no layer before it had rounded weights")
     rows: int = option(
         16,
@@ -62,29 +65,39 @@ class ErrorFeedback(Refinement):
             raise PipelineError("candidates and rows must each be at least 1")
 
     def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
-        adjust = partial(self._round, graph, context.target)
+        layers = [node for node in graph.nodes if isinstance(node.op, Linear)]
+        inner = set(ancestry(layer.inputs[0] for layer in layers))
+
+        def adjust(layer: Node, x: Array, wanted: Array) -> None:
+            if layer.inputs[1].type.size <= _MOST_ELEMENTS * layer.type.channels:
+                rows = chosen_rows(layer, len(x), self._row_count(layer))
+                inputs, results = _integer_rows(layer, x, rows), output_rows(layer, wanted, rows)
+                whole, steps = self._rounded(layer, inputs, results, context.target)
+                if self.keep_variance and layer in inner and _has_free_steps(layer):
+                    steps = steps * _variance_ratio(results, inputs @ whole, steps) ** 0.5
+                _set_weights(graph, layer, whole, steps)
+
         Sweep(graph, data, context.reporter, self.alone).run("rounding weights", adjust)
 
-    def _round(self, graph: Graph, target: Target, layer: Node, x: Array, wanted: Array) -> None:
-        quantizer, filters = layer.inputs[1], absorbed_weights(layer)
-        if filters.shape[1] > _MOST_ELEMENTS:
-            return
-        weights, size = by_group(layer, filters), filters.shape[1]
-        groups = len(weights)
-        effort = self.rows * (1 if quantizer.type.dtype.bits >= 8 else 2)
-        count = effort * min(max(size, 256 if groups == 1 else 64), 2**31 // size**2)
-        rows = chosen_rows(layer, len(x), max(count, 2 * size))
-        inputs = input_rows(layer, x, rows)
-        steps = np.broadcast_to(input_steps(layer), quantizer.shape).reshape(groups, -1, size)
-        inputs *= (1 / steps[:, :1]).astype(np.float32)
-        problem = pose(inputs, output_rows(layer, wanted, rows) - inputs @ weights)
-        del inputs
+    def _row_count(self, layer: Node) -> int:
+        weights = layer.inputs[1].type
+        size = weights.size // weights.shape[0]
+        effort = self.rows * (1 if weights.dtype.bits >= 8 else 2)
+        fewest = 256 if getattr(layer.op, "groups", 1) == 1 else 64
+        return max(effort * min(max(size, fewest), _GRAM_PRODUCTS // size**2), 2 * size)
 
-        lo, hi = (np.broadcast_to(a.ravel(), len(filters)) for a in value_limits(quantizer))
-        current = filter_steps(layer)
-        # A filter or an input channel that rounds to nothing stays so, for `prune` to remove.
-        live = np.abs(filters).max(1) > current / 2
-        tried = self._steps_to_try(layer, filters, current, live)
+    def _rounded(
+        self, layer: Node, inputs: Array, results: Array, target: Target
+    ) -> tuple[Array, Floats]:
+        """The integers, [groups, elements, filters], and each filter's step. Centres `inputs`."""
+        quantizer, filters = layer.inputs[1], absorbed_weights(layer)
+        weights = by_group(layer, filters)
+        groups, size, _ = weights.shape
+        problem = pose(inputs, results - inputs @ weights)
+        # A filter that rounds to nothing stays so, for `prune` to remove.
+        live = np.abs(filters).max(1) > filter_steps(layer) / 2
+        lo, hi = (end.ravel() * live for end in value_limits(quantizer))
+        tried = self._steps_to_try(layer, filters, live)
 
         def side_by_side(per_filter: Array) -> Array:
             each = np.broadcast_to(per_filter, tried.shape).astype(np.float32)
@@ -94,25 +107,54 @@ class ErrorFeedback(Refinement):
             problem._replace(predictable=np.tile(problem.predictable, len(tried))),
             np.tile(weights, len(tried)),
             side_by_side(tried),
-            (side_by_side(lo * live), side_by_side(hi * live)),
+            (side_by_side(lo), side_by_side(hi)),
             target.weight_limit(layer) if quantizer.type.dtype.signed else None,
         )
         best = errors.reshape(groups, len(tried), -1).argmin(1)
-        whole = np.take_along_axis(
-            whole.reshape(groups, size, len(tried), -1), best[:, None, None], 2
-        )
-        set_filter_steps(graph, layer, tried[best.ravel(), np.arange(len(filters))])
-        reals = whole[:, :, 0].swapaxes(1, 2).reshape(quantizer.shape) * quantizer.type.step
-        change = reals - constant_reals(original(quantizer), np.float32)
-        graph.update(quantizer, inputs=[corrected(graph, quantizer, change)])
+        whole = whole.reshape(groups, size, len(tried), -1)
+        whole = np.take_along_axis(whole, best[:, None, None], 2)[:, :, 0]
+        return whole, tried[best.ravel(), np.arange(len(filters))]
 
-    def _steps_to_try(self, layer: Node, filters: Array, current: Floats, live: Array) -> Floats:
-        """[candidates, filters]. Steps that are shared, or powers of two, are left as they are."""
-        dtype = layer.inputs[1].type.dtype
-        if shares_one_step(layer) or are_powers_of_two(current) or not dtype.signed:
+    def _steps_to_try(self, layer: Node, filters: Array, live: Array) -> Floats:
+        """[candidates, filters]. Large layers get fewer, above all where bits are plentiful."""
+        dtype, current = layer.inputs[1].type.dtype, filter_steps(layer)
+        if not (_has_free_steps(layer) and dtype.signed):
             return current[None]
         affordable = self.candidates * (2**17 if dtype.bits >= 8 else 2**21) // filters.size
-        count = min(self.candidates, affordable) - 1
+        count = max(min(self.candidates, affordable), 1)
         widest = np.maximum(current, np.abs(filters).max(1) / -dtype.lo)
-        ratios = np.geomspace(1, least_ratio(dtype.bits), max(count, 0) + 1)[1:, None]
+        ratios = np.geomspace(1, least_ratio(dtype.bits), count)[1:, None]
         return np.vstack([current, np.where(live, widest * ratios, current)])
+
+
+def _has_free_steps(layer: Node) -> bool:
+    return not (shares_one_step(layer) or are_powers_of_two(filter_steps(layer)))
+
+
+def _integer_rows(layer: Node, x: Array, rows: Ints) -> Array:
+    inputs = input_rows(layer, x, rows)
+    steps = np.broadcast_to(input_steps(layer), layer.inputs[1].shape)
+    first_filters = steps[:: len(steps) // len(inputs)].reshape(len(inputs), 1, -1)
+    inputs *= (1 / first_filters).astype(np.float32)
+    return inputs
+
+
+def _variance_ratio(wanted: Array, sums: Array, steps: Floats) -> Floats:
+    """Of each filter's float result to its quantized one, within reason.
+
+    Least squares shrinks whatever it cannot predict. Through many rectifiers that compounds, until
+    sparse features stop firing; so it pays to give each channel its variance back.
+    """
+    actual = sums.var(1, dtype=float).ravel() * steps**2
+    ratio = np.divide(
+        wanted.var(1, dtype=float).ravel(), actual, np.ones_like(steps), where=actual > 0
+    )
+    return np.asarray(np.clip(ratio, 2 / 3, 3 / 2))
+
+
+def _set_weights(graph: Graph, layer: Node, whole: Array, steps: Floats) -> None:
+    quantizer = layer.inputs[1]
+    set_filter_steps(graph, layer, steps)
+    reals = whole.swapaxes(1, 2).reshape(quantizer.shape) * quantizer.type.step
+    change = reals - constant_reals(original(quantizer), np.float32)
+    graph.update(quantizer, inputs=[corrected(graph, quantizer, change)])
