@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--target", default="host")
     parser.add_argument("--recompute", action="store_true", help="quantize again")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.models if name not in MODELS]:
         parser.error(f"no model named {', '.join(unknown)}; choose from {', '.join(MODELS)}")
     target, recompute = arguments.target, arguments.recompute

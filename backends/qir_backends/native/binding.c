@@ -1,6 +1,7 @@
 /* The call from Python, at a tenth of the cost of one through ctypes.
  *
- * The program supplies OBJECT_BYTES, WORK, INPUTS, OUTPUTS, STACK and `ports`. */
+ * The program supplies OBJECT_BYTES, WORK, INPUTS, OUTPUTS, SMALL_BATCH, SAMPLES_A_RUN and
+ * `ports`. */
 
 #define LONG_WORK 1e6 /* operations; below this, letting other threads run costs too much */
 
@@ -44,14 +45,15 @@ static int fits(const Array *array, int port, intptr_t *samples)
     for (int axis = 1; axis < array->rank; axis++)
         if (array->shape[axis] != shape[axis])
             return 0;
-    return array->shape[0] == *samples;
+    return array->shape[0] == *samples && *samples % SAMPLES_A_RUN == 0;
 }
 
 static int run(void *self, void *const *arrays, intptr_t samples)
 {
     Team *const team = qir_python.pointer_of(qir_python.item_of(self, 0));
-    void *const thread = samples * WORK > LONG_WORK ? qir_python.save_thread() : 0;
-    const int accepted = run_batch(team, arrays, samples);
+    const intptr_t runs = samples / SAMPLES_A_RUN;
+    void *const thread = runs * WORK > LONG_WORK ? qir_python.save_thread() : 0;
+    const int accepted = run_batch(team, arrays, runs);
     if (thread)
         qir_python.restore_thread(thread);
     return accepted;
@@ -75,7 +77,7 @@ static void *shortcut(void *self, Array *const *arguments, intptr_t count, void 
 {
     intptr_t shape[sizeof ports[0] / sizeof ports[0][0]];
     if (INPUTS + OUTPUTS == 2 && count == 1 && !names && fits(arguments[0], 0, shape) &&
-        shape[0] > 0 && shape[0] < STACK) {
+        shape[0] > 0 && shape[0] < SMALL_BATCH) {
         const int rank = ports[1][0] + 1;
         for (int axis = 1; axis < rank; axis++)
             shape[axis] = ports[1][axis];

@@ -49,10 +49,14 @@ def _python_addresses() -> list[Any]:
 
 
 class Library:
-    """Outputs are float32 reals or, if `stored`, integers."""
+    """Outputs are float32 reals or, if `stored`, integers. With a `stack`, the graph's first axis
+    holds so many samples, and a batch must be a multiple of that."""
 
-    def __init__(self, graph: Graph, target: CTarget, threads: int, *, stored: bool) -> None:
+    def __init__(
+        self, graph: Graph, target: CTarget, threads: int, *, stored: bool = False, stack: int = 0
+    ) -> None:
         self._graph, self._target, self._stored = graph, target, stored
+        self._stack = stack
         self._library = library = load_library(self._key(), target.compiler_flags, self._files)
         addresses = _python_addresses()
         (ctypes.c_void_p * len(addresses)).in_dll(library, "qir_python")[:] = addresses
@@ -86,7 +90,7 @@ class Library:
         return seconds
 
     def _files(self) -> dict[str, bytes]:
-        return library_files(self.program, stored=self._stored)
+        return library_files(self.program, stored=self._stored, stack=self._stack)
 
     def _key(self) -> bytes:
         """Identifies the library without generating it, unless a plugin has a hand in that."""
@@ -96,7 +100,7 @@ class Library:
         if any(maker.__module__.split(".")[0] not in ("qir", "qir_backends") for maker in makers):
             _feed(digest, tuple(self._files().values()))
             return digest.digest()
-        _feed(digest, (object.__basicsize__, self._target, self._stored))
+        _feed(digest, (object.__basicsize__, self._target, self._stored, self._stack))
         _feed(digest, ([x.name for x in graph.outputs.values()]))
         for node in nodes:
             declared = (node.type.dtype, node.type.step, node.type.zero)

@@ -24,20 +24,15 @@ class NativeRunner(Runner):
     def __init__(self, graph: Graph, target: CTarget, threads: int) -> None:
         super().__init__(graph)
         self._target, self._threads = target, threads
-        self.library = Library(graph, target, threads, stored=False)
+        self.library = Library(graph, target, threads)
         self._entry = self.library.shortcut(self._call)
+        self._shapes = [x.shape for x in (*graph.inputs, *graph.outputs.values())]
 
     def _call(self, /, *args: Any, **named: Any) -> Any:
         # A batch in the very form that the library takes needs no checks in Python.
-        first, *others = self.graph.outputs.values()
-        x = args[0] if len(args) == 1 and not (named or others) else None
-        if (
-            type(x) is np.ndarray
-            and x.ndim
-            and x.size
-            and x.shape[1:] == self.graph.inputs[0].shape
-        ):
-            result = np.empty((len(x), *first.shape), np.float32)
+        x = args[0] if len(args) == 1 and len(self._shapes) == 2 and not named else None
+        if type(x) is np.ndarray and x.ndim and x.size and x.shape[1:] == self._shapes[0]:
+            result = np.empty((len(x), *self._shapes[1]), np.float32)
             if self._run_reals(x, result):
                 return result
         return super().__call__(*args, **named)
@@ -47,18 +42,17 @@ class NativeRunner(Runner):
         return self._through(self._run_reals, inputs, shapes)
 
     def _run_reals(self, *arrays: Array) -> bool:
-        whole = len(arrays[0]) - len(arrays[0]) % STACK
-        if not whole or not self._stacked:
+        if len(arrays[0]) < STACK or not self._stacked:
             return self.library.fill(*arrays)
-        stacks = [x[:whole].reshape(-1, STACK, *x.shape[1:]) for x in arrays]
-        if not self._stacked.fill(*stacks):
-            return False
-        return whole == len(arrays[0]) or self.library.fill(*(x[whole:] for x in arrays))
+        if rest := len(arrays[0]) % STACK:
+            whole = self._run_reals(*(x[:-rest] for x in arrays))
+            return whole and self.library.fill(*(x[-rest:] for x in arrays))
+        return self._stacked.fill(*arrays)
 
     @cached_property
     def _stacked(self) -> Library | None:
         graph = stacked(self.graph)
-        return Library(graph, self._target, self._threads, stored=False) if graph else None
+        return Library(graph, self._target, self._threads, stack=STACK) if graph else None
 
     def trace(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         layers = [x for x in self.graph.live_nodes if not x.is_constant]

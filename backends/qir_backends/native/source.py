@@ -14,13 +14,14 @@ _WORK_FOR_A_THREAD = 400_000  # operations that repay handing a share to another
 _WORK_OF_AN_ELEMENT = 12  # rescaling and storing one, in multiply-accumulates
 
 
-def library_files(program: Program, *, stored: bool) -> dict[str, bytes]:
+def library_files(program: Program, *, stored: bool, stack: int = 0) -> dict[str, bytes]:
     """`model.c`, and its constants as bytes, which build far faster than text."""
     edges = [take_inputs(program), give_outputs(program, stored=stored)]
     declarations, blob = _constants(program.unit)
     schedule, plan = program.schedule, program.plan
     ports = [*schedule.inputs.values(), *schedule.outputs.values()]
-    shapes = (", ".join(map(str, (len(x.node.shape), *x.node.shape))) for x in ports)
+    samples = (x.node.shape[bool(stack) :] for x in ports)
+    shapes = (", ".join(map(str, (len(shape), *shape))) for shape in samples)
     layers = (
         f"{{{name}, {kernel.parts}, {_useful_threads(kernel)}, {scratch}}},\n"
         for name, kernel, scratch in zip(
@@ -34,7 +35,8 @@ def library_files(program: Program, *, stored: bool) -> dict[str, bytes]:
         f"#define ARENA_BYTES {plan.arena_bytes}",
         f"#define OBJECT_BYTES {object.__basicsize__}",
         f"#define WORK {sum(map(_work, plan.kernels))}.0",
-        f"#define STACK {STACK}",
+        f"#define SMALL_BATCH {STACK}",
+        f"#define SAMPLES_A_RUN {stack or 1}",
         f"#define INPUTS {len(schedule.inputs)}",
         f"#define OUTPUTS {len(schedule.outputs)}",
         f"#define LAYERS {len(plan.kernels)}",

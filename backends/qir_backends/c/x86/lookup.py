@@ -261,11 +261,11 @@ class ThresholdedLookup(Lookup):
                 )
                 levels = simd.bitwise("xor", simd.bitwise("or", low, high), flips)
                 levels = simd.op("vpaddb", levels, levels) if scale == 2 else levels
-                count = round_up(
+                width = round_up(
                     min(tile.c - r * size, size), self.isa.lanes if output.spare else 1
                 )
                 simd.store_part(
-                    f"({target} + {place})", simd.op("vpaddb", levels, firsts), 0, count
+                    f"({target} + {place})", simd.op("vpaddb", levels, firsts), 0, width
                 )
 
     def _load(self, simd: Simd, array: Array, channel: str, half: int | None = None) -> str:
