@@ -4,14 +4,15 @@ import argparse
 import statistics
 from typing import get_args
 
-from benchmarks.accuracy import integer_outputs
+import qir
 from benchmarks.metrics import sqnr
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, Model
 from benchmarks.peers.quantizers import float_outputs
 from benchmarks.tables import print_header, print_row
 from qir_passes.quantization.refinement.contribution import Source
 
 MODELS_SHOWN = ("resnet8", "kws", "vww")
+TEST_SAMPLES = 800
 WIDTHS = {"W8A8": "edges=8", "W4A8": "weights=4,edges=8", "W4A4": "weights=4,activations=4,edges=8"}
 
 _BARE = "balance=false,correct_bias=false"
@@ -49,6 +50,13 @@ SOURCES = {
 }
 
 
+def integer_sqnr(model: Model, pipeline: str) -> float:
+    """On the first test samples. ONNX Runtime gives the same integers, with no C to build."""
+    program = qir.compile(qir.load(model.path), f"{pipeline},lower,prune", calib=model.calib.x)
+    outputs = qir.build(program, "onnxruntime")(model.test.x[:TEST_SAMPLES])
+    return sqnr(float_outputs(model)[:TEST_SAMPLES], outputs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS_SHOWN, help=", ".join(MODELS))
@@ -60,8 +68,7 @@ def main() -> None:
     for title, pipeline in (SOURCES if arguments.sources else TECHNIQUES).items():
         cells = []
         for widths in WIDTHS.values():
-            steps = f"{pipeline.format(widths)},lower,prune"
-            noise = [sqnr(float_outputs(model), integer_outputs(model, steps)) for model in models]
+            noise = [integer_sqnr(model, pipeline.format(widths)) for model in models]
             cells.append(f"{statistics.mean(noise):.1f}")
         print_row(title, *cells)
 

@@ -17,13 +17,21 @@ _TRIALS = np.linspace(0, 1, 11)
 
 
 def widening(
-    span: Floats, bits: int, readers: Mapping[Node, int], gains: Mapping[Node, Floats], gain: Floats
+    span: Floats,
+    variance: Floats,
+    bits: int,
+    readers: Mapping[Node, int],
+    gains: Mapping[Node, Floats],
+    gain: Floats,
 ) -> Floats:
     """A factor, from 1 up, for the range of each channel of a tensor with noise `gain`.
 
     `readers` are the layers that mix its channels, with the bits of their weights.
     """
     span = np.maximum(span, 1e-6 * span.max())
+    # How much of its range each channel uses, which is what its weights' errors are multiplied by.
+    use = np.clip(np.nan_to_num(variance / span**2), 1e-9, 1)
+    use = use / use.mean() + 0.05
     # What each filter makes of each channel at full scale, and how much the filter's step costs.
     peaks = np.vstack([_peaks(layer) for layer in readers]) * span
     largest = np.maximum(peaks.max(1), 1e-30)
@@ -39,13 +47,13 @@ def widening(
         return np.asarray(np.maximum(powers @ factors**_NORM, 1e-30) ** (1 / _NORM))
 
     def noise(factors: Floats) -> float:
-        of_weights = (cost @ steps(factors) ** 2) * (_VARIANCE / factors**2).sum()
+        of_weights = (cost @ steps(factors) ** 2) * (_VARIANCE * use / factors**2).sum()
         return float(of_weights + gain @ (span * factors) ** 2 / 4.0**bits)
 
     # The factors that are best for the weights alone, up to a scale, solve a fixed point.
     ideal = np.ones(len(span))
     for _ in range(4):
-        pull = (cost * steps(ideal) ** (2 - _NORM)) @ powers
+        pull = (cost * steps(ideal) ** (2 - _NORM)) @ powers / use
         ideal = np.maximum(pull / max(pull.max(), 1e-300), 1e-12) ** (-1 / (_NORM + 2))
     trials = [np.maximum(ideal / scale, 1) for scale in np.quantile(ideal, _TRIALS)[::-1]]
     return np.asarray(trials[int(np.argmin([noise(factors) for factors in trials]))])

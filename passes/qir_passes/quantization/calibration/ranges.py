@@ -82,7 +82,8 @@ class Ranges:
                 if gain.sum() * np.ptp(whole) ** 2 < _ENTRY_NOISE * (gain @ span**2):
                     return whole
             if site.scheme.balance and readers and span.size > 1 and span.any():
-                ends *= widening(span, bits, readers, gains, gain)
+                variance = self._statistics[original(site.node).name].variance
+                ends *= widening(span, variance, bits, readers, gains, gain)
             return np.asarray(np.clip(ends, *useful))
 
         for family in _tied(graph, sites):

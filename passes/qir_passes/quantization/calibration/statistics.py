@@ -48,8 +48,8 @@ class Observed:
 
 
 class Statistics:
-    """Accumulates the mean sample, and the extents of each channel and, in a last column, of the
-    whole tensor."""
+    """Accumulates the mean sample, and each channel's variance and extents. A last column holds
+    the extents of the whole tensor."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         self._channels = shape[-1] if shape else 1
@@ -57,6 +57,7 @@ class Statistics:
         self._size = int(np.prod(shape))
         self._samples = 0
         self._total = np.zeros(shape, np.float32)
+        self._squares = np.zeros(self._channels)
         self._top = np.zeros((0, 2, self._channels + 1), np.float32)  # the largest, rising
 
     def add(self, x: Array) -> int | None:
@@ -72,6 +73,8 @@ class Statistics:
         if not (finite := np.isfinite(extents[..., -1]).all(1)).all():
             return self._samples + int(finite.argmin())
         self._samples += len(x)
+        flat = x.reshape(len(x) * self._rows, -1)
+        self._squares += np.einsum("ij,ij->j", flat, flat).reshape(-1, self._channels).sum(0)
         self._total += x.sum(0) if len(x) > 1 else x[0]
         self._top = np.sort(np.concatenate([self._top, extents]), 0)[-_KEPT:]
         return None
@@ -79,6 +82,14 @@ class Statistics:
     @property
     def mean(self) -> Array:
         return self._total / self._samples
+
+    @property
+    def variance(self) -> Floats:
+        """Of each channel."""
+        squares = self._squares * self._channels / (self._samples * self._size)
+        return np.asarray(
+            np.maximum(squares - self.mean.reshape(-1, self._channels).mean(0) ** 2, 0)
+        )
 
     def magnitude(self, per_channel: bool) -> Floats:
         return self.observed(per_channel, np.ones(self._channels)).magnitude

@@ -12,7 +12,7 @@ from qir.data import Dataset
 from qir.ir import Array, Form, Graph, Kernel, Node
 from qir.ir.evaluate import constant_reals, kernel_of
 from qir.ir.graph import ancestry
-from qir.ops import Add, Input, Quantize
+from qir.ops import Add, Div, Input, Quantize
 from qir.pipeline.context import Reporter
 from qir_passes.quantization.bias import shift_bias
 from qir_passes.quantization.grids import rounded, value_limits
@@ -109,6 +109,8 @@ def chunks(samples: int, sample_size: int) -> Iterator[slice]:
 
 def _on_reals(node: Node) -> Kernel:
     """The function of `node` from reals to reals, whatever its type."""
+    if isinstance(node.op, Div):  # a divisor can round to zero, which in integers gives zero
+        return lambda a, b: np.nan_to_num(node.op.compute(a, b), posinf=0, neginf=0)
     if node.is_float or node.op.form is Form.SELECT:
         return node.op.compute
     if is_placed(node) and isinstance(node.op, Quantize) and node.op.rounding != "floor":
