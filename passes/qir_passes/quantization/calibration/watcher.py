@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qir.data import Dataset
-from qir.errors import DataError, UnsupportedError
+from qir.errors import DataError
 from qir.ir import Array, Floats, Graph, Node
 from qir.pipeline.context import Context
 from qir.runner import Runner
@@ -46,21 +46,18 @@ class Watcher:
     """Shows the tensors of `graph` that are named. The graph must not change meanwhile."""
 
     def __init__(self, graph: Graph, names: Sequence[str], data: Dataset, context: Context) -> None:
-        by_name = {node.name: node for node in graph.nodes}
-        self._tensors = {name: by_name[name] for name in names}
+        self._tensors = {name: graph.named[name] for name in names}
         self._graph, self._data, self._context = graph, data, context
 
     @cached_property
     def _runner(self) -> Runner:
         graph = self._graph.copy()
-        by_name = {node.name: node for node in graph.nodes}
         # Numbered, since the name of an output can hide that of a node.
-        graph.set_outputs({f"watched {i}": by_name[name] for i, name in enumerate(self._tensors)})
+        graph.set_outputs(
+            {f"watched {i}": graph.named[name] for i, name in enumerate(self._tensors)}
+        )
         graph.remove_dead()
-        try:
-            return self._context.build(graph, "onnxruntime")
-        except UnsupportedError:  # a plugin's op
-            return self._context.build(graph, "numpy")
+        return self._context.simulator(graph)
 
     @cached_property
     def _findings(self) -> _Findings:

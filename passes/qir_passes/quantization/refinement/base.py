@@ -13,8 +13,12 @@ from qir_passes.quantization.marks import RECIPE, float_network
 from qir_passes.quantization.quantize import Calibrate
 from qir_passes.quantization.recipe import record, recorded, replay
 from qir_passes.quantization.scheme import option
+from qir_passes.quantization.weights import has_placed_weights
 
+_SAMPLES = 128
 _MOST_ELEMENTS = 1 << 27  # of one tensor over all the samples: half a gigabyte
+_FEW_BITS = 5  # weights this narrow gain most from more samples
+_FEW_BIT_ELEMENTS = 1 << 27  # what they may then take: activations, over all layers and samples
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,10 @@ class Refinement(Pass):
 
     first: ClassVar[bool] = False  # whether it would undo the other refinements, so goes before
 
-    samples: int = option(128, "how many samples to use; a tiny model uses more")
+    samples: int | None = option(None, "how many samples to use: by default 128, or more if cheap")
 
     def __post_init__(self) -> None:
-        if self.samples < 1:
+        if self.samples is not None and self.samples < 1:
             raise PipelineError(f"samples must be at least 1, not {self.samples}")
 
     def run(self, graph: Graph, context: Context) -> Graph:
@@ -42,8 +46,11 @@ class Refinement(Pass):
             calibrate, *others = recorded(graph, context)
             if later := [step for step in others if step.name != self.name]:
                 return replay(float_network(graph), [calibrate, self, *later], context)
-        largest = max(node.type.size for node in graph.nodes if not node.is_constant)
-        count = min(self.samples, max(_MOST_ELEMENTS // largest, 1))
+        sizes = [node.type.size for node in graph.nodes if not node.is_constant]
+        weights = [node.inputs[1] for node in graph.nodes if has_placed_weights(node)]
+        narrow = any(x.type.dtype.bits <= _FEW_BITS for x in weights)
+        count = self.samples or max(_SAMPLES, narrow * _FEW_BIT_ELEMENTS // sum(sizes))
+        count = min(count, max(_MOST_ELEMENTS // max(sizes), 1))
         self.refine(graph, some_samples(graph, data, count), context)
         record(graph, self)
         return graph

@@ -15,7 +15,7 @@ from qir.plugins.components import Target
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, value_limits
 from qir_passes.quantization.marks import corrected, original
 from qir_passes.quantization.refinement.base import Refinement
-from qir_passes.quantization.refinement.least_squares import pose, round_with_feedback
+from qir_passes.quantization.refinement.least_squares import polished, pose, round_with_feedback
 from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows, output_rows
 from qir_passes.quantization.refinement.sweep import Sweep
 from qir_passes.quantization.scheme import option
@@ -27,6 +27,7 @@ from qir_passes.quantization.weights import (
     shares_one_step,
 )
 
+_MOST_POLISHED = 1 << 17  # weights of a layer; polishing reads them all for each element
 _MOST_ELEMENTS = 8192  # of a filter; past this, the matrices take gigabytes
 _GRAM_PRODUCTS = 2**31  # for each unit of `rows`, the most work that one layer's matrix may take
 
@@ -108,12 +109,19 @@ class ErrorFeedback(Refinement):
             np.tile(weights, len(tried)),
             side_by_side(tried),
             (side_by_side(lo), side_by_side(hi)),
-            target.weight_limit(layer) if quantizer.type.dtype.signed else None,
+            limit := target.weight_limit(layer) if quantizer.type.dtype.signed else None,
         )
         best = errors.reshape(groups, len(tried), -1).argmin(1)
         whole = whole.reshape(groups, size, len(tried), -1)
         whole = np.take_along_axis(whole, best[:, None, None], 2)[:, :, 0]
-        return whole, tried[best.ravel(), np.arange(len(filters))]
+        steps = tried[best.ravel(), np.arange(len(filters))]
+        if quantizer.type.dtype.bits < 8 and not limit and filters.size <= _MOST_POLISHED:
+            step, *ends = (
+                np.broadcast_to(a, steps.shape).astype(np.float32).reshape(groups, -1)
+                for a in (steps, lo, hi)
+            )
+            whole = polished(problem, whole, weights, step, (ends[0], ends[1]))
+        return whole, steps
 
     def _steps_to_try(self, layer: Node, filters: Array, live: Array) -> Floats:
         """[candidates, filters]. Large layers get fewer, above all where bits are plentiful."""

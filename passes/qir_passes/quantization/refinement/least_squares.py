@@ -15,6 +15,7 @@ from qir.plugins.components import WeightLimit
 from qir_passes.quantization.grids import rounded
 
 _BLOCK = 64
+_POLISHES = 3
 
 
 class Problem(NamedTuple):
@@ -98,6 +99,22 @@ def round_with_feedback(
         moved[:, here] = whole[:, here] - exact[:, here]
         errors += (cost[:, None] @ np.square(within @ whole[:, here] - wanted))[:, 0]
     return whole.take(np.argsort(order), 1), errors * steps.astype(float) ** 2
+
+
+def polished(
+    problem: Problem, whole: Array, weights: Array, steps: Array, ends: tuple[Array, Array]
+) -> Array:
+    """`whole` after coordinate descent: a weight that was rounded early could not know the rest."""
+    order, factor, predictable = problem
+    gram, whole = factor @ factor.swapaxes(1, 2), whole.take(order, 1)
+    aim = (gram @ weights.take(order, 1) + factor @ predictable) / steps[:, None]
+    diagonal = np.einsum("gii->gi", gram)[..., None]
+    pull, aim = gram / diagonal, aim / diagonal
+    for _ in range(_POLISHES):
+        for k in range(len(order)):
+            best = whole[:, k] + aim[:, k] - (pull[:, k, None] @ whole)[:, 0]
+            whole[:, k] = rounded(best, *ends)
+    return whole.take(np.argsort(order), 1)
 
 
 class _Budget:

@@ -30,6 +30,7 @@ from qir_passes.quantization.weights import (
     shares_one_step,
 )
 
+_JUDGED_WEIGHTS = 1 << 16  # of a layer, that choose its input step
 _ROW_ELEMENTS = 1 << 22  # of the input rows kept for one layer
 
 
@@ -64,22 +65,20 @@ class StepSearch(Refinement):
         corrects_bias = getattr(recorded(graph, context)[0], "correct_bias", False)
         families = _families(graph, layers)
         for quantizers, readers in context.reporter.progress(families, "searching steps"):
-            input_ratios = self._input_ratios(quantizers)
             searches = [
-                _LayerSearch(x, rows.pop(x), input_ratios, self._weight_ratios(x, context))
+                _LayerSearch(x, rows.pop(x), self._weight_ratios(x, context), shares[x.name])
                 for x in readers
             ]
-            best = int(np.argmin(sum(s.losses(shares[s.layer.name]) for s in searches)))
-            steps = [filter_steps(layer) for layer in readers]
-            for quantizer in quantizers if best else ():
-                graph.update(quantizer, step=quantizer.type.step * input_ratios[best])
-            for search, old in zip(searches, steps, strict=True):
-                layer = search.layer
-                ratios = search.weight_choice(best, shares[layer.name])
-                set_filter_steps(graph, layer, old * input_ratios[best] * ratios)
+            ratios = self._input_ratios(quantizers)
+            best = ratios[np.argmin([sum(s.loss(ratio) for s in searches) for ratio in ratios])]
+            steps = [filter_steps(s.layer) * best * s.weight_choice(best) for s in searches]
+            for quantizer in quantizers if best < 1 else ():
+                graph.update(quantizer, step=quantizer.type.step * best)
+            for search, chosen in zip(searches, steps, strict=True):
+                set_filter_steps(graph, search.layer, chosen)
                 if corrects_bias:
-                    reset_bias(graph, layer)
-                    shift_bias(graph, layer, search.mean_error(best))
+                    reset_bias(graph, search.layer)
+                    shift_bias(graph, search.layer, search.mean_error(best))
 
     def _input_ratios(self, quantizers: list[Node]) -> Floats:
         if self.steps == "weights" or not all(map(_may_change, quantizers)):
@@ -103,53 +102,65 @@ class StepSearch(Refinement):
 
 
 class _LayerSearch:
-    """The squared error of each filter of a layer, for each pair of input and weight steps."""
+    """The squared error of a layer's filters, for any input step and each weight step."""
 
-    def __init__(self, layer: Node, x: Array, input_ratios: Floats, weight_ratios: Floats) -> None:
-        self.layer, self._weight_ratios = layer, weight_ratios
+    def __init__(self, layer: Node, x: Array, weight_ratios: Floats, shares: Floats) -> None:
+        self.layer, self._x, self._weight_ratios = layer, x, weight_ratios
         source, quantizer = layer.inputs[:2]
         exact = constant_reals(original(quantizer), np.float32)
-        self._weights = weights = self._grouped(exact)
+        self._weights, self._shares = self._grouped(exact), shares.reshape(len(x), -1)
         step, limits = quantizer.type.step, value_limits(quantizer)
-        changes = [self._grouped(_on_grid(exact, step * r, *limits) - exact) for r in weight_ratios]
-        step, *ends = (
+        self._changes = [
+            self._grouped(_on_grid(exact, step * r, *limits) - exact) for r in weight_ratios
+        ]
+        self._input_grid = [
             self._grouped(np.broadcast_to(per_weight(layer, a), exact.shape))[:, None, :, 0]
             for a in (source.type.step, source.bounds.lo, source.bounds.hi)
-        )
-        self._exact_mean = x.mean(1, keepdims=True)
-        self._means: list[Array] = []
-        self._errors = np.empty((len(input_ratios), len(weight_ratios), len(exact)))
-        for i, ratio in enumerate(input_ratios):
-            # With weights W + D, the error is (Xq - X) W + Xq D: two products give it for every D.
-            xq = _on_grid(x, step * ratio, *ends)
-            base = (xq - x) @ weights
-            gram, cross = xq.swapaxes(1, 2) @ xq, xq.swapaxes(1, 2) @ base
-            alone = np.square(base).sum(1, dtype=float)
-            for j, change in enumerate(changes):
-                joint = (change * (gram @ change + 2 * cross)).sum(1, dtype=float)
-                self._errors[i, j] = (alone + joint).ravel() * (
-                    layer.type.size / len(exact) / x.shape[1]
-                )
-            self._means.append(xq.mean(1, keepdims=True))
+        ]
+        self._shared = shares_one_step(layer)
 
     def _grouped(self, weights: Array) -> Array:
         return by_group(self.layer, weights.reshape(len(weights), -1))
 
-    def losses(self, shares: Floats) -> Floats:
-        """For each input step, the weighted error with the best weight steps."""
-        if shares_one_step(self.layer):
-            return np.asarray((self._errors @ shares).min(1))
-        return np.asarray(self._errors.min(1) @ shares)
+    def _quantized_input(self, ratio: float) -> Array:
+        step, lo, hi = self._input_grid
+        return _on_grid(self._x, step * ratio, lo, hi)
 
-    def weight_choice(self, input_choice: int, shares: Floats) -> Floats:
-        errors = self._errors[input_choice]
-        best = (errors @ shares).argmin() if shares_one_step(self.layer) else errors.argmin(0)
+    def _errors(self, input_ratio: float, stride: int = 1) -> Floats:
+        """[weight steps, every `stride`th filter], for one sample and weighted by contribution."""
+        # With weights W + D, the error is (Xq - X) W + Xq D: two products give it for every D.
+        xq, some = self._quantized_input(input_ratio), np.s_[..., ::stride]
+        base = (xq - self._x) @ np.ascontiguousarray(self._weights[some])
+        changes = np.concatenate([change[some] for change in self._changes], 2)
+        cross = np.tile(xq.swapaxes(1, 2) @ base, len(self._changes))
+        joint = 2 * (changes * cross).sum(1, dtype=float)
+        _, rows, size = xq.shape
+        if rows > size:
+            joint += (changes * (xq.swapaxes(1, 2) @ xq @ changes)).sum(1, dtype=float)
+        else:
+            joint += np.square(xq @ changes).sum(1, dtype=float)
+        errors = joint.reshape(len(xq), len(self._changes), -1).swapaxes(0, 1)
+        errors = (errors + np.square(base).sum(1, dtype=float)) * self._shares[some]
+        places = self.layer.type.size / self.layer.type.channels
+        return np.asarray(errors.reshape(len(errors), -1) * (stride * places / rows))
+
+    def loss(self, input_ratio: float) -> float:
+        """The error with the best weight steps. A large layer is judged by some of its filters."""
+        errors = self._errors(input_ratio, -(-self._weights.size // _JUDGED_WEIGHTS))
+        return float(errors.sum(1).min() if self._shared else errors.min(0).sum())
+
+    def weight_choice(self, input_ratio: float) -> Floats:
+        errors = self._errors(input_ratio)
+        best = errors.sum(1).argmin() if self._shared else errors.argmin(0)
         return np.asarray(self._weight_ratios[best])
 
-    def mean_error(self, input_choice: int) -> Array:
+    def mean_error(self, input_ratio: float) -> Array:
         """What the layer, with its weights as they now are, falls short by on average."""
         actual = self._grouped(constant_reals(self.layer.inputs[1], np.float32))
-        return np.ravel(self._exact_mean @ self._weights - self._means[input_choice] @ actual)
+        exact, quantized = (
+            x.mean(1, keepdims=True) for x in (self._x, self._quantized_input(input_ratio))
+        )
+        return np.ravel(exact @ self._weights - quantized @ actual)
 
 
 def _on_grid(x: Array, step: Array, lo: Array, hi: Array) -> Array:
