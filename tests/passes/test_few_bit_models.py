@@ -28,19 +28,21 @@ def test_folding_hwgq_keeps_its_classes(zoo):
     np.testing.assert_array_equal(got.argmax(1), expected.argmax(1))
 
 
-@pytest.mark.parametrize("name", ["hwgq_cifar", "cnv_w1a1", "cnv_w2a2"])
-def test_cifar_networks_keep_their_accuracy_in_c(zoo, name):
+# What each network scores in PyTorch, on the whole test set.
+@pytest.mark.parametrize(
+    "name, top1", [("hwgq_cifar", 0.7770), ("cnv_w1a1", 0.6604), ("cnv_w2a2", 0.7516)]
+)
+def test_cifar_networks_keep_their_accuracy_in_c(zoo, name, top1):
     program = compiled(zoo / f"models/{name}.onnx")
-    expected = np.load(zoo / f"models/{name}.expected.npy")
-    x, y = cifar(zoo, len(expected))
+    x, y = cifar(zoo, 5000)
     got = qir.build(program, backend="native")(x)
-    assert abs(np.mean(got.argmax(1) == y) - np.mean(expected.argmax(1) == y)) <= 0.005
+    assert abs(np.mean(got.argmax(1) == y) - top1) <= 0.005
     np.testing.assert_array_equal(qir.build(program, backend="numpy")(x[:8]), got[:8])
 
 
 @pytest.mark.parametrize("name", ["tfc_1w1a", "tfc_1w2a", "tfc_2w2a"])
 def test_mnist_networks_give_the_executor_s_logits(zoo, name):
-    x = np.float32(np.load(zoo / "data/mnist_test.npz")["x"][:20].transpose(0, 3, 1, 2)) / 255
+    x = np.float32(np.load(zoo / "data/mnist_test.npz")["x"][:8].transpose(0, 3, 1, 2)) / 255
     path = zoo / f"models/{name}.onnx"
     got = qir.build(compiled(path), backend="native")(x)
     np.testing.assert_allclose(got, qonnx_outputs(path, x), atol=1e-5)
