@@ -7,16 +7,19 @@ import numpy as np
 import pytest
 
 import qir
+from qir import ops
 from qir_passes.quantization.calibration.calibrators import Calibrator
 from qir_passes.quantization.calibration.statistics import Statistics
 from tests.quantization.networks import Net
 
 
-def entry(x, options, **settings):
-    """The input of a one-layer program, which has the type that its calibration chose."""
+def quantizer(x, options, **settings):
+    """The quantizer that calibration gives to a tensor, within a network, that holds `x`."""
     net = Net(*x.shape[1:])
-    pipeline = f"quantize(balance=false, {options})"
-    return qir.compile(net.done(net.dense(net.x, 2)), pipeline, calib=x, **settings).inputs[0]
+    graph = net.done(net.dense(net.op(ops.Mul(), net.x, 1.0, name="inner"), 2))
+    return qir.compile(graph, f"calibrate(balance=false, {options})", calib=x, **settings)[
+        "inner.q"
+    ]
 
 
 def reach(node):
@@ -35,19 +38,19 @@ def heavy():
 
 
 def test_minmax_spans_each_channel(heavy):
-    node = entry(heavy, "calibrator=minmax")
+    node = quantizer(heavy, "calibrator=minmax")
     expected = [heavy.min((0, 1)), heavy.max((0, 1))]
     assert (np.abs(reach(node) - expected) <= node.type.step).all()
 
 
 def test_percentile_matches_numpy(heavy):
-    node = entry(heavy, "calibrator=percentile(percent=99), activation_steps=tensor")
+    node = quantizer(heavy, "calibrator=percentile(percent=99), activation_steps=tensor")
     np.testing.assert_allclose(reach(node).ravel(), np.percentile(heavy, [1, 99]), atol=0.15)
 
 
 @pytest.mark.parametrize("bits", [3, 4, 8])
 def test_mse_is_near_the_best_of_a_grid_search(heavy, bits):
-    node = entry(heavy, f"calibrator=mse, activations={bits}")
+    node = quantizer(heavy, f"calibrator=mse, activations={bits}")
     shares = np.geomspace(0.1, 1, 16)
     for x, (lo, hi) in zip(heavy.reshape(-1, 3).T, reach(node).T, strict=True):
         best = min(
@@ -59,7 +62,7 @@ def test_mse_is_near_the_best_of_a_grid_search(heavy, bits):
 def test_kl_drops_an_outlier_but_keeps_the_bulk():
     x = np.float32(np.random.default_rng(0).standard_normal((200, 500)))
     x[3, 3] = 30
-    node = entry(x, "calibrator=kl, activation_steps=tensor, symmetric=true")
+    node = quantizer(x, "calibrator=kl, activation_steps=tensor, symmetric=true")
     assert 3 < reach(node).max() < 10
 
 
@@ -67,7 +70,7 @@ def test_holdout_clips_unseen_samples_less_than_minmax():
     seen, unseen = np.float32(np.random.default_rng(0).laplace(size=(2, 40, 64)))
     errors = {}
     for name in ("holdout", "minmax"):
-        lo, hi = reach(entry(seen, f"calibrator={name}"))
+        lo, hi = reach(quantizer(seen, f"calibrator={name}"))
         errors[name] = squared_error(unseen, lo, hi, 256)
     assert errors["holdout"] < errors["minmax"] / 4
 
@@ -97,5 +100,23 @@ def test_a_plugin_adds_a_calibrator(heavy):
             return 0 * seen.lo, np.full_like(seen.hi, self.limit)
 
     plugin = SimpleNamespace(__name__="fixed", qir_calibrators=qir.hookimpl(lambda: [Fixed]))
-    node = entry(heavy, "calibrator=fixed(limit=51)", plugins=[plugin])
+    node = quantizer(heavy, "calibrator=fixed(limit=51)", plugins=[plugin])
     assert node.type.step == pytest.approx(0.2)
+
+
+def test_few_bits_are_fitted_to_what_a_max_pool_keeps():
+    net = Net(16, 16, 2)
+    peaks = net.op(ops.MaxPool((16, 16)), net.relu(net.conv(net.x, 4)))
+    graph = net.done(net.conv(peaks, 3, size=1))
+    x = np.float32(net.random.standard_normal((64, 16, 16, 2)))
+    program = qir.compile(graph, "calibrate(activations=3)", calib=x)
+    kept = qir.build(graph.cut([peaks.name]))(x)
+    assert (reach(program[peaks.name])[1] > np.median(kept, (0, 1, 2))).all()
+
+
+def test_an_input_has_one_step_unless_its_channels_are_far_apart():
+    net = Net(4)
+    for scales, steps in (([1, 1.5, 1, 2], 1), ([1, 1000, 1, 1], 4)):
+        graph = net.done(net.op(ops.Dense(), net.x, net.weights(3, 4) / scales))
+        x = np.float32(net.random.standard_normal((64, 4)) * scales)
+        assert qir.compile(graph, "int8", calib=x).inputs[0].type.step.size == steps

@@ -13,7 +13,7 @@ from qir_passes.lowering import Lower
 from qir_passes.pruning import prune
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
 from qir_passes.quantization.bias import cancel_mean_error
-from qir_passes.quantization.calibration.ranges import Ranges
+from qir_passes.quantization.calibration.ranges import Ranges, judged
 from qir_passes.quantization.calibration.sampling import some_samples
 from qir_passes.quantization.marks import float_network, original
 from qir_passes.quantization.placement import Placement
@@ -50,6 +50,7 @@ class Calibrate(Scheme):
         if (some := some_samples(reference, data, self.samples)) is not data:
             deque(data.batches(16), 0)  # reading checks a sample, and none may be bad unnoticed
         watched = [site.node for site in placement.sites] + [layer.inputs[0] for layer in layers]
+        watched += [judged(graph, site) for site in placement.sites]
         ranges = Ranges(reference, [original(node) for node in watched], some, context)
         gains = noise_gains(
             graph, {s.node: ranges.magnitude(s.node) for s in placement.sites if s.final}

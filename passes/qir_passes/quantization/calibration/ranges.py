@@ -11,7 +11,7 @@ from qir.ir import Array, Floats, Graph, Node
 from qir.ir.evaluate import Evaluator
 from qir.ir.graph import ancestry
 from qir.ir.rounding import Rounding
-from qir.ops import Input, Quantize
+from qir.ops import Input, Max, MaxPool, Quantize
 from qir.pipeline.context import Context
 from qir_passes.quantization.calibration.balance import widening
 from qir_passes.quantization.calibration.calibrators import Calibrator
@@ -27,6 +27,7 @@ from qir_passes.quantization.scheme import Scheme
 _LATTICE_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice
 # Firmware wants one step for an input, so it gets that unless its noise grows this many times.
 _ENTRY_NOISE = 16
+_AMPLE_BITS = 7  # with fewer, it pays to clip values that were seen
 
 
 class Ranges:
@@ -63,11 +64,14 @@ class Ranges:
         calibrators: dict[Site, Calibrator] = {
             site: create(_calibrator(site.scheme)) for site in sites
         }
-        binnings = {site: _binning(site, calibrators[site], gains) for site in sites}
+        binnings = {
+            site: _binning(judged(graph, site), site.scheme, calibrators[site], gains)
+            for site in sites
+        }
         histograms = self._watcher.histograms(b for b in binnings.values() if b.bins)
 
         def observed(site: Site) -> Observed:
-            x, binning = original(site.node), binnings[site]
+            x, binning = judged(graph, site), binnings[site]
             seen = self._statistics[x.name].observed(binning.per_channel, gains[x])
             return replace(seen, histogram=histograms.get(binning))
 
@@ -121,8 +125,17 @@ class Ranges:
         return x.type.real(Evaluator(nodes).run(given, [x])[0])
 
 
+def judged(graph: Graph, site: Site) -> Node:
+    """The tensor whose values choose the site's range. Clipping that is rare before a max-pool is
+    common after it, so few bits are fitted to what the pool keeps."""
+    x, reader = original(site.node), graph.sole_reader(site.node)
+    if site.scheme.activations < _AMPLE_BITS and reader and isinstance(reader.op, MaxPool | Max):
+        return reader
+    return x
+
+
 def _calibrator(scheme: Scheme) -> str:
-    return scheme.calibrator or ("holdout" if scheme.activations >= 7 else "weighted")
+    return scheme.calibrator or ("holdout" if scheme.activations >= _AMPLE_BITS else "weighted")
 
 
 def _tied(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
@@ -135,9 +148,10 @@ def _tied(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
     return list(families.values())
 
 
-def _binning(site: Site, calibrator: Calibrator, gains: Mapping[Node, Floats]) -> Binning:
-    x = original(site.node)
-    per_channel = site.scheme.activation_steps == "channel" and x.type.channels > 1
+def _binning(
+    x: Node, scheme: Scheme, calibrator: Calibrator, gains: Mapping[Node, Floats]
+) -> Binning:
+    per_channel = scheme.activation_steps == "channel" and x.type.channels > 1
     if per_channel:
         return Binning(x.name, True, calibrator.bins // 8, None)
     weighs = calibrator.weighs_channels and gains[x].any()
