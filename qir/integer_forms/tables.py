@@ -10,6 +10,7 @@ from qir.ops import Table
 
 DIRECT_ENTRIES = 256  # an operand with no more values than this gets an entry for each
 MAX_ENTRIES = 4097
+_PROBE_BITS = 11  # a table is checked at about 2**this places, or between all its entries
 
 
 def add_table(
@@ -36,6 +37,7 @@ def add_table(
         return grid.stored(np.where(np.isnan(reals), 0, reals)) - grid.zero
 
     shift = 0 if hi - lo < DIRECT_ENTRIES else max((hi - lo).bit_length() - 4, 0)
+    finest = max((hi - lo).bit_length() - _PROBE_BITS, 0)
     while True:
         shift = min(shift, 24)
         start = lo >> shift << shift  # so that zero, where functions have kinks, is an entry
@@ -43,8 +45,9 @@ def add_table(
         entries = results(places)
         if shift == 0 or 2 * len(entries) - 1 > MAX_ENTRIES:
             break
-        middles = results(places[:-1] + (1 << shift) // 2)
-        if np.abs(middles - (entries[:-1] + entries[1:]) / 2).max() <= tolerance:
+        # Midpoints alone can miss a whole bend, as hard-swish's between entries 8 apart.
+        probes = np.arange(start, places[-1], 1 << min(shift - 1, finest))
+        if np.abs(results(probes) - np.interp(probes, places, entries)).max() <= tolerance:
             break
         shift -= 1
     op = Table(entries, start, shift)

@@ -12,6 +12,8 @@ from qir_frontends.builder import elementwise, movement
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.values import Const, Value, checked_axis
 
+_VANISHING = -32.0  # its exponential is lost in any sum that holds a 1
+
 Reduction: TypeAlias = Literal["sum", "mean", "max", "min", "prod"]
 
 _OPS: dict[str, type[ops.Reduce]] = {"sum": ops.Sum, "mean": ops.Mean, "max": ops.Max}
@@ -52,5 +54,7 @@ def softmax(b: Builder, value: Value, axis: int) -> Value:
 
 def log_softmax(b: Builder, x: Value, axis: int) -> Value:
     shifted = elementwise.sub(b, x, reduce(b, "max", x, [axis]))
-    total = reduce(b, "sum", elementwise.apply(b, ops.Exp(), shifted), [axis])
+    # The clips change nothing in float32. They tell integer tables what they must cover.
+    powers = elementwise.apply(b, ops.Exp(), elementwise.clip(b, shifted, _VANISHING, 0))
+    total = elementwise.clip(b, reduce(b, "sum", powers, [axis]), 1, x.shape[axis])
     return elementwise.sub(b, shifted, elementwise.apply(b, ops.Log(), total))

@@ -136,6 +136,8 @@ def lower_hard_swish(op: Pointwise, node: Node, state: Lowering) -> Affine:
     # The operand, on a grid that is the result's times a power of two, so that a shift ends it.
     reach = np.maximum(2 * reader.bounds.magnitude * reader.type.step, 3)
     finer = np.minimum(15 - np.frexp(reach / reader.type.step)[1], _FINE_BITS)
+    if np.median(finer) < 0:  # results so small that 16 bits cannot also reach the bend at -3
+        return lower_table(op, node, state)
     fine = Grid(I16, reader.type.step * 2.0**-finer)
     fine = replace(
         fine, lo=int(fine.stored(np.asarray(-3.0)).min()), hi=int(fine.stored(reach).max())

@@ -11,7 +11,7 @@ from qir.ir.rounding import Rounding, ShiftRounding
 from qir.ops import Input, Quantize, Reshape, Transpose
 from qir_passes.folding.bisection import Domain, foldable, staircase
 from qir_passes.folding.chains import chain_function, is_monotone
-from qir_passes.lowering.precision import LEAST_FRACTION_BITS, fraction_bits
+from qir_passes.lowering.precision import HEADROOM, LEAST_FRACTION_BITS, fraction_bits
 from qir_passes.lowering.state import Lowering
 
 UNDECLARED_MAGNITUDE = 2.0 ** (31 - LEAST_FRACTION_BITS)
@@ -93,7 +93,8 @@ def lower_input(op: Input, node: Node, state: Lowering) -> Node:
         op = Input(op.shape, rounding=reader.op.rounding)
         return state.graph.add(op, name=node.name, dtype=kind.dtype, step=kind.step, zero=kind.zero)
 
-    magnitude = max(map(abs, op.range)) if op.range else UNDECLARED_MAGNITUDE
+    seen = state.precision.magnitudes.get(node.name, 0.0)
+    magnitude = max(map(abs, op.range or (UNDECLARED_MAGNITUDE, HEADROOM * seen)))
     grid = state.precision.grid(node, magnitude, is_tight=bool(op.range))
     if reader and reader.op.form is Form.QUANTIZER and state.precision.chosen_q(node) is None:
         # Rounding twice would move the quantizer's boundaries, so the first is made very fine.

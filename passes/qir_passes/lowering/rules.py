@@ -8,7 +8,7 @@ import numpy as np
 from qir import ops
 from qir.errors import UnsupportedError
 from qir.integer_forms import Affine, add_softmax
-from qir.ir import I32, Form, Graph, Node, Op
+from qir.ir import I32, I64, Form, Graph, Node, Op
 from qir.ir.arrays import collapsed
 from qir.ir.decompose import decompose
 from qir.ir.evaluate import constant_reals
@@ -145,10 +145,7 @@ def _extreme(op: ops.Maximum | ops.Minimum, node: Node, state: Lowering) -> Affi
         return value.clipped(limit, np.inf) if is_max else value.clipped(-np.inf, limit)
     operands = [state.stored(x) for x in node.inputs]
     if operands[0].type.step != operands[1].type.step:
-        magnitude = max(abs(end) for x in operands for end in Affine.of(x).extremes())
-        is_tight = all(x.type.dtype.bits < I32.bits for x in operands)
-        grid = state.precision.grid(node, magnitude, is_tight=is_tight)
-        operands = [state.rescale(Affine.of(x), grid, f"{node.name}.common") for x in operands]
+        operands = state.on_one_grid(node, operands)
     return Affine.of(
         state.graph.add_exact(op, *operands, name=node.name, step=operands[0].type.step)
     )
@@ -183,6 +180,9 @@ def _pad(op: ops.Pad, node: Node, state: Lowering) -> Affine:
 @_rule.register
 def _concat(op: ops.Concat, node: Node, state: Lowering) -> Affine:
     operands = [state.stored(x) if x.is_float else state.twin(x) for x in node.inputs]
+    # The next weights absorb the steps, and those of a much finer operand would round to nothing.
+    if len({x.type.dtype.bits > 16 for x in operands}) > 1:
+        operands = state.on_one_grid(node, operands)
     return Affine.of(state.graph.add(op, *operands, name=node.name))
 
 
@@ -207,6 +207,8 @@ def _sum(op: ops.SumPool | ops.AvgPool | ops.Sum | ops.Mean, node: Node, state: 
     value, axes = state.unclipped(source), _pooled_axes(op)
     if not value.single or value.varies_along(axes):
         value = Affine.of(state.stored(source))
+    if value.terms[0][0].bounds.signed_bits + source.type.size.bit_length() > I64.bits:
+        value = Affine.of(*state.narrow(source))
     ((x, coefficient),) = value.terms
 
     summed: Op

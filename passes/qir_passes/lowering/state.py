@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from qir.integer_forms import Affine, Grid, add_rescale
-from qir.ir import Array, Bounds, Floats, Form, Graph, Node
+from qir.ir import I32, Array, Bounds, Floats, Form, Graph, Node
 from qir.ir.evaluate import constant_reals, constant_values
 from qir.ops import Rescale
 from qir_passes.lowering.precision import Precision
@@ -81,6 +81,13 @@ class Lowering:
             self._values[node] = Affine.of(result)
         return result
 
+    def on_one_grid(self, node: Node, operands: list[Node]) -> list[Node]:
+        """Integer tensors, all in the format that suits `node`, which picks among them."""
+        magnitude = max(abs(end) for x in operands for end in Affine.of(x).extremes())
+        is_tight = all(x.type.dtype.bits < I32.bits for x in operands)
+        grid = self.precision.grid(node, magnitude, is_tight=is_tight)
+        return [self.rescale(Affine.of(x), grid, f"{node.name}.common") for x in operands]
+
     def _exact_grid(self, value: Affine) -> Grid | None:
         """A grid that loses nothing, for whole multiples of one step such as `2 * level - 1`."""
         factors = np.concatenate([np.abs(a[np.isfinite(a)]).ravel() for a in value.arrays])
@@ -109,7 +116,7 @@ class Lowering:
     @staticmethod
     def is_wide(integers: Node) -> bool:
         """Whether this is the raw result of sums and products, rather than a rounded value."""
-        return integers.op.form is Form.EXACT and integers.bounds.signed_bits > 16
+        return integers.bounds.signed_bits > (16 if integers.op.form is Form.EXACT else 32)
 
     def unclipped(self, node: Node) -> Affine:
         value = self.value(node)

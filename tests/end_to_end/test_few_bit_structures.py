@@ -1,0 +1,41 @@
+"""Few-bit networks with every kind of quantizer, weights and wiring, against their executors."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+
+import qir
+from tests.end_to_end.checks import assert_same_everywhere, least_sqnr, outputs_of
+from tests.support.few_bit_blocks import ACTIVATIONS, BODIES, WEIGHTS, few_bit_model
+from tests.support.qonnx_executor import qonnx_outputs
+
+HEADS = ("linear", "Softmax", "LogSoftmax")
+CASES = list(zip(ACTIVATIONS, *map(itertools.cycle, (WEIGHTS, BODIES, (2, 1), HEADS))))
+
+
+def saved(case, folder):
+    """The model's file, and samples for it."""
+    m, y, shape = few_bit_model(*case)
+    proto = m.proto(y)
+    proto.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(y, 1, [1, 5]))
+    onnx.save(proto, folder / "model.onnx")
+    return folder / "model.onnx", m.random(3, *shape)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_order_of_passes_keeps_the_results(case, tmp_path):
+    path, x = saved(case, tmp_path)
+    source, expected = qir.load(path), qonnx_outputs(path, x)
+    for pipeline in ("fold,compact", "fixpoint,fold", "fold,fixpoint"):
+        (y,) = outputs_of(qir.compile(source, pipeline), x)
+        # Rounding can move a value across a threshold, in a rare sample.
+        each = [least_sqnr([a], [b]) for a, b in zip(expected, y, strict=True)]
+        assert np.median(each) > 55, pipeline
+
+
+@pytest.mark.parametrize("case", CASES[::5], ids=str)
+def test_backends_and_files_agree(case, tmp_path):
+    path, x = saved(case, tmp_path)
+    assert_same_everywhere(qir.compile(qir.load(path)), x, tmp_path)
