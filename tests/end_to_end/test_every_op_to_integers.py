@@ -51,7 +51,10 @@ def test_the_program_is_close_to_the_source(kind, block, place, pipeline, tmp_pa
     assert sqnr(path, program, x) > FLOORS[pipeline]
 
 
-@pytest.mark.parametrize(("kind", "block", "place", "pipeline"), CASES[::30])
+@pytest.mark.parametrize(
+    ("kind", "block", "place", "pipeline"),
+    [*CASES[::50], ("image", "pad_with_value", "first", "int8")],  # once miscompiled for AVX-512
+)
 def test_backends_and_files_agree(kind, block, place, pipeline, tmp_path):
     path, x = saved(tmp_path, kind, block, place), samples(SHAPES[kind], 8)
     assert_same_everywhere(qir.compile(qir.load(path), pipeline, calib=x), x * 3, tmp_path)

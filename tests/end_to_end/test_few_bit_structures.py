@@ -12,7 +12,8 @@ from tests.support.few_bit_blocks import ACTIVATIONS, BODIES, WEIGHTS, few_bit_m
 from tests.support.qonnx_executor import qonnx_outputs
 
 HEADS = ("linear", "Softmax", "LogSoftmax")
-CASES = list(zip(ACTIVATIONS, *map(itertools.cycle, (WEIGHTS, BODIES, (2, 1), HEADS))))
+CHOICES = map(itertools.cycle, (WEIGHTS, BODIES, (2, 1), HEADS))
+CASES = list(zip(ACTIVATIONS, *CHOICES, strict=False))
 
 
 def saved(case, folder):

@@ -64,8 +64,10 @@ _PRELUDE = """\
 
 #ifdef __GNUC__
 #define QIR_ALIGNED __attribute__((aligned({alignment})))
+#define QIR_SCALAR_LOOP __asm__ volatile("") /* keeps the loop around it from being vectorised */
 #else
 #define QIR_ALIGNED
+#define QIR_SCALAR_LOOP (void)0
 #endif"""
 
 
