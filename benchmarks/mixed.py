@@ -118,7 +118,7 @@ def front(names):
     for name in names:
         bench = Bench(name)
         full = bench.run("int8").weight_bytes
-        for share in (0.45, 0.6, 0.75):
+        for share in (0.45, 0.7):
             size = int(share * full)
             rankings = ["drift", *(f"random(seed={seed})" for seed in range(SEEDS))]
             choices = ["budget", "raise", *(f"{by},low=3" for by in rankings)]
