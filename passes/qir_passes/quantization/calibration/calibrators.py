@@ -155,6 +155,12 @@ class KlDivergence(Calibrator):
         assert seen.histogram is not None
         half = len(seen.histogram) // 2
         magnitudes = seen.histogram[half:] + seen.histogram[:half][::-1]
+        # Spikes, from flat backgrounds and saturation, would favour whichever grid isolates them.
+        around = np.pad(magnitudes, ((2, 2), (0, 0)), "reflect")
+        usual = np.median(np.lib.stride_tricks.sliding_window_view(around, 5, 0), -1)
+        spikes = np.maximum(magnitudes - usual - 3 * np.sqrt(usual + 1), 0)
+        spikes[-1] = 0  # clipping what saturates is a loss all the same
+        magnitudes = magnitudes - spikes
         levels = levels // 2 if seen.extents[0].any(1).all() else levels
         # Under an eighth of the range, a few spikes match themselves and nothing else is left.
         fewest = min(max(levels, half // 8), half)
