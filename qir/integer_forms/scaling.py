@@ -12,8 +12,8 @@ from qir.integer_forms.affine import Affine
 from qir.ir import Array, Bounds, DType, Floats, Graph, Ints, Node
 from qir.ir.arrays import collapsed
 from qir.ir.node import default
-from qir.ir.rounding import ShiftRounding, round_real
-from qir.ops import Maximum, Minimum, Rescale, Reshape
+from qir.ir.rounding import ShiftRounding, round_real, rounding_term
+from qir.ops import Linear, Maximum, Minimum, Rescale, Reshape
 from qir.ops.quantizers import Saturating
 
 _MULTIPLIER_BITS = 31
@@ -122,12 +122,11 @@ def _fit(
 ) -> Rescale:
     lo, hi = grid.limits
     reach = np.maximum(np.abs(lo - grid.zero), np.abs(hi - grid.zero)).astype(np.float64) + 1
-    # A factor or an offset beyond these saturates the result just the same.
-    ratios = [
-        np.clip(ratio, -(2.0**_MULTIPLIER_BITS - 1), 2.0**_MULTIPLIER_BITS - 1)
-        for _, ratio in terms
-    ]
     sizes = [_magnitudes(node) for node, _ in terms]
+    # A factor or an offset beyond these saturates the result just the same. One level of a narrow
+    # operand can span all of a 32-bit result, so its factor may need more than 31 bits.
+    steepest = [np.maximum(2.0 ** (_SUM_BITS - 4) / (x + 1), 2.0**31 - 1) for x in sizes]
+    ratios = [np.clip(ratio, -s, s) for (_, ratio), s in zip(terms, steepest, strict=True)]
     spread = sum(np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True))
     offset = np.clip(offset, -(spread + reach), spread + reach)
 
@@ -145,13 +144,20 @@ def _fit(
         spans = [np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True)]
         others = int(np.max(sum(spans) - reduce(np.maximum, spans)))
         preferred = min(_LANE_BITS - (hi - lo + others).bit_length(), _LANE_BITS - 8)
-        shift = np.minimum(shift, np.maximum(np.frexp(error / tolerance)[1], preferred))
+        needed = np.frexp(error / tolerance)[1]
+        # A sum that always fits a lane needs no clamp before it.
+        unclamped = _LANE_BITS + 1 - np.frexp(np.max(spread + np.abs(offset) + reach))[1]
+        if needed.max() < unclamped < preferred:
+            preferred = int(unclamped)
+        shift = np.minimum(shift, np.maximum(needed, preferred))
         if (np.abs(offset) < tolerance / 8).all():
             offset = np.zeros(())
     # One shift per channel at most: factors that vary by position share theirs.
     shift = np.atleast_1d(np.clip(shift, 0, _SUM_BITS)).astype(np.int64)
     shift = shift.min(tuple(range(shift.ndim - 1)))
     *multipliers, bias = (np.rint(x * 2.0**shift).astype(np.int64) for x in (*ratios, offset))
+    if tolerance is not None and len(terms) == 1 and isinstance(terms[0][0].op, Linear):
+        bias = _in_whole_multipliers(bias, multipliers[0], shift, grid, tolerance)
 
     # Powers of two need no multiplier, and whole factors no shift.
     used = reduce(np.bitwise_or, (*multipliers, bias, 1 << shift))
@@ -167,3 +173,15 @@ def _fit(
         lo=None if lo == grid.dtype.lo else lo,
         hi=None if hi == grid.dtype.hi else hi,
     )
+
+
+def _in_whole_multipliers(
+    bias: Ints, multiplier: Ints, shift: Ints, grid: Grid, tolerance: float
+) -> Ints:
+    """Move `bias` by at most half a unit of the accumulator, so that all that is added to the
+    product is a whole number of such units. A kernel can then start its sums from there."""
+    size = np.maximum(np.abs(multiplier), 1)
+    if shift.max() >= _LANE_BITS or (size > 2.0**shift * tolerance / 2).any():
+        return bias
+    added = bias + rounding_term(shift, grid.rounding) + (grid.zero << shift)
+    return np.asarray(bias - (added + size // 2) % size + size // 2)

@@ -67,6 +67,9 @@ class Network:
             factor = np.rint(2.0 ** (shift + dtype.bits - 2) / spread) * self.pick(1, 1, 1, -1)
             multipliers.append(factor)
             bias = bias - factor * centre
+        if len(operands) == 1 and self.pick(True, False):  # as lowering leaves it
+            added = np.int64(bias) + (1 << shift - 1) + (zero << shift)
+            bias = np.int64(bias) - added % np.maximum(np.abs(np.int64(factor)), 1)
         op = ops.Rescale(tuple(multipliers), shift, bias, lo=self.pick(None, None, dtype.lo + 1))
         return self.graph.add(op, *operands, dtype=dtype, zero=zero)
 

@@ -15,7 +15,8 @@ from qir_backends.c.code import Code, c_type
 from qir_backends.c.position import linear
 from qir_backends.c.program import Program
 
-_RUN = 256  # the fewest elements in an inner loop that is worth vectorising
+_RUN = 384  # the fewest elements in an inner loop that is worth vectorising
+_VECTOR = 64  # elements that the widest vectors take at once
 _ROUNDINGS = {
     "half_even": "rint(q)",
     "half_up": "floor(q) + (q - floor(q) >= 0.5)",
@@ -33,8 +34,17 @@ class _Elements:
 
     def __init__(self, code: Code, node: Node) -> None:
         self.code, self.shape = code, node.shape
-        runs = (math.prod(self.shape[axis:]) for axis in reversed(range(len(self.shape))))
-        self.run = next((run for run in runs if run >= _RUN), node.type.size)
+        # Steps and zero points change along a run in the same way for every run, or not at all.
+        size, tails = (
+            node.type.size,
+            [math.prod(self.shape[i:]) for i in range(len(self.shape) + 1)],
+        )
+        varied = [a.shape for a in (node.type.step, node.type.zero) if a.size > 1]
+        period = max((tails[-1 - len(shape)] for shape in varied), default=1)
+        steady = min((tails[-1 - len(shape)] // math.prod(shape) for shape in varied), default=size)
+        lengths = (n for n in range(_RUN, 4 * _RUN, _VECTOR) if size % n == 0)
+        fallback = min((n for n in tails if n >= _RUN), default=size)
+        self.run = next((n for n in lengths if n % period == 0 or steady % n == 0), fallback)
         self.runs = node.type.size // self.run
 
     def of(self, array: Array, dtype: type[np.generic]) -> str:
@@ -102,14 +112,15 @@ def _estimate(code: Code, buffer: Buffer, elements: _Elements) -> bool:
     with code.loop("i", elements.run):
         code.line(f"const float q = from[i] * {elements.of(1 / type.step, np.float32)};")
         # Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits.
-        code.line("const union { float real; int32_t bits; } sum = {q + 0x1.8p23f};")
-        code.line("const union { float real; uint32_t bits; } off = {q - (sum.real - 0x1.8p23f)};")
+        magic = np.float32(1.5 * 2**23)
+        code.line(f"const float magic = {elements.of(magic + type.zero, np.float32)};")
+        code.line("const union { float real; int32_t bits; } sum = {q + magic};")
+        code.line("const union { float real; uint32_t bits; } off = {q - (sum.real - magic)};")
         code.line("const uint32_t far = off.bits & 0x7fffffff;")
         code.line("furthest = far > furthest ? far : furthest;")
-        code.line("int32_t whole = sum.bits > 0x4b000000 ? sum.bits : 0x4b000000;")
-        code.line(f"whole += {elements.of(type.zero - 0x4B400000, np.int32)};")
-        code.line(f"whole = whole > {type.dtype.lo} ? whole : {type.dtype.lo};")
-        code.line(f"to[i] = whole < {type.dtype.hi} ? whole : {type.dtype.hi};")
+        lo, hi = (int(magic.view(np.int32)) + end for end in (type.dtype.lo, type.dtype.hi))
+        code.line(f"const int32_t whole = sum.bits > {lo} ? sum.bits : {lo};")
+        code.line(f"to[i] = ({c_type(buffer.dtype)})(whole < {hi} ? whole : {hi});")
     # Two roundings of float32 move a quotient by less than this. NaN has the highest bits of all.
     limit = np.float32(0.5 - reach * 1.25 * 2.0**-23 - 2.0**-24).view(np.uint32)
     code.line(f"const int doubtful = furthest >= {limit}u;")

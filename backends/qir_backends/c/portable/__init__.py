@@ -4,14 +4,14 @@ from qir import ops
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.portable.linear import Depthwise, Filters, is_depthwise
-from qir_backends.c.portable.movement import Gather, Plugin
+from qir_backends.c.portable.movement import Gather, Plugin, RowCopy
 from qir_backends.c.portable.pooling import Pooling, Reduction
 from qir_backends.c.schedule import Layer
 
 
 def portable_kernel(layer: Layer) -> Kernel:
     if layer.head is None:
-        return ScalarKernel(layer)
+        return RowCopy(layer) if RowCopy.suits(layer) else ScalarKernel(layer)
     match layer.head.op:
         case ops.Linear():
             return Depthwise(layer) if is_depthwise(layer.head) else Filters(layer)

@@ -144,8 +144,9 @@ def _staircase(code: Code, node: Node, op: ops.Staircase, x: str, at: Position) 
     else:
         reached = code.variable("int", "0")
         with code.block(f"for (int leap = {1 << count.bit_length() - 1}; leap; leap >>= 1)"):
-            last = f"{reached} + leap - 1"
-            code.line(f"if ({last} < {count} && {x} >= {form.format(last)}) {reached} += leap;")
+            further = code.variable("const int", f"{reached} + leap")
+            code.line(f"const int next = {further} < {count} ? {further} : {count};")
+            code.line(f"{reached} = {x} >= {form.format('next - 1')} ? next : {reached};")
     if node.type.dtype == BIPOLAR:
         return f"2 * {reached} - 1"
     return f"({arithmetic_type(node.bounds)}){reached} + {literal(op.base)}"

@@ -10,7 +10,7 @@ from qir_backends.c.code import Code, arithmetic_type, c_type
 from qir_backends.c.kernel import Kernel, Tile
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.position import Position, linear
-from qir_backends.c.schedule import Layer
+from qir_backends.c.schedule import Copy, Layer
 
 
 class Gather(ScalarKernel):
@@ -32,6 +32,9 @@ class Gather(ScalarKernel):
             cuts = list(accumulate((x.shape[last] for x in self.head.inputs), initial=0))
         elif isinstance(op, ops.Pad) and last >= 0:
             cuts = [0, op.before[last], tile.c - op.after[last], tile.c]
+        if isinstance(op, ops.Pad | ops.Concat):
+            # Across positions their loads are conditional, which GCC 12 vectorises wrongly.
+            code.line("QIR_SCALAR_LOOP;")
         for part, (start, stop) in enumerate(pairwise(cuts)):
             if start < stop:
                 with code.loop("c", stop, start):
@@ -79,6 +82,24 @@ class Gather(ScalarKernel):
             code.line(f"if ((unsigned){at[op.axis]} < {part.shape[op.axis]}) {value} = {element};")
             start += part.shape[op.axis]
         return value
+
+
+class RowCopy(Kernel):
+    """Moves a tensor, unchanged, to a buffer with other margins."""
+
+    order = "y"
+
+    @staticmethod
+    def suits(layer: Layer) -> bool:
+        node, buffers = layer.result, (layer.output, *layer.inputs)
+        is_copy = layer.nodes == [node] and isinstance(node.op, Copy) and not node.is_constant
+        is_dense = all(x.spare == 0 and x.interleave == 1 for x in buffers)
+        return is_copy and is_dense and node.type == node.inputs[0].type
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        output, (source,) = self.layer.output, self.layer.inputs
+        size = self.extent.x * self.extent.c * output.dtype.itemsize
+        code.line(f"memcpy({output.row('y')}, {source.row('y')}, {size});")
 
 
 class Plugin(Kernel):

@@ -31,6 +31,8 @@ def window_taps(code: Code, node: Node, window: Shape, at: Position) -> Iterator
             code.line(f"const int i{axis} = {linear(*terms, offset=-op.pads[i])};")
             if op.pads[i] or op.pads[i + 2]:
                 inside.append(f"(unsigned)i{axis} < {source.shape[i]}")
+        if inside:  # GCC 12 can vectorise conditional loads wrongly, so only inner loops may be
+            code.line("QIR_SCALAR_LOOP;")
         yield " && ".join(inside) or "1"
 
 

@@ -13,11 +13,13 @@ from qir_backends.c.position import Position, grid, linear
 from qir_backends.c.schedule import Layer
 from qir_backends.c.x86.epilogue import Vector, Wide
 from qir_backends.c.x86.filters import FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES, Filters, Linear
-from qir_backends.c.x86.products import Longs, Product
+from qir_backends.c.x86.products import Bytes, Longs, Product
 from qir_backends.c.x86.simd import Simd
 from qir_backends.c.x86.sums import Stream, sum_tile
 from qir_backends.c.x86.tiling import Tiling, Work, best_tiling
 from qir_backends.c.x86.vector_kernel import Slot
+
+_FOLDED_STEPS = 4  # from here on, pairing pixels in a half-used vector repays its shuffles
 
 
 def _skips_padding(filters: Filters, product: Product) -> bool:
@@ -56,7 +58,7 @@ class Direct(Linear):
     """Broadcasts a few inputs at a time, and multiplies them with vectors of output channels."""
 
     def __init__(self, layer: Layer, product: Product, tiling: Tiling) -> None:
-        super().__init__(layer, product.isa, wide_head=isinstance(product, Longs))
+        super().__init__(layer, product.isa, head_bits=64 if isinstance(product, Longs) else 32)
         self.product, self.tile, self.block = product, tiling.tile, tiling.block
         self.taps = self.block[0] * self.block[1]
         self.skips = _skips_padding(self.filters, product) and not layer.pool
@@ -134,6 +136,7 @@ class Direct(Linear):
             self._register_bytes,
             self._limits(simd.code, at),
             self._prefetch(block),
+            self._folds(tile),
         )
 
     def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, Vector]:
@@ -147,6 +150,11 @@ class Direct(Linear):
                 slot = Slot(y // rows, x // columns, c)
                 heads[slot] = _greater(simd, heads[slot], total) if slot in heads else total
         return heads
+
+    def _folds(self, tile: Tile) -> bool:
+        lanes, is_long = self.isa.lanes, len(self._offsets) >= _FOLDED_STEPS
+        by_dot_products = self.isa.is_512 and isinstance(self.product, Bytes) and self.taps == 1
+        return by_dot_products and is_long and tile.c > lanes and 0 < tile.c % lanes <= lanes // 2
 
     def _taps_of(self, y: int, x: int) -> list[int | None]:
         down, across, _ = self.distances()

@@ -69,11 +69,12 @@ class NotInLanes(Exception):
 class Epilogue:
     """Each vector holds a node's values plus an offset, which spares work on zero points."""
 
-    def __init__(self, layer: Layer, isa: Isa, *, wide_head: bool = False) -> None:
+    def __init__(self, layer: Layer, isa: Isa, *, head_bits: int = 0) -> None:
+        """If the head is a sum in so many `head_bits`, its kernel adds `head_offset` to it."""
         self.layer, self.isa = layer, isa
         self.in_top_bytes = False  # whether the results end in the top byte of their lanes
         self.first = layer.pool or layer.head
-        self.wide = self.first if wide_head else None
+        self.wide, self.head_bits = self.first if head_bits > 32 else None, head_bits
         self.offsets: dict[Node, Array] = {self.first: _ZERO} if self.first else {}
         self.steps: dict[Node, Step] = {}
         if layer.result.type.dtype.storage.itemsize > 4 or layer.result is self.wide:
@@ -91,6 +92,21 @@ class Epilogue:
         for buffer in layer.inputs:
             if buffer.node in self.offsets and buffer.node.type.dtype.hi >= 2**31:
                 raise NotInLanes
+
+    @property
+    def head_offset(self) -> Array:
+        return self.offsets[self.first] if self.first else _ZERO
+
+    def _absorb_bias(self, node: Node, lift: Array) -> None:
+        """Move what a rescale adds to the start of the head's sums, if that is exact."""
+        (x, *others), rule = node.inputs, Rescaling.of(node, [_ZERO] * len(node.inputs), lift)
+        readers = [reader for reader in self.layer.chain if x in reader.inputs]
+        if x is not self.first or others or readers[1:] or not rule.multipliers[0].all():
+            return
+        units = rule.bias // rule.multipliers[0]
+        fits = (x.bounds.exact() + Bounds(units, units)).signed_bits <= self.head_bits
+        if fits and units.ndim == 1 and (units * rule.multipliers[0] == rule.bias).all():
+            self.offsets[x] = units.astype(np.int64)
 
     def run(self, simd: Simd, places: list[Position], heads: list[Vector]) -> list[str]:
         """The integers to store at `places`, which all have the same channels. They still need
@@ -126,7 +142,7 @@ class Epilogue:
             self.offsets[node] = offsets[0]
             return lambda simd, at: lambda x: x
         if isinstance(op, ops.Rescale) and op.rounding in ("half_up", "floor"):
-            return self._rescale(node, offsets)
+            return self._rescale(node)
         if isinstance(op, ops.Staircase) and op.thresholds().shape[-1] <= MOST_THRESHOLDS:
             return self._staircase(node, op, offsets[0])
         if isinstance(op, ops.Table):
@@ -145,10 +161,12 @@ class Epilogue:
         result = self.layer.result
         return node is result or (isinstance(result.op, Copy) and result.inputs[0] is node)
 
-    def _rescale(self, node: Node, offsets: list[Array]) -> Step:
+    def _rescale(self, node: Node) -> Step:
         result = self.layer.result
         lift = result.type.zero if self._is_stored(node) else _ZERO
         self.offsets[node] = lift
+        self._absorb_bias(node, lift)
+        offsets = [self.offsets[x] for x in node.inputs]
         rule = Rescaling.of(node, offsets, lift)
         is_bytes = self._is_stored(node) and result.type.dtype.storage.itemsize == 1
         narrow = rule.in_32_bits()

@@ -61,11 +61,12 @@ class Filters:
 class Linear(VectorKernel):
     """Its padding is in the margins of its input."""
 
-    def __init__(self, layer: Layer, isa: Isa, *, wide_head: bool = False) -> None:
-        super().__init__(layer, isa, wide_head=wide_head)
+    def __init__(self, layer: Layer, isa: Isa, *, head_bits: int = 32) -> None:
+        super().__init__(layer, isa, head_bits=head_bits)
         assert layer.head
         self.filters = Filters(layer.head)
-        self.op, self.bias = self.filters.op, self.filters.bias
+        self.op = self.filters.op
+        self.bias = self.filters.bias + (self.epilogue.head_offset if self.epilogue else 0)
         self.input = layer.buffers[self.filters.source]
         self.input.margins = tuple(map(max, self.input.margins, self.op.pads))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from qir.ir import Array
 from qir_backends.c.x86.epilogue import Vector, Wide
 from qir_backends.c.x86.products import Product
-from qir_backends.c.x86.simd import Simd
+from qir_backends.c.x86.simd import Operand, Simd
 
 _UNROLLED = 128  # the most multiply instructions that are written out without a loop
 
@@ -28,6 +29,8 @@ class Stream:
     register_bytes: int  # of weights in memory
     limits: tuple[str, str] | None = None  # the steps to take, if the others add nothing
     prefetch: tuple[str, int] | None = None  # what to bring into the cache, and how much a step
+    # Whether pixels go in pairs through the last vector of channels, which only half exist.
+    folded: bool = False
 
 
 class _Steps:
@@ -65,22 +68,40 @@ class _Steps:
             place = f"{self.ahead} + {'s' if s is None else s} * {stream.prefetch[1]}"
             for line in range(0, stream.prefetch[1], 64):
                 simd.code.line(f"__builtin_prefetch({place} + {line}, 0, 2);")
-        weights: dict[int, str] = {}
+
+        @cache
+        def weights(tap: int, r: int) -> str:
+            pointer = (
+                f"{self.weights} + {first + (tap * self.registers + r) * stream.register_bytes}"
+            )
+            if stream.folded and r == self.registers - 1:
+                return simd.load(pointer, "vbroadcasti64x4", 32)
+            return product.load_weights(simd, pointer)
+
+        before = ""
         for offset, readers in sorted(self.readers.items()):
             x = product.input(simd, f"{inputs} + {offset}", len(readers) * self.registers)
             for pixel, tap in readers:
                 for r, total in enumerate(totals[pixel]):
-                    i = tap * self.registers + r
-                    if i not in weights:
-                        pointer = f"{self.weights} + {first + i * stream.register_bytes}"
-                        weights[i] = product.load_weights(simd, pointer)
-                    if total in self.empty:
-                        simd.code.line(f"{total} = {product.multiply(simd, x, weights[i])};")
-                        self.empty.remove(total)
-                    else:
-                        product.accumulate(simd, total, x, weights[i])
+                    if not (stream.folded and r == self.registers - 1):
+                        self._add(total, x, weights(tap, r))
+                    elif pixel % 2:
+                        both = simd.select(
+                            before, str(x), np.repeat(np.array([0, -1], np.int32), 8)
+                        )
+                        self._add(totals[pixel - 1][r], both, weights(tap, r))
+                    elif pixel == len(totals) - 1:
+                        self._add(total, x, weights(tap, r))
+            before = str(x)
         if s is None:
             simd.code.line(f"{self.weights} += {self.step_bytes};")
+
+    def _add(self, total: str, x: Operand, weights: str) -> None:
+        if total in self.empty:
+            self.simd.code.line(f"{total} = {self.product.multiply(self.simd, x, weights)};")
+            self.empty.remove(total)
+        else:
+            self.product.accumulate(self.simd, total, x, weights)
 
 
 def sum_tile(
@@ -96,6 +117,8 @@ def sum_tile(
         return [[form.format(*pair) for pair in zip(row, starts, strict=True)] for row in rows]
     steps, starts = _Steps(simd, product, stream, registers), [start(v) for v in range(vectors)]
     flat = [half for first in starts for half in (first if isinstance(first, Wide) else [first])]
+    if stream.folded:
+        flat[-1] = simd.op("vshufi64x2", flat[-1], flat[-1], immediate=0x44)
     totals = [[simd.copy(start) for start in flat] for _ in stream.pixels]
     if count * steps.taps * len(totals) * registers <= _UNROLLED and not stream.limits:
         for s in range(count):
@@ -108,6 +131,9 @@ def sum_tile(
             with simd.code.block("do"):
                 steps.step(totals)
             simd.code.line(f"while (++s < {stop});")
+    if stream.folded:
+        for even, odd in zip(totals[::2], totals[1::2], strict=False):
+            simd.code.line(f"{odd[-1]} = {simd.op('vshufi64x2', even[-1], even[-1], 0xEE)};")
     if isinstance(starts[0], Wide):
         return [[Wide(*row[i : i + 2]) for i in range(0, len(row), 2)] for row in totals]
     return [list(row) for row in totals]

@@ -30,12 +30,12 @@ class VectorKernel(ScalarKernel):
 
     streams = packs = False
 
-    def __init__(self, layer: Layer, isa: Isa, *, wide_head: bool = False) -> None:
+    def __init__(self, layer: Layer, isa: Isa, *, head_bits: int = 0) -> None:
         super().__init__(layer)
         self.isa = isa
         self.overread_bytes = 8 * isa.bytes
         try:
-            self.epilogue: Epilogue | None = Epilogue(layer, isa, wide_head=wide_head)
+            self.epilogue: Epilogue | None = Epilogue(layer, isa, head_bits=head_bits)
         except NotInLanes:
             self.epilogue = None
         vectors = min(-(-self.extent.c // isa.lanes), 4 if isa.is_512 else 2)

@@ -141,14 +141,19 @@ class Winograd(Linear):
     """The last tile of each row and column steps back to fit, and repeats some results."""
 
     def __init__(self, layer: Layer, plan: Plan) -> None:
-        super().__init__(layer, plan.product.isa)
+        super().__init__(
+            layer, plan.product.isa, head_bits=32 - _TRANSFORMS[plan.product.size].shift
+        )
         self.product, self.size, self.band = plan.product, plan.product.size, plan.band
         self.transform, self.points = _TRANSFORMS[self.size], (self.size + 2) ** 2
         self.columns = -(-self.extent.x // self.size)
         self.tiles, self.together = plan.band * self.columns, plan.tiling.tile.x
         self.tile = Tile(plan.band * self.size, self.extent.x, plan.tiling.tile.c)
         if (self.size | self.extent.x) % layer.output.interleave:
-            self.epilogue = None  # its tiles would split groups of pixels
+            self.epilogue, self.bias = (
+                None,
+                self.filters.bias,
+            )  # its tiles would split groups of pixels
         if self.tile.y >= self.extent.y:
             self.split = "c"
         # Weights too large for the cache are read once, so the sums of all tiles must wait.
