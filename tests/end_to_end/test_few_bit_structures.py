@@ -8,7 +8,8 @@ import pytest
 
 import qir
 from tests.end_to_end.checks import assert_same_everywhere, least_sqnr, outputs_of
-from tests.support.few_bit_blocks import ACTIVATIONS, BODIES, WEIGHTS, few_bit_model
+from tests.support.few_bit_blocks import ACTIVATIONS, BODIES, WEIGHTS, few_bit_model, quant
+from tests.support.onnx_models import Model
 from tests.support.qonnx_executor import qonnx_outputs
 
 HEADS = ("linear", "Softmax", "LogSoftmax")
@@ -40,3 +41,19 @@ def test_every_order_of_passes_keeps_the_results(case, tmp_path):
 def test_backends_and_files_agree(case, tmp_path):
     path, x = saved(case, tmp_path)
     assert_same_everywhere(qir.compile(qir.load(path)), x, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda m, x, level: m.Sub(m.Mul(level, 1.7), 0.9),  # one level spans the output's range
+        lambda m, x, level: m.Div(level, m.Add(m.Sigmoid(x), 0.5)),  # by a far finer divisor
+    ],
+)
+def test_one_bit_levels_keep_their_meaning_in_wide_results(finish, tmp_path):
+    m = Model()
+    source, x = m.input("batch", 8), m.random(4, 8)
+    path = m.save(tmp_path, finish(m, source, quant(m, source, 1.0, 1, signed=0)))
+    program = qir.compile(qir.load(path))
+    assert least_sqnr(outputs_of(qir.load(path), x), outputs_of(program, x)) > 60
+    assert_same_everywhere(program, x, tmp_path)

@@ -129,7 +129,7 @@ def _div(op: ops.Div, node: Node, state: Lowering) -> Affine:
         with np.errstate(divide="ignore"):
             return state.value(node.inputs[0]).scaled(1 / constant_reals(node.inputs[1]))
     (a, a_factor), (b, b_factor) = map(state.narrow, node.inputs)
-    extra = min(62 - a.bounds.signed_bits, b.bounds.signed_bits + 8, 30)
+    extra = min(62 - a.bounds.signed_bits, b.bounds.signed_bits + 16)
     graph, step = state.graph, a.type.step * 2.0**-extra
     widen = ops.Rescale((np.asarray(1 << extra),))
     wide = graph.add_exact(widen, a, name=f"{node.name}.wide", step=step)
