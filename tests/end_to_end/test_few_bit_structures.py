@@ -57,3 +57,12 @@ def test_one_bit_levels_keep_their_meaning_in_wide_results(finish, tmp_path):
     program = qir.compile(qir.load(path))
     assert least_sqnr(outputs_of(qir.load(path), x), outputs_of(program, x)) > 60
     assert_same_everywhere(program, x, tmp_path)
+
+
+def test_a_layer_weighs_wide_and_narrow_channels_alike(tmp_path):
+    m = Model()
+    source, x = m.input("batch", 8), m.random(4, 8)
+    joined = m.Concat(quant(m, source, 2.0**-13, 16), quant(m, source, 1.0, 2), axis=1)
+    path = m.save(tmp_path, m.MatMul(joined, m.random(16, 3)))
+    program = qir.compile(qir.load(path))
+    assert least_sqnr(outputs_of(qir.load(path), x), outputs_of(program, x)) > 60

@@ -9,13 +9,21 @@ from qir.integer_forms import Affine
 from qir.ir import BIPOLAR, I32, I64, Array, Bounds, DType, Floats, Node
 from qir.ir.arrays import collapsed
 from qir.ir.evaluate import constant_reals, constant_values
-from qir.ops import Conv, Linear
+from qir.ops import Conv, Linear, Rescale
 from qir_passes.accumulators import accumulator_step, per_weight
 from qir_passes.lowering.state import Lowering
+
+_SPARE_WEIGHT_BITS = 4  # what 16-bit weights can give up to channels of unequal width
 
 
 def lower_linear(op: Linear, node: Node, state: Lowering) -> Affine:
     x, coefficient, offset = _operand(op, node, state)
+    if (
+        coefficient.ndim
+        and coefficient.all()
+        and accumulator_step(node, np.abs(coefficient)) is None
+    ):
+        x, coefficient = _levelled(x, coefficient, state)
     weights, step = _weights(node, state, x, coefficient)
     bias = constant_reals(node.inputs[2]) if len(node.inputs) > 2 else np.zeros(node.type.channels)
     if offset.any():
@@ -63,6 +71,18 @@ def _operand(op: Linear, node: Node, state: Lowering) -> tuple[Node, Floats, Flo
         integers = state.stored(source)
         return integers, integers.type.step, np.zeros(())
     return integers, coefficient, offset
+
+
+def _levelled(x: Node, coefficient: Floats, state: Lowering) -> tuple[Node, Floats]:
+    """Shift few-bit channels up beside many-bit ones, whose weights would else round to nothing."""
+    bits = np.frexp(np.maximum(-x.bounds.lo, x.bounds.hi))[1].astype(np.int64)
+    lift = np.where(bits > 0, bits.max() - bits, 0)
+    # Wider bounds are worst cases, which say little of how large the values are.
+    if x.type.dtype.bits > 16 or lift.max() <= _SPARE_WEIGHT_BITS:
+        return x, coefficient
+    op, step = Rescale((1 << lift,)), x.type.step / 2.0**lift
+    levelled = state.graph.add_exact(op, x, name=f"{x.name}.levelled", step=step)
+    return levelled, coefficient / 2.0**lift
 
 
 def _weights(node: Node, state: Lowering, x: Node, coefficient: Floats) -> tuple[Node, Floats]:
