@@ -18,6 +18,7 @@ from qir.ops.quantizers import Saturating
 
 _MULTIPLIER_BITS = 31
 _SUM_BITS = 62
+_LEAST_SUM_PRECISION = 12  # bits below full scale to which a sum of several operands is right
 _LANE_BITS = 30  # a clamped sum this narrow can be rescaled in 32-bit vector lanes
 _WIDEST_OPERAND = 40  # wider ones leave too few bits for a multiplier
 
@@ -131,10 +132,11 @@ def _fit(
     offset = np.clip(offset, -(spread + reach), spread + reach)
 
     largest = reduce(np.maximum, map(np.abs, ratios))
-    shift = np.minimum(
-        _MULTIPLIER_BITS - np.frexp(largest * (1 + 2.0**-30))[1],
-        _SUM_BITS - np.frexp(spread + np.abs(offset) + 1)[1],
-    )
+    shift = _MULTIPLIER_BITS - np.frexp(largest * (1 + 2.0**-30))[1]
+    if tolerance is None and len(terms) > 1:
+        # Beside a coarse operand, a very fine one would be left a multiplier of a bit or two.
+        shift = np.maximum(shift, np.frexp(sum(sizes) / reach)[1] + _LEAST_SUM_PRECISION)
+    shift = np.minimum(shift, _SUM_BITS - np.frexp(spread + np.abs(offset) + 1)[1])
     if tolerance is not None:
         # Rounding a multiplier errs by half the operand, which matters only until it saturates.
         with np.errstate(divide="ignore", over="ignore"):

@@ -66,3 +66,13 @@ def test_a_layer_weighs_wide_and_narrow_channels_alike(tmp_path):
     path = m.save(tmp_path, m.MatMul(joined, m.random(16, 3)))
     program = qir.compile(qir.load(path))
     assert least_sqnr(outputs_of(qir.load(path), x), outputs_of(program, x)) > 60
+
+
+def test_a_fine_value_keeps_its_scale_beside_a_coarse_one(tmp_path):
+    m = Model()
+    source, x = m.input("batch", 64), m.random(8, 64)
+    fine = m.Clip(m.Mul(quant(m, source, 0.013, 8), 0.7), -0.9, 0.9)
+    path = m.save(tmp_path, quant(m, m.Add(fine, quant(m, source, 0.87, 3)), 0.23, 5))
+    program = qir.compile(qir.load(path))
+    assert (outputs_of(qir.load(path), x)[0] == outputs_of(program, x)[0]).mean() > 0.99
+    assert_same_everywhere(program, x, tmp_path)
