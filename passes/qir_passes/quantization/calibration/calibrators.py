@@ -13,6 +13,7 @@ from qir_passes.quantization.scheme import option
 
 Range = tuple[Floats, Floats]
 
+_USUAL_HILL = 0.33  # up to which a few loud samples explain a tail
 _CLIPPED = 3  # what a clipped peak costs, in elements, since its neighbours clip too
 
 
@@ -49,16 +50,27 @@ class Holdout(Calibrator):
         largest = seen.extents[0]
         if levels > 2**12:  # with levels to spare, clipping is the only danger
             return -3 * seen.magnitude, 3 * seen.magnitude
-        tail = _tail_length(seen)
+        weight = _tail_weight(seen)
+        tail = _tail_length(seen, weight)
         # An unseen sample passes the largest by m with a chance of exp(-m / tail) / samples. At
         # this margin, more range would cost as much in rounding as it would save in clipping.
         span = np.maximum((largest + tail).sum(0), 1e-300)
         odds = _CLIPPED * 12 * levels**2 * tail / (seen.samples * seen.elements * span)
-        extent = largest + tail * np.log1p(odds)
+        # A heavy tail lengthens on the way out, as a generalized Pareto distribution's does.
+        lengths = np.log1p(odds)
+        extent = largest + tail * np.minimum(np.expm1(weight * lengths) / weight, 1.5 * lengths)
         return -extent[0], extent[1]
 
 
-def _tail_length(seen: Observed) -> Floats:
+def _tail_weight(seen: Observed) -> Floats:
+    """How much heavier than an exponential one each side's tail is: near 0 for most tensors, and
+    large for sparse features that fire on few samples. Hill's estimate, less what is usual."""
+    totals = np.maximum(seen.extents.sum(2, keepdims=True), 1e-300)
+    hill = np.log(totals[:-1] / totals[-1]).mean(0) if len(totals) > 1 else np.zeros((2, 1))
+    return np.asarray(np.clip(hill - _USUAL_HILL, 1e-3, 0.25))
+
+
+def _tail_length(seen: Observed, heaviness: Floats) -> Floats:
     """The scale of an exponential tail, from how far the farthest samples, held out, would have
     passed the rest. So few samples are a rough guide, so the channels pool them."""
     largest, count = seen.extents[0], len(seen.extents) - 1
@@ -68,7 +80,7 @@ def _tail_length(seen: Observed) -> Floats:
     # A channel that has hardly been active may yet be, and then as much as is usual for its gain.
     weight = np.sqrt(np.maximum(seen.gain, 1e-300))
     usual = np.minimum((tail * weight).mean(1, keepdims=True) / weight, tail.mean(1, keepdims=True))
-    return np.asarray(np.maximum(tail, 0.15 * usual))
+    return np.asarray(np.maximum(tail, (0.15 + 10 * heaviness) * usual))
 
 
 @dataclass(frozen=True)
@@ -132,6 +144,14 @@ class WeightedError(SquaredError):
 
     name = "weighted"
     weighs_channels = True
+
+    def range(self, seen: Observed, levels: int) -> Range:
+        lo, hi = super().range(seen, levels)
+        if levels < 2**7:
+            return lo, hi
+        # Where hardly anything seen is worth clipping, what is unseen needs room.
+        below, above = Holdout().range(seen, levels)
+        return np.where(lo <= 0.8 * seen.lo, below, lo), np.where(hi >= 0.8 * seen.hi, above, hi)
 
 
 def _squared_error(counts: Floats, edges: Floats, extent: Floats, levels: int) -> Floats:
