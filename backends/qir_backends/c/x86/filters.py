@@ -6,7 +6,7 @@ import numpy as np
 
 from qir import ops
 from qir.ir import Array, Node
-from qir.ir.evaluate import constant_values
+from qir_backends.c.portable.linear import filters_of
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 from qir_backends.c.x86.simd import Isa
@@ -24,8 +24,7 @@ class Filters:
         assert isinstance(node.op, ops.Linear)
         self.node, self.source = node, node.inputs[0]
         self.op = node.op if isinstance(node.op, ops.Conv) else ops.Conv()
-        weights = np.asarray(constant_values(node.inputs[1]))
-        self.weights = weights if weights.ndim == 4 else weights[:, None, None, :]
+        self.weights = filters_of(node)
         self.own_bias = node.op.bias(node)
 
     @property

@@ -116,11 +116,8 @@ def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
         for band in (n for n in range(1, rows + 1) if rows % n == 0):
             tiling = best_tiling(Work(Tile(1, band * columns, outputs), product, -(-inputs // 2)))
             assert tiling
-            cycles = (
-                rows
-                // band
-                * (points * tiling.cycles + band * columns * vectors * transform.cycles)
-            )
+            transforms = band * columns * vectors * transform.cycles
+            cycles = rows // band * (points * tiling.cycles + transforms)
             # Each band reads all the weights, and should itself stay in the cache.
             cycles += (weight_bytes > SECOND_LEVEL_BYTES) * (rows // band - 1) * weight_bytes / 16
             cycles *= 1 + 0.05 * band * columns * points * inputs * 2 / SECOND_LEVEL_BYTES
@@ -149,11 +146,8 @@ class Winograd(Linear):
         self.columns = -(-self.extent.x // self.size)
         self.tiles, self.together = plan.band * self.columns, plan.tiling.tile.x
         self.tile = Tile(plan.band * self.size, self.extent.x, plan.tiling.tile.c)
-        if (self.size | self.extent.x) % layer.output.interleave:
-            self.epilogue, self.bias = (
-                None,
-                self.filters.bias,
-            )  # its tiles would split groups of pixels
+        if (self.size | self.extent.x) % layer.output.interleave:  # tiles would split groups
+            self.epilogue, self.bias = None, self.filters.bias
         if self.tile.y >= self.extent.y:
             self.split = "c"
         # Weights too large for the cache are read once, so the sums of all tiles must wait.
@@ -192,9 +186,8 @@ class Winograd(Linear):
         in_bytes = np.maximum(points.max(1), -points.min(1)) < 128 * self._factors
         in_bytes &= self.weight_bytes > 4 * SECOND_LEVEL_BYTES and in_bytes.mean() > 0.5
         points[in_bytes] //= self._factors[in_bytes, None].astype(np.int16)
-        steps = points.reshape(self.points, -1, lanes, taps.shape[2] // 2, 2).transpose(
-            0, 3, 1, 2, 4
-        )
+        pairs = points.reshape(self.points, -1, lanes, taps.shape[2] // 2, 2)
+        steps = pairs.transpose(0, 3, 1, 2, 4)
         kinds = (
             (Words(self.isa, narrow), np.flatnonzero(in_bytes == narrow))
             for narrow in (False, True)
