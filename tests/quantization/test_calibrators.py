@@ -120,3 +120,9 @@ def test_an_input_has_one_step_unless_its_channels_are_far_apart():
         graph = net.done(net.op(ops.Dense(), net.x, net.weights(3, 4) / scales))
         x = np.float32(net.random.standard_normal((64, 4)) * scales)
         assert qir.compile(graph, "int8", calib=x).inputs[0].type.step.size == steps
+
+
+def test_no_channel_gets_more_range_than_its_whole_tensor_would():
+    x = np.float32(np.random.default_rng(0).normal(size=(24, 32))).clip(0)
+    whole = quantizer(x, "activation_steps=tensor").type.step
+    assert (quantizer(x, "activation_steps=channel").type.step <= whole).all()

@@ -79,6 +79,11 @@ class Ranges:
             bits, useful = site.scheme.activations, useful_range(graph, site.node)
             ends = np.array(calibrators[site].range(observed(site).within(*useful), 2**bits), float)
             ends = np.clip(ends.reshape(2, -1), *useful)
+            if ends.shape[1] > 1 and not calibrators[site].bins:
+                # A channel's margin rests on few samples, and never need pass the whole tensor's.
+                x = judged(graph, site)
+                pooled = self._statistics[x.name].observed(False, gains[x]).within(*useful)
+                ends = np.clip(ends, *calibrators[site].range(pooled, 2**bits))
             readers = {r: weight_bits[r] for r in graph.readers(site.node) if r in weight_bits}
             span, gain = ends[1] - ends[0], gains[original(site.node)]
             if site.entry and span.size > 1:
