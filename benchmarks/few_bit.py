@@ -14,7 +14,7 @@ from qir.ops import Linear
 from tests.support.qonnx_executor import qonnx_executor, qonnx_outputs
 
 WITHOUT_DATA = ("kwsmlp_w3a3", "unsw_nb15", "qkeras_jettagging")
-RANDOM_SAMPLES = 1000
+SAMPLES = 1000  # for qonnx's executor, which would take minutes over a whole test set
 
 
 def agreement(a, b):
@@ -26,9 +26,8 @@ def agreement(a, b):
 def source_outputs(name, path, x):
     if name == "hwgq_cifar":
         return simulate(path, x)
-    # qonnx takes minutes over the whole test set, and its logits on the first images are stored.
-    stored = path.with_suffix(".expected.npy")
-    return np.load(stored) if stored.exists() else qonnx_outputs(path, x)
+    stored = path.with_suffix(".expected.npy")  # its logits on the first images
+    return np.load(stored) if stored.exists() else qonnx_outputs(path, x[:SAMPLES])
 
 
 def row(name):
@@ -37,7 +36,7 @@ def row(name):
     if name in MODELS:
         x, y = MODELS[name].test.x, MODELS[name].test.y
     else:
-        shape = RANDOM_SAMPLES, *source.inputs[0].shape
+        shape = SAMPLES, *source.inputs[0].shape
         x, y = np.float32(np.random.default_rng(0).normal(size=shape)), None
         if name == "unsw_nb15":  # its features are bits, and qonnx refuses anything else
             x = np.sign(x)
