@@ -67,11 +67,12 @@ class Context:
     metric: Callable[..., float] | None = None
     loss: Callable[..., Any] | None = None
 
-    def calibration(self, needed_by: str) -> Dataset:
+    def calibration(self, needed_by: str, graph: Graph) -> Dataset:
         if self.calib is None:
+            shapes = " and ".join(f"[{', '.join(map(str, ('N', *x.shape)))}]" for x in graph.inputs)
             raise DataError(
-                f"{needed_by} needs sample inputs: give a .npy or .npz file or a folder of images "
-                "with --calib (from Python, calib=)"
+                f"{needed_by} needs sample inputs of shape {shapes}: give a .npy or .npz file or "
+                "a folder of images with --calib (from Python, calib=)"
             )
         return self.calib
 

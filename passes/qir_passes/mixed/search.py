@@ -69,7 +69,7 @@ class Search:
         self.source, self.context, self.then, self.low = source, context, then, low
         self.limits = limits
         self.pipeline = then if source.stage is Stage.FLOAT else f"requantize(then=[{then}])"
-        self.data: Dataset = context.eval or context.calibration("mixed")
+        self.data: Dataset = context.eval or context.calibration("mixed", source)
         self.judge = Judge(source, self.data, context, limits)
         self.trials: dict[object, Trial] = {}
         _check_names(source, context)

@@ -32,7 +32,7 @@ class Calibrate(Scheme):
     leaves = Stage.QUANTIZED
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        data = context.calibration("quantizing a float model")
+        data = context.calibration("quantizing a float model", graph)
         earlier = recorded(graph, context)
         if earlier[:1] == [self]:
             return graph

@@ -116,7 +116,8 @@ def _schedule(graph: Graph, data: Dataset, cycles: int) -> list[tuple[Array, boo
 def _lesson(search: Search, source: Graph) -> tuple[Graph, Dataset, Loss]:
     """The network to train, its data and its loss."""
     context = search.context
-    calib, teacher = context.calibration("mixed(by=drift)"), context.simulator(search.source)
+    calib = context.calibration("mixed(by=drift)", search.source)
+    teacher = context.simulator(search.source)
     if data := next((each for each in (calib, context.eval) if each and each.labelled), None):
         if context.loss:
             return source.copy(), data, partial(_own_loss, context.loss)

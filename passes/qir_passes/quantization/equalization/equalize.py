@@ -47,7 +47,7 @@ class Equalize(Pass):
             raise PipelineError(f"strength must be 0 to 1, not {self.strength}")
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        data = context.calibration(self.name)
+        data = context.calibration(self.name, graph)
         earlier = recorded(graph, context)
         graph = float_network(graph)
         graph.remove_dead()

@@ -37,7 +37,7 @@ class Refinement(Pass):
             raise PipelineError(f"samples must be at least 1, not {self.samples}")
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        data = context.calibration(self.name)
+        data = context.calibration(self.name, graph)
         if RECIPE not in graph.meta:
             graph = Calibrate().run(graph, context)
         if RECIPE not in graph.meta:  # the model brought all its own quantizers
