@@ -14,6 +14,7 @@ from qir_passes.quantization.scheme import option
 Range = tuple[Floats, Floats]
 
 _USUAL_HILL = 0.33  # up to which a few loud samples explain a tail
+_MOST_MARGIN = 2  # times the farthest that any channel was seen to reach
 _CLIPPED = 3  # what a clipped peak costs, in elements, since its neighbours clip too
 
 
@@ -59,6 +60,8 @@ class Holdout(Calibrator):
         # A heavy tail lengthens on the way out, as a generalized Pareto distribution's does.
         lengths = np.log1p(odds)
         extent = largest + tail * np.minimum(np.expm1(weight * lengths) / weight, 1.5 * lengths)
+        # A handful of unlike samples suggest a tail far longer than any that they show.
+        extent = np.minimum(extent, _MOST_MARGIN * largest.max(1, keepdims=True))
         return -extent[0], extent[1]
 
 
