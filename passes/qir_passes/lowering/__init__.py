@@ -12,9 +12,10 @@ from qir_passes.lowering.rules import lower_graph
 MULTIPLIER_TOLERANCE = 0.25
 
 
-def lower(graph: Graph, accumulator: int | None = None) -> Graph:
+def lower(graph: Graph, accumulator: int | None = None, *, precise: bool = False) -> Graph:
     """The integer program of a graph whose quantizers qir placed."""
-    return lower_graph(graph, Precision(tolerance=MULTIPLIER_TOLERANCE, accumulator=accumulator))
+    tolerance = None if precise else MULTIPLIER_TOLERANCE
+    return lower_graph(graph, Precision(tolerance=tolerance, accumulator=accumulator))
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Lower(Pass):
         default=None,
         metadata={"help": "bits of the accumulator; products lose low bits until every sum fits"},
     )
+    precise: bool = field(
+        default=False,
+        metadata={"help": "31-bit multipliers: slower, but nearer to what other runtimes compute"},
+    )
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return lower(graph, self.accumulator)
+        return lower(graph, self.accumulator, precise=self.precise)
