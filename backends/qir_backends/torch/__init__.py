@@ -20,7 +20,7 @@ class TorchBackend(Backend):
 
     def build(self, graph: Graph, target: Target, threads: int) -> Runner:
         if find_spec("torch") is None:
-            raise ToolError("the torch backend needs PyTorch: pip install torch")
+            raise ToolError("the torch backend needs the extra qir[torch]: pip install torch")
         from qir_backends.torch.runner import TorchRunner
 
         return TorchRunner(graph, self.device, self.double, threads)

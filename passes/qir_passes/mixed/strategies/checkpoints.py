@@ -140,7 +140,7 @@ def _read_torch(path: Path) -> dict[str, Array]:
     try:
         import torch
     except ImportError:
-        raise ToolError(f"reading {path} needs PyTorch: pip install torch") from None
+        raise ToolError(f"reading {path} needs the extra qir[torch]: pip install torch") from None
 
     # This loader builds tensors and plain containers only, and runs no code from the file.
     pending: list[tuple[str, Any]] = [("", torch.load(path, "cpu", weights_only=True))]
