@@ -23,9 +23,6 @@ class Lowering:
         self._values: dict[Node, Affine] = {}
         self._twins: dict[Node, Node] = {}
 
-    def __contains__(self, node: Node) -> bool:
-        return node in self._values
-
     def define(self, node: Node, result: Affine | Node) -> None:
         """Record what a source node has become: for an integer one, a node of its very type."""
         if isinstance(result, Node):
