@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qir.ir import Array, Graph, Node
-from qir.ir.evaluate import Evaluator
-from qir.ops import Input
+from qir.ir.evaluate import Evaluator, input_values
 from qir.plugins.components import Backend, Target
 from qir.runner import Runner
 
@@ -54,9 +53,5 @@ class NumpyRunner(Runner):
     def _groups(self, inputs: Mapping[str, Array]) -> Iterator[tuple[int, dict[Node, Array]]]:
         samples = len(next(iter(inputs.values())))
         for start in range(0, samples, self._group):
-            given = {
-                node: node.op.admit(node, inputs[node.name][start : start + self._group])
-                for node in self.graph.inputs
-                if isinstance(node.op, Input)
-            }
-            yield min(self._group, samples - start), given
+            group = {name: x[start : start + self._group] for name, x in inputs.items()}
+            yield min(self._group, samples - start), input_values(self.graph.inputs, group)

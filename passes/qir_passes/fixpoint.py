@@ -9,7 +9,7 @@ from qir.errors import PipelineError
 from qir.evaluation import evaluate
 from qir.integer_forms import Affine
 from qir.ir import Graph, Stage
-from qir.ir.evaluate import Evaluator
+from qir.ir.evaluate import Evaluator, input_values
 from qir.ops import Input, IntThreshold
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
@@ -96,11 +96,7 @@ def _magnitudes(graph: Graph, context: Context) -> dict[str, float]:
     size = max(1, _BATCH_ELEMENTS // max(node.type.size for node in layers))
     batches = context.calib.batches(size)
     for batch in context.reporter.progress(batches, "ranges", -(-len(context.calib) // size)):
-        given = {
-            node: node.op.admit(node, batch.x[node.name])
-            for node in graph.inputs
-            if isinstance(node.op, Input)
-        }
+        given = input_values(graph.inputs, batch.x)
         for node, values in itertools.chain(given.items(), evaluator.walk(given)):
             if node.is_float:
                 largest = float(np.abs(values).max(where=np.isfinite(values), initial=0))

@@ -8,7 +8,7 @@ import numpy as np
 from qir.ir.arrays import Array
 from qir.ir.graph import ancestry
 from qir.ir.node import Form, Kernel, Node
-from qir.ir.sources import Constant
+from qir.ir.sources import Constant, Input
 
 Precision = type[np.floating[Any]]
 
@@ -25,6 +25,11 @@ def kernel_of(node: Node, precision: Precision = np.float32) -> Kernel:
             return function(*(t.real(x, precision) for t, x in zip(types, operands, strict=True)))
 
     return on_reals
+
+
+def input_values(nodes: Iterable[Node], reals: Mapping[str, Array]) -> dict[Node, Array]:
+    """The values that the inputs among `nodes` take when they are fed `reals`, by name."""
+    return {x: x.op.admit(x, reals[x.name]) for x in nodes if isinstance(x.op, Input)}
 
 
 class Evaluator:

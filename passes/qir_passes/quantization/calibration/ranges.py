@@ -8,10 +8,10 @@ import numpy as np
 
 from qir.data import Dataset
 from qir.ir import Array, Floats, Graph, Node
-from qir.ir.evaluate import Evaluator
+from qir.ir.evaluate import Evaluator, input_values
 from qir.ir.graph import ancestry
 from qir.ir.rounding import Rounding
-from qir.ops import Input, Max, MaxPool, Quantize
+from qir.ops import Max, MaxPool, Quantize
 from qir.pipeline.context import Context
 from qir_passes.quantization.calibration.balance import widening
 from qir_passes.quantization.calibration.calibrators import Calibrator
@@ -126,7 +126,7 @@ class Ranges:
     def _first_samples(self, x: Node) -> Array:
         count = min(len(self._data), -(-_LATTICE_ELEMENTS // x.type.size))
         batch, nodes = self._data.read(np.arange(count)).x, ancestry([x])
-        given = {n: n.op.admit(n, batch[n.name]) for n in nodes if isinstance(n.op, Input)}
+        given = input_values(nodes, batch)
         return x.type.real(Evaluator(nodes).run(given, [x])[0])
 
 
