@@ -56,7 +56,9 @@ def qdq_row(model, folder):
     layers = sum(isinstance(node.op, Linear) for node in program.live_nodes)
     scores = ["" if test.y is None else f"{top1(z, test.y):.2f}" for z in (expected, y)]
     fused = f"{kernels['QLinearConv'] + kernels['QGemm']} of {layers}"
-    return is_exact(program, test.raw, folder), fused, *scores, f"{sqnr(expected, y):.1f}"
+    floats = qir.build(source, "onnxruntime")(test.raw)
+    ratios = (f"{sqnr(a, b):.1f}" for a, b in ((floats, expected), (floats, y), (expected, y)))
+    return is_exact(program, test.raw, folder), fused, *scores, *ratios
 
 
 def qonnx_row(model, folder):
@@ -83,7 +85,12 @@ def tflite_row(model, folder):
 
 
 TABLES = (
-    (NINE, qdq_row, "Exact form equal | Layers fused | Top-1, qir | Top-1, QDQ | SQNR, dB"),
+    (
+        NINE,
+        qdq_row,
+        "Exact form equal | Layers fused | Top-1, qir | Top-1, QDQ"
+        " | qir to float, dB | QDQ to float, dB | QDQ to qir, dB",
+    ),
     (FEW_BIT, qonnx_row, "Exact form equal | Same class in qonnx"),
     (
         [name for name, model in MODELS.items() if model.tflite("int8")],

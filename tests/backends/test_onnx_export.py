@@ -41,8 +41,6 @@ def session(path, optimize=True):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
-    # Without VNNI, the fused 8-bit kernels would otherwise saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options)
@@ -74,6 +72,7 @@ def test_exact_form_is_bit_exact(seed, export):
         np.testing.assert_equal(outputs(path, inputs, seed % 2), reference.run(inputs))
 
 
+@pytest.mark.processor
 @pytest.mark.parametrize("depth", [2, 40_000])
 def test_exact_form_never_saturates_or_wraps(depth, export):
     graph = Graph()
@@ -163,6 +162,37 @@ def mobile_network():
     return graph
 
 
+@pytest.mark.processor
+@pytest.mark.parametrize("largest", [64, 65, 127])
+@pytest.mark.parametrize("op", [ops.Dense(), ops.Conv()], ids=lambda op: op.name)
+def test_qdq_form_never_saturates_in_fused_kernels(op, largest, export):
+    graph, image = Graph(), (2, 2) * isinstance(op, ops.Conv)
+    signs = np.resize([1, -1], (16, 1)).repeat(16, 1).reshape(16, *(1,) * len(image), 16)
+    x, w = graph.input("x", (*image, 16), U8), graph.constant(signs * largest, "w", I8)
+    total = graph.add_exact(op, x, w)
+    graph.set_outputs({"y": graph.add(ops.Rescale((1,), 12), total, dtype=I8)})
+    path = export(graph, "form=qdq")
+    y = outputs(path, {"x": np.full((1, *image, 16), 255, np.float32)})["y"]
+    assert set(y.flat) == {sign * round(255 * largest * 16 / 4096) for sign in (1, -1)}
+    fused = {node.op_type for node in onnx.load(path.with_name("optimized.onnx")).graph.node}
+    assert fused & {"QLinearConv", "QGemm"}
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [("", np.uint8), (",weights=int8", np.int8), (",activations=int8", np.int8)],
+)
+def test_qdq_weights_have_the_type_asked_for(options, kind, export):
+    graph = Graph()
+    w = graph.constant(np.array([[127, -127], [1, 2]]), "w", I8)
+    total = graph.add_exact(ops.Dense(), graph.input("x", (2,), U8), w)
+    graph.set_outputs({"y": graph.add(ops.Rescale((1,), 8), total, dtype=I8)})
+    constants = onnx.load(export(graph, f"form=qdq{options}")).graph.initializer
+    (weights,) = (onnx.numpy_helper.to_array(c) for c in constants if len(c.dims) == 2)
+    assert weights.dtype == kind
+
+
+@pytest.mark.processor
 def test_qdq_form_of_a_portable_program_fuses_and_loads_back(export):
     graph = mobile_network()
     program = qir.compile(graph, "int8-portable", calib=random_inputs(graph, 64))

@@ -24,6 +24,17 @@ def float_model(folder):
     return folder / "float.onnx", m.random(32, 3, 8, 8)
 
 
+def with_unsigned_weights(path):
+    """The same QOperator model for kernels that never saturate, as uint8 by int8 can."""
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.INT8:  # weights, and their zero points
+            moved = onnx.numpy_helper.to_array(tensor).astype(int) + 128
+            tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(moved, np.uint8), tensor.name))
+    return model.SerializeToString()
+
+
+@pytest.mark.processor
 @pytest.mark.parametrize(
     ("form", "kind", "per_channel"),
     [
@@ -41,11 +52,11 @@ def test_models_from_onnxruntime_keep_their_scales(tmp_path, form, kind, per_cha
     batches, path = iter([{"x": x}]), tmp_path / "quantized.onnx"
     reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
     types = {"activation_type": quantization.QuantType[kind]}
-    # Unsigned weights, since ONNX Runtime's kernels can saturate on mixed signs.
     types["weight_type"] = quantization.QuantType["QUInt8" if kind == "QUInt8" else "QInt8"]
-    form = quantization.QuantFormat[form]
-    quantization.quantize_static(source, path, reader, form, per_channel=per_channel, **types)
-    graph, (expected,) = qir.load(path), onnxruntime_outputs(path, {"x": x})
+    layout = quantization.QuantFormat[form]
+    quantization.quantize_static(source, path, reader, layout, per_channel=per_channel, **types)
+    oracle = with_unsigned_weights(path) if form == "QOperator" else path
+    graph, (expected,) = qir.load(path), onnxruntime_outputs(oracle, {"x": x})
     program = qir.compile(graph)
     assert (graph.stage, program.stage) == (Stage.QUANTIZED, Stage.INTEGER)
     assert all(x.inputs[1].type.dtype.bits == 8 for x in graph.nodes if x.letter in ("C", "F"))

@@ -23,6 +23,9 @@ class OnnxBackend(Backend):
     activations: Literal["uint8", "int8"] = field(
         default="uint8", metadata={"help": "the type of activations in the qdq form"}
     )
+    weights: Literal["uint8", "int8"] | None = field(
+        default=None, metadata={"help": "that of 8-bit weights; by default, the activations'"}
+    )
 
     def export(self, graph: Graph, path: Path, target: Target | None) -> dict[Path, bytes]:
         from qir_backends.onnx.exact import ExactWriter
@@ -30,7 +33,10 @@ class OnnxBackend(Backend):
         from qir_backends.onnx.qonnx import QonnxWriter
 
         if self.form == "qdq":
-            writer: ExactWriter = QdqWriter(graph, signed=self.activations == "int8")
+            signed = (
+                kind == "int8" for kind in (self.activations, self.weights or self.activations)
+            )
+            writer: ExactWriter = QdqWriter(graph, *signed)
         else:
             writer = QonnxWriter(graph) if self.form == "qonnx" else ExactWriter(graph)
         return {path: writer.write().SerializeToString()}

@@ -11,6 +11,10 @@ from qir_backends.onnx.quantizers import snapped
 from qir_backends.onnx.raising import raised
 from qir_backends.onnx.writer import Arrange, Held, Value, arranged
 
+# Without VNNI, x86 kernels for uint8 by int8 add each two products in 16 bits, and saturate.
+# 2 * 255 * 64 still fits. Larger weights are written as uint8, whose kernels are exact.
+_LARGEST_SAFE_INT8 = 64
+
 
 def _is_plain(node: Node) -> bool:
     """Whether an activation has the one step and zero point that runtimes can work with."""
@@ -23,8 +27,8 @@ def _is_plain(node: Node) -> bool:
 class QdqWriter(ExactWriter):
     """What QDQ cannot say, such as a width above 16 bits, is spelled as in the exact form."""
 
-    def __init__(self, graph: Graph, signed: bool) -> None:
-        self._signed = signed
+    def __init__(self, graph: Graph, signed: bool, signed_weights: bool) -> None:
+        self._signed, self._signed_weights = signed, signed_weights
         super().__init__(graph)
 
     def prepared(self, graph: Graph) -> Graph:
@@ -71,8 +75,9 @@ class QdqWriter(ExactWriter):
             return super().constant(node, arrange, held)
         values, kind = constant_values(node).astype(np.int64), node.type
         # Biases must be int32 however small they are; weights go in the first type that fits.
+        is_safe = self._signed_weights or node.bounds.magnitude <= _LARGEST_SAFE_INT8
         choices: list[tuple[type, Array | int]] = [
-            (np.int8, 0),
+            (np.int8, 0) if is_safe else (np.uint8, 128),
             (np.uint8, kind.zero),
             (np.int16, 0),
         ]
