@@ -7,6 +7,7 @@ from PIL import Image, ImageOps
 
 from qir.data.dataset import Batch, Dataset
 from qir.errors import DataError
+from qir.files import protect
 from qir.ir import Array, Ints, Node
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -15,7 +16,10 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 class ImageDataset(Dataset):
-    """Pixels from 0 to 255, resized so as to cover the input and cropped about the centre."""
+    """Pixels from 0 to 255, resized so as to cover the input and cropped about the centre.
+
+    Float and 32-bit pictures have no full scale to map to 255, so they keep their values.
+    """
 
     def __init__(self, path: Path, node: Node) -> None:
         self._node = node
@@ -31,6 +35,8 @@ class ImageDataset(Dataset):
         self._files = _pictures(path) if path.is_dir() else [path]
         if not self._files:
             raise DataError(f"{path} has no pictures: expected {', '.join(sorted(SUFFIXES))} files")
+        for file in self._files:
+            protect(file, "a picture of the data")
         self._y = _labels(path, self._files) if path.is_dir() else None
         self.labelled = self._y is not None
 
@@ -50,13 +56,23 @@ class ImageDataset(Dataset):
         try:
             with Image.open(path, formats=_FORMATS) as file:
                 image = ImageOps.exif_transpose(file)
-                if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                    image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+                if image.mode[0] in "IF":  # deep grey, which `convert` would clip
+                    has_16_bits = image.mode.startswith("I;16") or (
+                        image.mode == "I" and file.format != "TIFF"
+                    )
+                    return self._deep_grey(np.asarray(image) / (257 if has_16_bits else 1), path)
                 if image.has_transparency_data:
                     image = image.convert("RGBA")
                 return np.asarray(ImageOps.fit(image.convert(self._mode), self._size))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise DataError(f"cannot read the picture {path}: {error}; remove it") from None
+
+    def _deep_grey(self, values: Array, path: Path) -> Array:
+        if not np.isfinite(values).all():
+            raise DataError(f"the picture {path} holds NaN or an infinity; repair or remove it")
+        grey = np.asarray(ImageOps.fit(Image.fromarray(values.astype(np.float32)), self._size))
+        grey = grey.clip(values.min(), values.max())  # resampling overshoots at edges
+        return np.dstack([np.full_like(grey, 255) if band == "A" else grey for band in self._mode])
 
 
 def _visible(folder: Path) -> list[Path]:

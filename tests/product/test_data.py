@@ -183,3 +183,10 @@ def test_a_folder_without_good_pictures(tmp_path):
     (tmp_path / "broken.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(DataError, match=r"broken\.jpg"):
         everything(tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "top"), [(np.float32, 1), (np.float32, 900), (np.int32, 255)])
+def test_float_and_32_bit_pictures_keep_their_values(tmp_path, dtype, top):
+    grey = np.linspace(0, top, 24).reshape(4, 6).astype(dtype)
+    Image.fromarray(grey).save(tmp_path / "deep.tif")
+    assert (everything(tmp_path, identity(3, 4, 6)).x["image"] == grey).all()
