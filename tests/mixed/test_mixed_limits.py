@@ -261,3 +261,13 @@ def test_the_knapsack_finds_what_trying_everything_does(seed):
     fitting = [loss for used, loss in map(totals, itertools.product(*items)) if used <= room]
     used, loss = totals(knapsack(items, spare))
     assert used <= room and loss == pytest.approx(min(fitting))
+
+
+@pytest.mark.parametrize("metric", [None, lambda y, labels: 100 * np.mean(y.argmax(1) == labels)])
+def test_too_few_samples_give_the_widest_program(metric):
+    graph = classifier()
+    x = samples(graph, 400, 1)[0]
+    ranked = np.sort(y := qir.build(graph)(x))
+    clear = np.argsort(ranked[:, -2] - ranked[:, -1])[:20]  # no width changes their class
+    program = mixed(graph, "max_drop=1", eval=(x[clear], y[clear].argmax(1)), metric=metric)
+    assert set(widths(program).values()) == {8}

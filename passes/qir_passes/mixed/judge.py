@@ -59,9 +59,10 @@ class Judge:
         signal, noise = float(self._signal.sum()), float(noises.sum())
         drop, likely, error = self._drop(outputs)
         measured = Accuracy(drop, sqnr(signal, noise))
-        if self._margin is None:
+        if not self._margin:
             return Verdict(measured, measured)
         doubt = float(np.linalg.norm(noises - self._signal * (noise / signal if signal else 0)))
+        doubt = np.hypot(doubt, noise / len(noises)) if len(noises) > 1 else np.inf
         worst_sqnr = sqnr(signal, noise + self._margin * doubt)
         return Verdict(measured, Accuracy(likely + self._margin * error, worst_sqnr))
 
@@ -80,7 +81,9 @@ class Judge:
         # chances of the two classes has the same mean, and a third of the error.
         samples = np.arange(count)
         costs = 100 * (self._chances[samples, self._classes] - self._chances[samples, classes])
-        return 100 * lost / count, float(costs.mean()), float(costs.std() / count**0.5)
+        # Even if no class has changed so far, that of the next sample may.
+        error = np.hypot(costs.std() / count**0.5, 100 / count)
+        return 100 * lost / count, float(costs.mean()), float(error)
 
     def _metric_drop(
         self, metric: Callable[..., float], outputs: Sequence[Array]
@@ -95,10 +98,18 @@ class Judge:
 
         whole, folds = drop(slice(None)), min(_FOLDS, len(self._data))
         if self._margin is None or folds < 2:
-            return whole, whole, 0
+            return whole, whole, 0 if self._margin is None else np.inf
         fold = np.random.default_rng(0).permutation(len(self._data)) % folds
         others = [drop(fold != i) for i in range(folds)]
-        return whole, whole, float(np.nan_to_num(np.std(others))) * (folds - 1) ** 0.5
+        if spread := float(np.nan_to_num(np.std(others))) * (folds - 1) ** 0.5:
+            return whole, whole, spread
+        # Samples that all came out right have no spread, yet the next may not. So the error is the
+        # cost of one wrong answer, found by giving every sample and class its neighbour's score.
+        shifted = [np.roll(y, 1, (0, -1)) for y in self._reference]
+        right, wrong = (
+            float(metric(as_returned(ys), self._labels)) for ys in (self._reference, shifted)
+        )
+        return whole, whole, abs(right - wrong) / len(fold)
 
     def _run(self, graph: Graph) -> tuple[list[Array], Array | None]:
         runner = fastest_runner(graph, self._context, len(self._data))
