@@ -13,7 +13,7 @@ from qir import compiler, evaluation
 from qir.compiler import Compilation, Settings
 from qir.data import open_data
 from qir.errors import PipelineError
-from qir.files import check_writable, write_files
+from qir.files import check_writable, guarding_inputs, write_files
 from qir.ir import Graph
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
@@ -47,6 +47,7 @@ def load(
     return compiler.load(source, Registry(plugins), settings, example_inputs, dims)
 
 
+@guarding_inputs()
 def compile(
     graph: Graph,
     pipeline: StrPath | Pass | Sequence[str | Pass] | None = None,
@@ -84,12 +85,13 @@ def compile(
     if report:
         check_writable(Path(report))
     result, context = compilation.run(), compilation.context
+    page = {}
     if report:
         from qir.report.page import render_report
 
         summary, scores = summarize(result, context.target), compilation.scores(result)
-        context.files[Path(report)] = render_report(compilation, result, summary, scores).encode()
-    write_files(context.files)
+        page[Path(report)] = render_report(compilation, result, summary, scores).encode()
+    write_files(context.files, page)
     return result
 
 
@@ -108,9 +110,7 @@ def save(
     registry, path = Registry(plugins), Path(path)
     backend = compiler.exporter(path, registry, [format] if format else [])
     device = registry.create("target", target) if target else None
-    files = backend.export(compiler.checked(graph), path, device)
-    write_files(files)
-    return list(files)
+    return write_files(backend.export(compiler.checked(graph), path, device))
 
 
 def build(

@@ -11,7 +11,7 @@ from typing import Any
 from qir.data import Dataset, open_data
 from qir.errors import ModelError, OutputError, PipelineError, QirError, ToolError, UnsupportedError
 from qir.evaluation import Scores, evaluate
-from qir.files import is_stream
+from qir.files import MODEL, is_stream, protect
 from qir.ir import Graph, Stage
 from qir.ir.verify import verify
 from qir.pipeline.config import Config, read_config
@@ -75,6 +75,8 @@ def load(
     what = str(source) if is_file else f"the {type(source).__name__}"
     if is_file and not source.is_file():
         raise ModelError(f"{what}: there is no such file")
+    if is_file:
+        protect(source, MODEL)
     frontends = [cls() for cls in registry.classes("frontend").values()]
     frontend = next((each for each in frontends if each.accepts(source)), None)
     if frontend is None:
@@ -95,6 +97,7 @@ def read_pipeline(pipeline: Any) -> Any:
     """`pipeline` as `plan` takes it: a path is read, and None leaves the choice to the stage."""
     is_file = isinstance(pipeline, str) and pipeline.lower().endswith(".toml")
     if is_file or isinstance(pipeline, os.PathLike):
+        protect(Path(pipeline), "the pipeline file")
         return read_config(Path(pipeline))
     if not isinstance(pipeline, str | Config | Pass | list | tuple | None):
         raise PipelineError(f"a pipeline is text, a .toml path or passes, not {pipeline!r}")

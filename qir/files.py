@@ -1,4 +1,4 @@
-"""Writing results so that a failure, a full disk or Ctrl-C leaves the earlier ones whole."""
+"""Writing results so that no file is lost: not an input, and not an earlier result."""
 
 import os
 import shutil
@@ -6,20 +6,69 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from qir.errors import OutputError
 
+MODEL, WEIGHTS = "the model", "the model's weights"
 
-def check_writable(path: Path) -> None:
-    """Fail now, rather than after the work, if `path` plainly cannot be written."""
+# The files that the job in hand has read, each with what it is to the user.
+_INPUTS: ContextVar[set[tuple[Path, str]]] = ContextVar("inputs")
+
+
+@contextmanager
+def guarding_inputs() -> Iterator[None]:
+    """One job: within it, no file given to `protect` can be written."""
+    token = _INPUTS.set(set())
     try:
-        if path.is_dir():
-            raise OutputError(f"cannot write {path}: it is a folder; name a file in it")
-        if not path.parent.is_dir():
-            raise OutputError(f"cannot write {path}: there is no folder {path.parent}; create it")
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from None
+        yield
+    finally:
+        _INPUTS.reset(token)
+
+
+def protect(path: Path, role: str) -> None:
+    """Declare that `path` is read as `role`, such as `WEIGHTS`, so that no output replaces it."""
+    _INPUTS.get(set()).add((path, role))
+
+
+def allow_rewriting_model() -> None:
+    """Let outputs replace the model and its weights, for a job that writes the model back."""
+    inputs = _INPUTS.get(set())
+    inputs -= {(path, role) for path, role in inputs if role in (MODEL, WEIGHTS)}
+
+
+def is_same_file(a: Path, b: Path) -> bool:
+    """Whether two paths lead to one file, through links of either kind."""
+    return _identity(a) == _identity(b)
+
+
+def _identity(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:  # yet to be written
+        return os.path.normcase(os.path.realpath(path))
+    return status.st_dev, status.st_ino
+
+
+def check_writable(*paths: Path) -> None:
+    """Fail now, rather than after the work, if `paths` plainly cannot all be written."""
+    taken = {_identity(path): f"{role}, {path}" for path, role in _INPUTS.get(set())}
+    for path in paths:
+        try:
+            if path.is_dir():
+                raise OutputError(f"cannot write {path}: it is a folder; name a file in it")
+            if not path.parent.is_dir():
+                raise OutputError(
+                    f"cannot write {path}: there is no folder {path.parent}; create it"
+                )
+            if is_stream(path):
+                continue
+        except OSError as error:
+            raise OutputError(f"cannot write {path}: {error.strerror}") from None
+        if other := taken.get(identity := _identity(path)):
+            raise OutputError(f"cannot write {path}: it would replace {other}; choose another name")
+        taken[identity] = f"another output, {path}"
 
 
 def is_stream(path: Path) -> bool:
@@ -27,13 +76,14 @@ def is_stream(path: Path) -> bool:
     return path.is_char_device() or path.is_fifo()
 
 
-def write_files(files: Mapping[Path, bytes]) -> None:
-    """Write all of `files`, or none of them."""
+def write_files(*groups: Mapping[Path, bytes]) -> list[Path]:
+    """Write all the files of all `groups`, or none of them. Returns their paths."""
+    files = [file for group in groups for file in group.items()]
+    check_writable(*(paths := [path for path, _ in files]))
     drafts: dict[Path, Path] = {}
     path = None
     try:
-        for path, contents in files.items():
-            check_writable(path)
+        for path, contents in files:
             if is_stream(path):
                 path.write_bytes(contents)
                 continue
@@ -51,6 +101,7 @@ def write_files(files: Mapping[Path, bytes]) -> None:
     finally:
         for draft in drafts:
             draft.unlink(missing_ok=True)
+    return paths
 
 
 @contextmanager

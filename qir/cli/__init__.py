@@ -10,6 +10,7 @@ from importlib import import_module
 
 from qir.cli.arguments import parse_arguments
 from qir.errors import PluginWarning, QirError
+from qir.files import guarding_inputs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(20_000)  # imports and graphs make many objects, and nearly all of them last
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), guarding_inputs():
             warnings.simplefilter("default", PluginWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             import_module(f"qir.cli.{args.command}").run(args)

@@ -11,7 +11,7 @@ from qir.cli.terminal import TerminalReporter, describe_scores, describe_size, p
 from qir.compiler import Compilation, PassRecord
 from qir.errors import OutputError, PipelineError, unknown
 from qir.evaluation import Scores
-from qir.files import check_writable, write_files
+from qir.files import allow_rewriting_model, check_writable, is_same_file, write_files
 from qir.pipeline.plan import spell_component
 from qir.plugins.components import Backend
 from qir.plugins.registry import Registry
@@ -27,6 +27,9 @@ def run(args: Namespace) -> None:
     source = compiler.load(args.model, registry, settings, dims=args.dims)
     compilation = Compilation.prepare(source, pipeline, settings, registry, reporter=reporter)
     context = compilation.context
+    if any(_rewrites(Path(args.model), *output) for output in exporters.items()):
+        allow_rewriting_model()
+    check_writable(*exporters, *filter(None, [args.report]))
     printed = _printed(args.print_after, compilation)
 
     def after(record: PassRecord) -> None:
@@ -36,9 +39,8 @@ def run(args: Namespace) -> None:
             print(f"# after {record.action.name}\n{format_outline(record.graph)}", file=sys.stderr)
 
     graph = compilation.run(after)
-    files, named = dict(context.files), context.target if settings.target else None
-    for path, backend in exporters.items():
-        files |= backend.export(graph, path, named)
+    named = context.target if settings.target else None
+    groups = [backend.export(graph, path, named) for path, backend in exporters.items()]
     # The sizes are those of the C file if there is one, and that is portable by default.
     portable = not named and any(backend.name == "c" for backend in exporters.values())
     summary = summarize(
@@ -48,8 +50,8 @@ def run(args: Namespace) -> None:
     if args.report:
         from qir.report.page import render_report
 
-        files[args.report] = render_report(compilation, graph, summary, scores).encode()
-    write_files(files)
+        groups.append({args.report: render_report(compilation, graph, summary, scores).encode()})
+    files = write_files(context.files, *groups)
 
     if args.json:
         passes = [
@@ -63,17 +65,22 @@ def run(args: Namespace) -> None:
 
         sys.stdout.write((format_outline if sys.stdout.isatty() else format_graph)(graph))
         sys.stdout.flush()
-    print("\n".join(_describe(compilation, summary, scores, list(files))), file=sys.stderr)
+    print("\n".join(_describe(compilation, summary, scores, files)), file=sys.stderr)
 
 
 def _exporters(args: Namespace, registry: Registry) -> dict[Path, Backend]:
-    for path in [*args.output, *filter(None, [args.report])]:
-        check_writable(path)
+    check_writable(*dict.fromkeys(args.output), *filter(None, [args.report]))
     exporters = {path: compiler.exporter(path, registry, args.format) for path in args.output}
     for text in args.format:
         if registry.create("backend", text) not in exporters.values():
             raise OutputError(f"--format {text} fits none of the outputs; name one with -o")
     return exporters
+
+
+def _rewrites(model: Path, output: Path, backend: Backend) -> bool:
+    """Whether `output` is a `.qir` model written back in place, where its arrays go with it."""
+    in_place = is_same_file(model, output) and is_same_file(model.parent, output.parent)
+    return in_place and backend.name == "qir" and model.suffix.lower() in backend.suffixes
 
 
 def _printed(wanted: list[str], compilation: Compilation) -> set[str]:

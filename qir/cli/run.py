@@ -20,12 +20,11 @@ from qir.report.rows import printable
 
 def run(args: Namespace) -> None:
     graph, context = open_model(args)
-    for path in filter(None, [args.output, args.trace]):
-        check_writable(path)
     as_archive = args.output and args.output.suffix.lower() == ".npz"
     if args.output and not as_archive and len(graph.outputs) > 1:
         raise OutputError(f"the model has {len(graph.outputs)} outputs; write them to a .npz file")
     data = open_data(args.data, graph)
+    check_writable(*filter(None, [args.output, args.trace]))
     if args.backend or args.trace:
         runner = context.build(graph, args.backend or "numpy")
     else:

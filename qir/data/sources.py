@@ -12,6 +12,7 @@ from qir.data.dataset import Batch, Dataset
 from qir.data.fitting import as_array, by_input, common_length, fitted, labels, reals
 from qir.data.stored import Spool, StoredArray, npz_names, open_npy, open_npz
 from qir.errors import DataError
+from qir.files import protect
 from qir.ir import Array, Graph, Ints, Node
 
 _SCAN_ELEMENTS = 1 << 19
@@ -125,6 +126,7 @@ def _from_path(path: Path, inputs: Sequence[Node]) -> Dataset:
     suffix = "" if path.is_dir() else path.suffix.lower()
     if not path.exists():
         raise DataError(f"{path}: there is no such file or folder")
+    protect(path, "the data")
     if suffix == ".npz":
         keys, label_key = _keys(npz_names(path), inputs, str(path))
         y = open_npz(path, label_key) if label_key else None

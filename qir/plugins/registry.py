@@ -17,6 +17,7 @@ from zlib import crc32
 import pluggy
 
 from qir.errors import PipelineError, PluginError, PluginWarning, unknown
+from qir.files import protect
 from qir.ir import Op
 from qir.ops import BUILT_IN
 from qir.plugins import hookspecs
@@ -185,6 +186,7 @@ def _installed() -> list[tuple[Provider, EntryPoint]]:
 
 def _load_file(path: Path) -> Any:
     """Import a file once, so that its classes are the same ones in every registry."""
+    protect(path, "a plugin")
     name = f"qir_plugin_{crc32(bytes(path.resolve()) + path.read_bytes()):08x}"
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)

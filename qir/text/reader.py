@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from qir.errors import GraphError, ModelError, unknown
+from qir.files import WEIGHTS, protect
 from qir.ir import F32, Array, DType, Floats, Form, Graph, Ints, Node, Op, TensorType
 from qir.ir.arrays import frozen
 from qir.ir.sources import Constant, Input
@@ -111,6 +112,7 @@ class _Reader:
                 raise Mistake(f"{brief(name)} is outside the model's folder; move it there")
             if not path.is_file():
                 raise Mistake(f"{path} is missing; it must be kept beside the model")
+            protect(path, WEIGHTS)
             self._arrays |= load_file(path)
         except (SafetensorError, OSError, ValueError, TypeError, RuntimeError) as error:
             raise Mistake(f"cannot read the arrays in {brief(name)}: {error}") from None

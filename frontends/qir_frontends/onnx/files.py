@@ -7,6 +7,7 @@ import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from qir.errors import ModelError, UnsupportedError
+from qir.files import WEIGHTS, protect
 from qir.ir import Array, DType
 from qir_frontends.builder.values import checked_size
 from qir_frontends.onnx.schema import ModelProto, TensorProto
@@ -101,6 +102,7 @@ def _external_bytes(tensor: TensorProto, folder: Path) -> bytes:
         raise ModelError(f"its data file {location!r} lies outside the model's folder")
     if not path.is_file():
         raise ModelError(f"its data file {location!r} is missing; put it beside the model")
+    protect(path, WEIGHTS)
     if plain := _PLAIN_TYPES.get(tensor.data_type):
         bits = 8 * np.dtype(plain).itemsize
     else:

@@ -9,6 +9,7 @@ import numpy as np
 
 from qir import compiler
 from qir.errors import DataError, QirError, ToolError
+from qir.files import protect
 from qir.ir import Array, Graph, Node
 from qir.ir.evaluate import constant_reals
 from qir.ops import BatchNorm, Constant, Reshape
@@ -113,6 +114,7 @@ def _read(path: Path, context: Context) -> dict[str, Array]:
     suffix = path.suffix.lower()
     if not path.is_file():
         raise DataError(f"checkpoint {path}: there is no such file")
+    protect(path, "a checkpoint")
     try:
         if suffix == ".npz":
             with np.load(path, allow_pickle=False) as archive:
