@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,9 @@ class NumpyRunner(Runner):
             [*self._layers, *(x for x in graph.outputs.values() if x.is_constant)]
         )
         self._group = max(1, _GROUP_ELEMENTS // max(node.type.size for node in self._layers))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.graph,)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self.graph.outputs

@@ -2,7 +2,11 @@
 
 import os
 import pickle
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -10,7 +14,7 @@ import pytest
 
 import qir
 from qir import ops
-from qir.errors import DataError, ToolError
+from qir.errors import DataError, ToolError, UnsupportedError
 from qir.ir import BIPOLAR, I32, DType, Graph
 from qir.ir.rounding import Rounding
 from qir_backends.c.host import Host
@@ -53,12 +57,14 @@ def test_results_are_the_callers_own():
     np.testing.assert_array_equal(first, kept)
 
 
-def test_bad_data_is_refused():
+@pytest.mark.parametrize("compiler", ["cc", "cc -ffast-math"])
+def test_bad_data_is_refused(monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
     run = qir.build(perceptron(), "native")
-    for samples in (1, 20):
+    for samples, bad in product((1, 20), (np.nan, np.inf, -np.inf)):
         x = batch(perceptron(), samples)
-        x[-1, 33] = np.nan
-        with pytest.raises(DataError, match="NaN"):
+        x[-1, 33] = bad
+        with pytest.raises(DataError, match=f"sample {samples - 1} .* (NaN|an infinity)"):
             run(x)
     with pytest.raises(DataError, match="40"):
         run(np.zeros((1, 41), np.float32))
@@ -103,6 +109,61 @@ def test_python_threads_and_forked_children_can_share_a_runner():
     if not (child := os.fork()):
         os._exit(not np.array_equal(run(x), expected))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_during_a_call_can_run():
+    graph = convolutions()
+    run, x = qir.build(graph, "native", threads=2), batch(graph, 64)
+    expected, done = run(x[:2]), threading.Event()
+
+    def keep_running():
+        while not done.is_set():
+            run(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_running)
+        children = []
+        for _ in range(5):
+            time.sleep(0.003)
+            if not (child := os.fork()):
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(30)
+                os._exit(not np.array_equal(run(x[:2]), expected))
+            children.append(child)
+        done.set()
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 5
+
+
+@pytest.mark.parametrize("backend", ["native", "c", "numpy", "onnxruntime", "torch"])
+def test_a_used_runner_can_be_pickled(backend):
+    if backend == "torch":
+        pytest.importorskip("torch")
+    run, x = qir.build(perceptron(), backend), batch(perceptron(), 3)
+    expected = run(x)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(run))(x), expected)
+
+
+def test_without_posix_the_automatic_choice_is_numpy(monkeypatch):
+    monkeypatch.delattr(os, "getuid")
+    monkeypatch.delattr(os, "uname")
+    monkeypatch.setattr("qir.compiler._WORTH_BUILDING", 0)
+    graph, x = perceptron(), batch(perceptron(), 3)
+    with pytest.raises(UnsupportedError, match="POSIX"):
+        qir.build(graph, "native")
+    assert qir.evaluate(graph, (x, qir.build(graph, "numpy")(x).argmax(1))).top1 == 100
+
+
+def test_a_cached_library_is_as_the_linker_left_it(cache, monkeypatch):
+    build, built = cache_module._build, []
+
+    def record(command, files, library):
+        build(command, files, library)
+        built.append(library.read_bytes())
+
+    monkeypatch.setattr(cache_module, "_build", record)
+    qir.build(perceptron(), "native")
+    assert [path.read_bytes() for path in cache.iterdir()] == built
 
 
 def test_the_cache_is_private_reused_and_told_apart_by_weights(cache, monkeypatch):

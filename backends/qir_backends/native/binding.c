@@ -51,6 +51,7 @@ static int fits(const Array *array, int port, intptr_t *samples)
 static int run(void *self, void *const *arrays, intptr_t samples)
 {
     Team *const team = qir_python.pointer_of(qir_python.item_of(self, 0));
+    recover_from_fork(team); /* while the interpreter's lock keeps other threads out */
     const intptr_t runs = samples / SAMPLES_A_RUN;
     void *const thread = runs * WORK > LONG_WORK ? qir_python.save_thread() : 0;
     const int accepted = run_batch(team, arrays, runs);
@@ -60,7 +61,7 @@ static int run(void *self, void *const *arrays, intptr_t samples)
 }
 
 /* `fill(*inputs, *outputs)`: True if the inputs were dense float32 batches of the right shapes,
- * free of NaN, and the outputs have been written. */
+ * all finite, and the outputs have been written. */
 static void *fill(void *self, Array *const *arguments, intptr_t count, void *names)
 {
     void *arrays[INPUTS + OUTPUTS];

@@ -5,17 +5,21 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from qir.errors import ToolError
+from qir.errors import ToolError, UnsupportedError
 
-_FLAGS = ("-std=gnu11", "-shared", "-fPIC", "-pthread", "-fno-math-errno", "-fno-trapping-math")
+_FLAGS: tuple[str, ...] = ("-std=gnu11", "-shared", "-fPIC", "-pthread")
+# Inputs must round as IEEE 754 says, whatever flags `CC` holds.
+_FLAGS += ("-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 _CACHE_BYTES = 2**30
 
 
@@ -23,25 +27,28 @@ def load_library(
     key: bytes, flags: Iterable[str], files: Callable[[], Mapping[str, bytes]]
 ) -> ctypes.CDLL:
     """The library built from `model.c` among `files()`, which `key` identifies."""
-    command = [*_compiler(), *_FLAGS, "-ffp-contract=off", *flags]
-    built_by = repr((command, Path(command[0]).stat().st_mtime_ns, os.uname().machine))
-    name = hashlib.sha256(key + built_by.encode()).hexdigest()[:40] + ".so"
+    if not hasattr(os, "getuid"):
+        raise UnsupportedError(
+            "the native backend needs Linux, macOS or another POSIX system; use the numpy backend"
+        )
+    command = [*_compiler(), *_FLAGS, *flags]
+    built_by = repr((command, Path(command[0]).stat().st_mtime_ns, platform.machine()))
+    stem = hashlib.sha256(key + built_by.encode()).hexdigest()[:40]
     cache = _private_folder()
-    if cache:
-        with suppress(OSError):  # not built yet, or damaged
-            if _is_whole(cache / name):
-                os.utime(cache / name)
-                return ctypes.CDLL(str(cache / name))
+    for path in cache.glob(f"{stem}-*.so") if cache else ():
+        with suppress(OSError):  # another process has trimmed it away
+            if path.name == _sealed_name(stem, path):
+                os.utime(path)
+                return ctypes.CDLL(str(path))
     try:
         with tempfile.TemporaryDirectory(prefix="qir-", dir=cache) as folder:
-            built = Path(folder) / name
+            built = Path(folder) / f"{stem}.so"
             _build(command, files(), built)
             library = ctypes.CDLL(str(built))
             if cache:
-                with built.open("ab") as file:
-                    file.write(_seal(built.stat().st_size))
                 _trim(cache)
-                built.replace(cache / name)  # atomic, so concurrent builders do no harm
+                # This is atomic, so concurrent builders do no harm.
+                built.replace(cache / _sealed_name(stem, built))
             return library
     except OSError as error:
         raise ToolError(
@@ -77,15 +84,10 @@ def _build(command: list[str], files: Mapping[str, bytes], library: Path) -> Non
         raise ToolError(f"the C compiler {command[0]} failed ({reason}); set CC to gcc or clang")
 
 
-def _seal(size: int) -> bytes:
-    return b"qir" + size.to_bytes(8, "little")
-
-
-def _is_whole(library: Path) -> bool:
-    """Loading a truncated library would kill the process, so each ends with its own length."""
-    with library.open("rb") as file:
-        size = file.seek(-len(_seal(0)), os.SEEK_END)
-        return file.read() == _seal(size)
+def _sealed_name(stem: str, library: Path) -> str:
+    """Loading a damaged library can kill the process, so its name holds its checksum. The file
+    itself must stay as the linker left it, because macOS signs it."""
+    return f"{stem}-{zlib.crc32(library.read_bytes()):08x}.so"
 
 
 def _private_folder() -> Path | None:

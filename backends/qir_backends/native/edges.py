@@ -65,7 +65,8 @@ class _Elements:
 
 
 def take_inputs(program: Program) -> str:
-    """The function that fills the inputs from a sample of float32 batches, and tells of NaN."""
+    """The function that fills the inputs from a sample of float32 batches, and says whether any
+    was NaN or infinite."""
     code = Code(program.unit)
     code.line("int refused = 0;")
     for port, buffer in enumerate(program.schedule.inputs.values()):
@@ -75,7 +76,7 @@ def take_inputs(program: Program) -> str:
             if _estimate(code, buffer, elements):
                 code.line("if (!doubtful) continue;")
             with code.loop("i", elements.run):
-                code.line("refused |= from[i] != from[i];")
+                code.line("refused |= !(fabsf(from[i]) < INFINITY);")
                 code.line(f"to[i] = {_admitted(code, buffer.node, elements)};")
     code.line("return refused;")
     return code.function(

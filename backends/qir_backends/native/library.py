@@ -6,7 +6,7 @@ import ctypes
 import hashlib
 import weakref
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,7 @@ class Library:
     ) -> None:
         self._graph, self._target, self._stored = graph, target, stored
         self._stack = stack
+        self._program = cache(partial(Program.of, graph, target, whole_layers=True))
         self._library = library = load_library(self._key(), target.compiler_flags, self._files)
         addresses = _python_addresses()
         (ctypes.c_void_p * len(addresses)).in_dll(library, "qir_python")[:] = addresses
@@ -79,9 +80,9 @@ class Library:
         function: Callable[..., Any] = new(method, (self._team.value, companion), None)
         return function
 
-    @cached_property
+    @property
     def program(self) -> Program:
-        return Program.of(self._graph, self._target, whole_layers=True)
+        return self._program()
 
     def layer_seconds(self) -> Array:
         """The time of each layer of `program` in one run."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -27,6 +27,11 @@ class NativeRunner(Runner):
         self.library = Library(graph, target, threads)
         self._entry = self.library.shortcut(self._call)
         self._shapes = [x.shape for x in (*graph.inputs, *graph.outputs.values())]
+        # Not `cached_property`, whose lock a forked child can find held.
+        self._stacked, self._tracer = cache(self._new_stacked), cache(self._new_tracer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.graph, self._target, self._threads)
 
     def _call(self, /, *args: Any, **named: Any) -> Any:
         # A batch in the very form that the library takes needs no checks in Python.
@@ -42,25 +47,23 @@ class NativeRunner(Runner):
         return self._through(self._run_reals, inputs, shapes)
 
     def _run_reals(self, *arrays: Array) -> bool:
-        if len(arrays[0]) < STACK or not self._stacked:
+        if len(arrays[0]) < STACK or not (library := self._stacked()):
             return self.library.fill(*arrays)
         if rest := len(arrays[0]) % STACK:
             whole = self._run_reals(*(x[:-rest] for x in arrays))
             return whole and self.library.fill(*(x[-rest:] for x in arrays))
-        return self._stacked.fill(*arrays)
+        return library.fill(*arrays)
 
-    @cached_property
-    def _stacked(self) -> Library | None:
+    def _new_stacked(self) -> Library | None:
         graph = stacked(self.graph)
         return Library(graph, self._target, self._threads, stack=STACK) if graph else None
 
     def trace(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         layers = [x for x in self.graph.live_nodes if not x.is_constant]
         shapes = {x.name: (x.shape, x.type.dtype.storage) for x in layers}
-        return self._through(self._tracer.fill, inputs, shapes)
+        return self._through(self._tracer().fill, inputs, shapes)
 
-    @cached_property
-    def _tracer(self) -> Library:
+    def _new_tracer(self) -> Library:
         """The same graph with every layer an output, and so with nothing fused."""
         graph = self.graph.copy()
         graph.set_outputs({x.name: x for x in graph.live_nodes if not x.is_constant})
@@ -74,7 +77,7 @@ class NativeRunner(Runner):
         outputs = {name: np.empty((samples, *shape), t) for name, (shape, t) in shapes.items()}
         if not call(*batches, *outputs.values()):
             expected = ", ".join(f"{x.name!r} of shape {list(x.shape)}" for x in self.graph.inputs)
-            raise DataError(f"expected batches of one length, without NaN: {expected}")
+            raise DataError(f"expected batches of one length, all finite: {expected}")
         return outputs
 
 

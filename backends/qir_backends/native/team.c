@@ -53,6 +53,13 @@ static void watch_forks(void)
     pthread_atfork(0, 0, count_fork);
 }
 
+static void make_locks(Team *team)
+{
+    pthread_mutex_init(&team->in_use, 0);
+    pthread_mutex_init(&team->nap, 0);
+    pthread_cond_init(&team->alarm, 0);
+}
+
 static void run_sample(Team *team, uint8_t *arena, long sample, void (*run)(Team *, uint8_t *))
 {
     if (take_inputs(arena, team->arrays, sample))
@@ -154,12 +161,20 @@ static void run_together(Team *team, uint8_t *arena)
         share_out(team, layer);
 }
 
-/* Whether every input was a number. */
+/* A forked child has only the thread that forked, and another may have held the locks. */
+static void recover_from_fork(Team *team)
+{
+    if (team->forks == forks)
+        return;
+    team->forks = forks;
+    team->size = 1;
+    make_locks(team);
+}
+
+/* Whether every input was finite. */
 static int run_batch(Team *team, void *const *arrays, long samples)
 {
     pthread_mutex_lock(&team->in_use);
-    if (team->forks != forks)
-        team->size = 1;
     team->arrays = arrays;
     atomic_store_explicit(&team->refused, 0, memory_order_relaxed);
     team->samples = team->size > 1 ? samples - samples % team->size : 0;
@@ -176,8 +191,7 @@ static int run_batch(Team *team, void *const *arrays, long samples)
 
 void qir_close(Team *team)
 {
-    if (team->forks != forks)
-        return;
+    recover_from_fork(team);
     atomic_store(&team->closing, 1);
     wake(team);
     for (int i = 0; i < team->size; i++) {
@@ -199,9 +213,7 @@ Team *qir_open(int threads)
     pthread_once(&once, watch_forks);
     memset(team, 0, sizeof(Team));
     team->forks = forks;
-    pthread_mutex_init(&team->in_use, 0);
-    pthread_mutex_init(&team->nap, 0);
-    pthread_cond_init(&team->alarm, 0);
+    make_locks(team);
     for (; team->size < threads && team->size < MOST_THREADS; team->size++) {
         Member *const member = &team->members[team->size];
         member->team = team;

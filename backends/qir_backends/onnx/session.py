@@ -1,6 +1,7 @@
 """A graph running in onnxruntime."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -29,6 +30,9 @@ class SessionRunner(Runner):
         )
         largest = max(node.type.size for node in graph.live_nodes if not node.is_constant)
         self._group = max(1, threads * _GROUP_ELEMENTS // largest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.graph, self._session.get_session_options().intra_op_num_threads)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         batches = {name: np.ascontiguousarray(x, np.float32) for name, x in inputs.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,6 +56,10 @@ class TorchRunner(Runner):
         }
         self._steps = [(node, self._function(node)) for node in nodes]
         self._last_reader = {operand: node for node in nodes for operand in node.inputs}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = str(self.device), self._dtype is torch.float64, self._threads
+        return type(self), (self.graph, *options), {"parameters": self.parameters}
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(np.array(array, self._precision, order="C")).to(self.device)
