@@ -75,7 +75,7 @@ class Backend(Component):
 @dataclass(frozen=True)
 class LayerCost:
     weight_bytes: int = 0  # weights, as packed
-    flash_bytes: int = 0  # every constant, weights included
+    flash_bytes: int = 0  # constants, weights included, and an estimate of the code
     arena_bytes: int = 0  # in use while the layer runs
     operations: int = 0  # multiply-accumulates, or elements for a layer without weights
 

@@ -15,7 +15,9 @@ from qir_backends.c.cortex_m.bench import compile_firmware, run_checked
 from qir_backends.c.cortex_m.emulator import M0, M4, Firmware
 from qir_backends.c.cortex_m.limits import STACK_BYTES
 from qir_backends.c.cortex_m.target import CortexM0, CortexM4
+from qir_backends.c.host import Host
 from qir_backends.c.program import Program, operations
+from qir_backends.c.target import Portable
 from qir_backends.c.vectors import random_vector
 from tests.cortex_m.networks import Network
 
@@ -79,6 +81,14 @@ def test_the_command_reports_totals_and_layers(arm_tools, tmp_path, capsys, grap
         assert sum(layer[key] for layer in found["layers"]) == pytest.approx(found[key], rel=0.02)
     assert found["flash_bytes"] <= cost.flash_bytes <= 1.05 * found["flash_bytes"]
     assert cost.arena_bytes < found["ram_bytes"] <= cost.arena_bytes + STACK_BYTES
+
+
+@pytest.mark.parametrize("target", [Host(), Portable()])
+def test_flash_includes_the_code_by_default(arm_tools, tmp_path, target):
+    net = Network(0, (8, 8, 4))
+    graph = net.finish(net.rescale(net.linear(net.rescale(net.linear(net.x, 8, (3, 3))), 4)))
+    built, _ = compile_firmware(Program.of(graph, target), M0, tmp_path).sizes()
+    assert built <= target.cost(graph).flash_bytes <= built + 3000
 
 
 def test_missing_tools_are_named_with_their_packages(monkeypatch, graph):

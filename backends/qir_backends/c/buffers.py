@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qir.ir import BIPOLAR, Node
-from qir_backends.c.code import c_type, literal, round_up
+from qir_backends.c.code import c_type, literal, promoted, round_up
 from qir_backends.c.position import Position, grid, linear
 
 
@@ -86,8 +86,7 @@ class Buffer:
     def load(self, at: Position) -> str:
         """The stored integer at `at`."""
         if not self.packed:
-            cast = "(int64_t)" if self.dtype == np.uint32 else ""  # or C would compute unsigned
-            return f"{cast}{self.row(at.y)}[{self.index(at)}]"
+            return promoted(f"{self.row(at.y)}[{self.index(at)}]", self.dtype)
         byte, shift = self._bit_field(at)
         code = f"({byte} >> {shift} & {2**self.bits - 1})"
         dtype = self.node.type.dtype

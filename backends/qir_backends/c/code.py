@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,8 @@ from qir.ir import Array, Bounds, DType
 from qir.ir.arrays import collapsed
 from qir_backends.c.position import Position
 
+CONTENT_NAME = re.compile(r"\b[a-z]+_[0-9a-f]{12}\b")  # what `content_name` gives
+
 
 def c_type(dtype: np.dtype[Any]) -> str:
     return {"float32": "float", "float64": "double"}.get(dtype.name, f"{dtype.name}_t")
@@ -26,6 +28,12 @@ def c_type(dtype: np.dtype[Any]) -> str:
 def arithmetic_type(*bounds: Bounds) -> str:
     """The type in which to compute within `bounds`."""
     return "int32_t" if max(b.signed_bits for b in bounds) <= 32 else "int64_t"
+
+
+def promoted(element: str, dtype: np.dtype[Any]) -> str:
+    """An element of an array, as an operand that C computes with as a signed number. It would not
+    for `uint32_t`, nor for `uint16_t` where `int` has 16 bits."""
+    return {"uint16": "(int32_t)", "uint32": "(int64_t)"}.get(dtype.name, "") + element
 
 
 def narrowed(array: ArrayLike) -> Array:
@@ -59,6 +67,12 @@ def identifier(name: str) -> str:
     return word if word[:1].isalpha() else f"model_{word}".rstrip("_")
 
 
+def content_name(stem: str, lines: Iterable[str]) -> str:
+    """A name for a helper function, which equal ones share."""
+    digest = hashlib.sha1("\n".join(lines).encode(), usedforsecurity=False)
+    return f"{stem}_{digest.hexdigest()[:12]}"
+
+
 def comment(text: str) -> str:
     """A comment of one line that `text` cannot end, nest or turn into a trigraph."""
     return "/* " + re.sub(r"(?<=[*?])(?=[/?])|(?<=/)(?=\*)", " ", json.dumps(text)[1:-1]) + " */"
@@ -78,6 +92,7 @@ class Unit:
     constants: dict[str, Array] = field(default_factory=dict)
     helpers: dict[str, None] = field(default_factory=dict)  # definitions, in order of first use
     names: dict[tuple[str, bytes], str] = field(default_factory=dict)  # of constants, by content
+    longest: int = 0  # of the constants, in the elements or bits that an `int` counts
 
 
 class Code:
@@ -128,6 +143,7 @@ class Code:
         if key not in self.unit.names:
             name = self.unit.names[key] = f"k{len(self.unit.names)}"
             self.unit.constants[name] = flat
+            self.unit.longest = max(self.unit.longest, flat.size)
             self.constant_bytes += flat.nbytes
             self.weight_bytes += flat.nbytes * weights
         return self.unit.names[key]
@@ -138,12 +154,14 @@ class Code:
         if values.size == 1:
             return literal(int(values.item()))
         stored = narrowed(values)
-        cast = "(int64_t)" if stored.dtype == np.uint32 else ""  # or C would compute unsigned
-        return f"{cast}{self.constant(stored)}[{at.within(values.shape).flat}]"
+        return promoted(f"{self.constant(stored)}[{at.within(values.shape).flat}]", stored.dtype)
 
     def plus(self, value: str, array: ArrayLike, at: Position) -> str:
         """`value` plus the element at `at` of `array`."""
-        return f"({value} + {self.element(array, at)})" if np.any(array) else value
+        if not np.any(array):
+            return value
+        type = arithmetic_type(Bounds.spanning(np.asarray(array)))  # `int` may have only 16 bits
+        return f"({value} + ({type}){self.element(array, at)})"
 
     def function(self, signature: str) -> str:
         return "\n".join([signature, "{", *self.lines, "}"])

@@ -11,7 +11,7 @@ import numpy as np
 from qir import ops
 from qir.ir import Array, Graph, Node
 from qir.plugins.components import Cost, LayerCost
-from qir_backends.c.code import Code, Unit, c_type, comment, literal, string
+from qir_backends.c.code import CONTENT_NAME, Code, Unit, c_type, comment, literal, string
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.margins import write_margins
 from qir_backends.c.planner import Plan
@@ -19,6 +19,9 @@ from qir_backends.c.schedule import Schedule, lowered, schedule
 
 if TYPE_CHECKING:
     from qir_backends.c.target import CTarget
+
+_LIBRARY_BYTES = 1024  # memcpy, memset, 64-bit arithmetic and the entry points
+_INSTRUCTION_BYTES = 4  # of a line of assembly
 
 PARAMETERS = "(uint8_t *arena, uint8_t *scratch, int begin, int end)"
 _PRELUDE = """\
@@ -69,6 +72,7 @@ _PRELUDE = """\
 #define QIR_ALIGNED
 #define QIR_SCALAR_LOOP (void)0
 #endif"""
+_NEEDS_WIDE_INT = "typedef char this_model_is_too_large_for_a_16_bit_int[sizeof(int) > 2 ? 1 : -1];"
 
 
 @dataclass
@@ -91,23 +95,44 @@ class Program:
     def functions(self) -> list[str]:
         return [f"layer{i}" for i in range(len(self.bodies))]
 
+    @property
+    def _longest(self) -> int:
+        """How far an index of type `int` can count: bytes, elements, or the bits of a row."""
+        buffers = self.schedule.buffers.values()
+        counts = (max(x.node.type.size, 8 * x.row_bytes * x.packed) for x in buffers)
+        return max(self.plan.arena_bytes, self.unit.longest, *counts)
+
     def cost(self) -> Cost:
         layers = {}
-        for kernel, code, live in zip(
-            self.plan.kernels, self.bodies, self.plan.live_bytes, strict=True
+        for kernel, code, size, live in zip(
+            self.plan.kernels, self.bodies, self._code_bytes(), self.plan.live_bytes, strict=True
         ):
             first, *others = kernel.layer.nodes
             layers[first.name] = LayerCost(
-                code.weight_bytes, code.constant_bytes, live, operations(first)
+                code.weight_bytes, code.constant_bytes + size, live, operations(first)
             )
             layers.update((x.name, LayerCost(0, 0, live, operations(x))) for x in others)
         return Cost(layers, self.plan.arena_bytes)
+
+    def _code_bytes(self) -> list[int]:
+        """An estimate of each layer's code. A shared helper counts for the first that calls it."""
+        helpers = {name[0]: x for x in self.unit.helpers if (name := CONTENT_NAME.search(x))}
+        sizes: list[int] = []
+        for body in self.bodies:
+            text, more = "", "\n".join(body.lines)
+            while more:
+                text += more
+                more = "".join(helpers.pop(name, "") for name in CONTENT_NAME.findall(more))
+            size = _INSTRUCTION_BYTES * text.count('\\n"') + _LIBRARY_BYTES * (not sizes)
+            sizes.append(size + self.target.statement_bytes * text.count(";"))
+        return sizes
 
     def layers_text(self, constants: str | None = None) -> str:
         """Everything but the entry points. `constants` may define the arrays in another way."""
         if constants is None:
             constants = "\n".join(array_definition(*item) for item in self.unit.constants.items())
         parts = [_PRELUDE.format(alignment=self.target.alignment), self.target.prelude]
+        parts += [_NEEDS_WIDE_INT] * (self._longest >= 2**15)
         parts = [*filter(None, parts), *self.unit.helpers, constants]
         for name, kernel, code in zip(self.functions, self.plan.kernels, self.bodies, strict=True):
             title = comment(", ".join(f"{x.op.name} {x.name}" for x in kernel.layer.nodes))

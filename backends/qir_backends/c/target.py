@@ -20,6 +20,7 @@ class CTarget(Target):
     """A target supplies kernels for the layers that it can do better than plain C."""
 
     alignment: ClassVar[int] = 8  # of the arena, of every buffer and of every constant
+    statement_bytes: ClassVar[int] = 12  # what GCC makes of a statement at -O2, rounded up
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:

@@ -1,23 +1,25 @@
-"""Thumb-2 routines, written as naked C functions.
+"""Thumb-2 routines, written as C functions that hold one statement of assembly.
 
-A tile needs all fourteen registers, which inline assembly cannot have beside a frame pointer. A
-naked function owns its registers, so it runs the same instructions whatever the compiler's flags.
+A tile needs all fourteen registers, more than a compiler can grant beside a frame pointer. So the
+statement saves and restores r4 to r11 and lr itself, and declares the others. The function is not
+naked: compilers then may add stack guards or profiling calls to it, and know what it clobbers.
 """
 
-import hashlib
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from qir_backends.c.code import content_name
+
 MAX_OFFSET = 4095  # of a load or store with an immediate offset
-CONTENT_NAME = re.compile(r"\b[a-z]+_[0-9a-f]{12}\b")  # what `content_name` gives
+
+_ARGUMENTS = ("r0", "r1", "r2", "r3", "r12")  # where a routine finds its own
 
 Lines = list[str]
 
 
 @dataclass(frozen=True)
 class Routine:
-    """A function that returns nothing. It is named after its text, so equal ones are shared."""
+    """A function of pointers. It is named after its text, so equal ones are shared."""
 
     stem: str
     parameters: tuple[str, ...]
@@ -29,29 +31,25 @@ class Routine:
 
     @property
     def source(self) -> str:
-        parameters = ",\n".join(f"    {p} __attribute__((unused))" for p in self.parameters)
-        lines = "\n".join(f'        "{line}\\n"' for line in self.body)
-        return (
-            f"__attribute__((naked, noinline)) static QIR_FUNCTION void {self.name}(\n"
-            f"{parameters})\n{{\n    __asm__ volatile(\n{lines});\n}}"
-        )
-
-
-def content_name(stem: str, lines: Iterable[str]) -> str:
-    digest = hashlib.sha1("\n".join(lines).encode(), usedforsecurity=False)
-    return f"{stem}_{digest.hexdigest()[:12]}"
+        names = [parameter.rpartition("*")[2] for parameter in self.parameters]
+        passed = _ARGUMENTS[: len(names)]
+        lines = [
+            f'register const void *{register} __asm__("{register}") = {name};'
+            for register, name in zip(passed, names, strict=True)
+        ]
+        lines += ["__asm__ volatile(", *(f'    "{line}\\n"' for line in self.body)]
+        changed = ", ".join(f'"+r"({register})' for register in passed)
+        spoiled = ", ".join(f'"{x}"' for x in (*_ARGUMENTS[len(names) :], "cc", "memory"))
+        lines.append(f"    : {changed} : : {spoiled});")
+        body = "".join(f"    {line}\n" for line in lines)
+        return f"QIR_LAYER {self.name}({', '.join(self.parameters)})\n{{\n{body}}}"
 
 
 def routine(stem: str, parameters: Sequence[str], slots: int, body: Iterable[str]) -> Routine:
     """Wrap `body`, which may use every register and `slots` words from `sp` up."""
     enter, leave = ([f"{op} sp, #{4 * slots}"] if slots else [] for op in ("sub", "add"))
-    lines = ("push {r4-r11, lr}", *enter, *body, *leave, "pop {r4-r11, pc}")
+    lines = ("push {r4-r11, lr}", *enter, *body, *leave, "pop {r4-r11, lr}")
     return Routine(stem, tuple(parameters), lines)
-
-
-def stack_argument(slots: int) -> str:
-    """Where a routine with so many `slots` finds its fifth argument."""
-    return slot(slots + 9)
 
 
 def slot(index: int) -> str:

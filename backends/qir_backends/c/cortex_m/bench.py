@@ -13,7 +13,7 @@ import numpy as np
 from qir import ops
 from qir.errors import ToolError
 from qir.ir import Graph
-from qir_backends.c.cortex_m.emulator import Core, Firmware, Run, missing_tools
+from qir_backends.c.cortex_m.emulator import GCC, Core, Firmware, Run, missing_tools
 from qir_backends.c.header import entry_points
 from qir_backends.c.program import Program, operations
 from qir_backends.c.target import CTarget
@@ -25,11 +25,11 @@ _SAMPLES = 3
 
 
 def compile_firmware(
-    program: Program, core: Core, folder: Path, flags: Sequence[str] = FLAGS
+    program: Program, core: Core, folder: Path, flags: Sequence[str] = FLAGS, compiler: str = GCC
 ) -> Firmware:
     source = folder / "model.c"
     source.write_text(f"{program.layers_text()}\n{entry_points(program, 'model')}")
-    return Firmware(source, "model_invoke", core, flags)
+    return Firmware(source, "model_invoke", core, flags, compiler)
 
 
 def run_checked(firmware: Firmware, program: Program, vectors: Sequence[Vector]) -> list[Run]:

@@ -149,7 +149,9 @@ class Dot(LinearKernel):
             cases[f"(unsigned)iy >= {height}"] = f"row = {padding}"
         if any(window.pads[1::2]):
             arguments = f"{patch}, {source.row('iy')}, {padding}, {run}, {width * size}"
-            cases[f"ix < 0 || ix > {width - span}"] = f"{padded_reader(code, source)}({arguments})"
+            cases[f"ix < 0 || ix + {span} > {width}"] = (
+                f"{padded_reader(code, source)}({arguments})"
+            )
         with code.loop("ky", self.weights.shape[1]):
             code.line(f"const int iy = {self.input_row(y, 'ky')};")
             code.line(f"const int ix = {linear((x, window.strides[1]), offset=-window.pads[1])};")

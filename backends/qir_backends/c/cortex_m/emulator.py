@@ -12,6 +12,8 @@ import numpy as np
 
 from qir.errors import ToolError
 
+GCC = "arm-none-eabi-gcc"
+
 _HERE = Path(__file__).parent
 _GUARD = bytes(range(64, 128))  # on each side of the arena
 _INSTALL = "sudo apt-get install gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm"
@@ -22,12 +24,11 @@ _SECONDS = 900
 class Core:
     cpu: str  # as the compiler names it
     board: str  # as QEMU names it
-    statement_bytes: int  # what GCC makes of a statement of generated C at -O2, rounded up
 
 
-M4 = Core("cortex-m4", "mps2-an386", 8)
+M4 = Core("cortex-m4", "mps2-an386")
 # QEMU has no ARMv6-M board with enough memory, and a Cortex-M3 runs the same instructions.
-M0 = Core("cortex-m0plus", "mps2-an385", 12)
+M0 = Core("cortex-m0plus", "mps2-an385")
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Run:
 
 def missing_tools() -> str | None:
     """What to install before anything here can work, if anything."""
-    missing = [tool for tool in ("arm-none-eabi-gcc", "qemu-system-arm") if not shutil.which(tool)]
-    if not missing and not Path(_tool("arm-none-eabi-gcc", "-print-file-name=libc.a")).is_file():
+    missing = [tool for tool in (GCC, "qemu-system-arm") if not shutil.which(tool)]
+    if not missing and not Path(_tool(GCC, "-print-file-name=libc.a")).is_file():
         missing = ["newlib"]
     if not missing:
         return None
@@ -51,11 +52,15 @@ def missing_tools() -> str | None:
 class Firmware:
     """One C file, compiled in its own folder. `entry` is its function that takes an arena."""
 
-    def __init__(self, source: Path, entry: str, core: Core, flags: Sequence[str]) -> None:
+    def __init__(
+        self, source: Path, entry: str, core: Core, flags: Sequence[str], compiler: str = GCC
+    ) -> None:
         self._folder, self._entry, self._core = source.parent, entry, core
         self._machine = [f"-mcpu={core.cpu}", "-mthumb"]
         self._machine += [flag for flag in flags if flag.startswith("-m")]
-        self._gcc("-c", source.name, "-o", "model.o", *flags)
+        _tool(
+            compiler, *self._machine, "-c", source.name, "-o", "model.o", *flags, cwd=self._folder
+        )
 
     def sizes(self) -> tuple[int, int]:
         """The flash and the static RAM of the model and the library functions that it calls."""
@@ -99,10 +104,7 @@ class Firmware:
 
     def _link(self, result: str, *arguments: str) -> None:
         layout = ("-nostartfiles", "-Wl,--gc-sections", "-T", str(_HERE / "board.ld"))
-        self._gcc(*arguments, "model.o", *layout, "-o", result)
-
-    def _gcc(self, *arguments: str) -> None:
-        _tool("arm-none-eabi-gcc", *self._machine, *arguments, cwd=self._folder)
+        _tool(GCC, *self._machine, *arguments, "model.o", *layout, "-o", result, cwd=self._folder)
 
 
 def _tool(*command: str, cwd: Path | None = None) -> str:

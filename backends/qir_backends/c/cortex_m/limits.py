@@ -1,50 +1,19 @@
-"""Flash and RAM as far as they can be known without a compiler, and the limits on them."""
+"""Limits on a program's flash and RAM."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from qir.errors import BudgetError
-from qir.plugins.components import Cost
-from qir_backends.c.cortex_m.assembly import CONTENT_NAME
-from qir_backends.c.cortex_m.emulator import Core
 from qir_backends.c.program import Program
 
 STACK_BYTES = 512  # set aside for the deepest call
-_LIBRARY_BYTES = 1024  # memcpy, memset, 64-bit arithmetic and the entry points
-_BYTES_PER_INSTRUCTION = 4
 _NAMED = 3  # layers in a message
 
 
-def code_bytes(program: Program, core: Core) -> list[int]:
-    """An estimate of each layer's code. A shared routine counts for the first that calls it."""
-    helpers = {
-        found[0]: text for text in program.unit.helpers if (found := CONTENT_NAME.search(text))
-    }
-    sizes = []
-    for body in program.bodies:
-        text, more = "", "\n".join(body.lines)
-        while more:
-            text += more
-            more = "".join(helpers.pop(name, "") for name in CONTENT_NAME.findall(more))
-        instructions, statements = text.count('\\n"'), text.count(";")
-        sizes.append(_BYTES_PER_INSTRUCTION * instructions + core.statement_bytes * statements)
-    return [size + _LIBRARY_BYTES * (not step) for step, size in enumerate(sizes)]
-
-
-def cost_with_code(program: Program, core: Core) -> Cost:
-    cost = program.cost()
-    layers = dict(cost.layers)
-    for kernel, code in zip(program.plan.kernels, code_bytes(program, core), strict=True):
-        own = layers[kernel.layer.name]
-        layers[kernel.layer.name] = replace(own, flash_bytes=own.flash_bytes + code)
-    return replace(cost, layers=layers)
-
-
-def check(program: Program, core: Core, ram: int | None, flash: int | None) -> None:
+def check(program: Program, ram: int | None, flash: int | None) -> None:
     """Raise `BudgetError`, naming the layers at fault, if a limit is exceeded."""
-    cost, faults = cost_with_code(program, core), []
+    cost, faults = program.cost(), []
     layers = {k.layer.name: cost.layers[k.layer.name] for k in program.plan.kernels}
     if ram and cost.arena_bytes + STACK_BYTES > ram:
         held = {name: layer.arena_bytes + STACK_BYTES for name, layer in layers.items()}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from qir.ir import BIPOLAR
 from qir_backends.c.buffers import Buffer
-from qir_backends.c.code import Code, c_type
-from qir_backends.c.cortex_m.assembly import content_name
+from qir_backends.c.code import Code, c_type, content_name
 from qir_backends.c.position import linear
 
 _COPY = """(void *to, const void *row, int first, int count)

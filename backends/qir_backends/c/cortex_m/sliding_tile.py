@@ -20,7 +20,6 @@ from qir_backends.c.cortex_m.assembly import (
     routine,
     slot,
     split,
-    stack_argument,
     transfer,
     until,
 )
@@ -59,7 +58,7 @@ class SlidingTile:
 
     def routine(self) -> Routine:
         record = [*_SUMS, _PAIR, _SINGLE][: self._zero_slot + bool(self.zero.any())]
-        lines = [f"ldr lr, {stack_argument(_SLOTS)}", f"strd lr, r3, {slot(_STREAM)}"]
+        lines = [f"strd r12, r3, {slot(_STREAM)}"]
         lines += [*add("r3", "r0", self.channels), f"str r3, {slot(_ROW_END)}"]
         lines += ["1:", f"ldr lr, {slot(_STREAM)}"]
         lines += [transfer("ld", "lr", ["r3", "r4", "r5", *record]), f"str lr, {slot(_STREAM)}"]

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from qir.errors import PipelineError
 from qir.ir import Graph
-from qir.plugins.components import Cost
 from qir_backends.c.cortex_m import limits
 from qir_backends.c.cortex_m.bench import bench
 from qir_backends.c.cortex_m.emulator import M0, M4, Core
@@ -34,12 +33,9 @@ class CortexM(CTarget):
             if limit is not None and limit < 1:
                 raise PipelineError(f"{name} must be a positive number of bytes, not {limit}")
 
-    def cost(self, graph: Graph) -> Cost:
-        return limits.cost_with_code(Program.of(graph, self), self.core)
-
     def check(self, graph: Graph) -> None:
         if self.ram or self.flash:
-            limits.check(Program.of(graph, self), self.core, self.ram, self.flash)
+            limits.check(Program.of(graph, self), self.ram, self.flash)
 
     def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
         self.check(graph)
@@ -60,6 +56,7 @@ class CortexM4(CortexM):
 
     name = "cortex-m4"
     core = M4
+    statement_bytes = 8
 
     favor: Favor = field(
         default="balance",

@@ -55,7 +55,9 @@ class Coding:
                 f"{pointer}[{linear((index, 1), offset=(byte + i) * runs)}]" for i in (0, 1)
             )
             weights.append(
-                self._decode(f"({low} | {high} << 8)" if shift + self.bits > 8 else low, shift)
+                self._decode(
+                    f"({low} | (unsigned){high} << 8)" if shift + self.bits > 8 else low, shift
+                )
             )
         return weights
 
@@ -66,10 +68,11 @@ class Coding:
         codes = np.zeros(round_up(weights.size, self.run), np.uint8)
         codes[: weights.size] = self._codes(weights).ravel()
         name = code.constant(self._pack(codes.reshape(-1, self.run, 1)), weights=True)
+        code.unit.longest = max(code.unit.longest, weights.size * self.bits)
         bit = linear((index, self.bits))
         field = f"{name}[{bit} >> 3]"
         if 8 % self.bits:
-            field = f"({field} | {name}[({bit} + {self.bits - 1}) >> 3] << 8)"
+            field = f"({field} | (unsigned){name}[({bit} + {self.bits - 1}) >> 3] << 8)"
         return self._decode(field, f"({bit} & 7)")
 
     def _codes(self, weights: Array) -> Array:
@@ -86,5 +89,5 @@ class Coding:
         return packed
 
     def _decode(self, field: str, shift: int | str) -> str:
-        code = f"({field} >> {shift} & {2**self.bits - 1})"
+        code = f"(int)({field} >> {shift} & {2**self.bits - 1})"
         return linear((code, self.scale), offset=self.least)
