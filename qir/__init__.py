@@ -1,59 +1,76 @@
-"""qir compiles trained neural networks into integer-only programs."""
+"""qir compiles trained neural networks into integer-only programs.
+
+Everything public is here or in one of `SUBMODULES`. See docs/api.md.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qir.errors import QirError
-
 if TYPE_CHECKING:
     from qir.api import build, compile, evaluate, load, parse, save, show, to_text
-    from qir.ir import Graph, Op, Stage
-    from qir.pipeline.context import Context
-    from qir.plugins.components import Backend, Frontend, Pass, Target
+    from qir.data import Dataset
+    from qir.errors import QirError
+    from qir.ir import Bounds, DType, Form, Graph, Node, Op, Role, Stage, TensorType, Trait, lowers
+    from qir.patterns import Layer, Match, Rule, rewrite, rule
+    from qir.pipeline.context import Context, Override, Reporter
+    from qir.plugins.components import (
+        Backend,
+        Component,
+        Cost,
+        Frontend,
+        LayerCost,
+        LoadOptions,
+        Pass,
+        SourceOp,
+        Target,
+        WeightLimit,
+    )
     from qir.plugins.hookspecs import hookimpl
     from qir.runner import Runner
 
-__all__ = [
-    "Backend",
-    "Context",
-    "Frontend",
-    "Graph",
-    "Op",
-    "Pass",
-    "QirError",
-    "Runner",
-    "Stage",
-    "Target",
-    "build",
-    "compile",
-    "evaluate",
-    "hookimpl",
-    "load",
-    "parse",
-    "save",
-    "show",
-    "to_text",
-]
+    __version__: str
 
-# Names are imported on first use, so that `qir --help` does not wait for NumPy.
+# The same names, to be imported on first use so that `qir --help` need not wait for NumPy.
 _HOMES = {
-    "ir": ("Graph", "Op", "Stage"),
-    "pipeline.context": ("Context",),
-    "plugins.components": ("Backend", "Frontend", "Pass", "Target"),
-    "plugins.hookspecs": ("hookimpl",),
-    "runner": ("Runner",),
+    "api": "build compile evaluate load parse save show to_text",
+    "data": "Dataset",
+    "errors": "QirError",
+    "ir": "Bounds DType Form Graph Node Op Role Stage TensorType Trait lowers",
+    "patterns": "Layer Match Rule rewrite rule",
+    "pipeline.context": "Context Override Reporter",
+    "plugins.components": "Backend Component Cost Frontend LayerCost LoadOptions Pass SourceOp "
+    "Target WeightLimit",
+    "plugins.hookspecs": "hookimpl",
+    "runner": "Runner",
 }
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
+SUBMODULES = (
+    "data",
+    "differentiable",
+    "errors",
+    "integer_forms",
+    "ir",
+    "ops",
+    "patterns",
+    "pipeline",
+    "preprocessing",
+    "testing",
+    "text",
+)
 
-def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("qir")
-    if name not in __all__:
-        raise AttributeError(f"module 'qir' has no attribute {name!r}")
-    home = next((home for home, names in _HOMES.items() if name in names), "api")
-    globals()[name] = value = getattr(import_module(f"qir.{home}"), name)
-    return value
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOME_OF)
 
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("qir")
+        if name in SUBMODULES:
+            return import_module(f"qir.{name}")
+        if name not in _HOME_OF:
+            raise AttributeError(f"module 'qir' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"qir.{_HOME_OF[name]}"), name)
+        return value
 
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return [*__all__, *SUBMODULES]

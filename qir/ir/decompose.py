@@ -15,12 +15,14 @@ def decompose(graph: Graph, known: Callable[[Node], bool]) -> list[Node]:
         unknown = [node for node in graph.live_nodes if not known(node)]
         stuck = []
         for node in unknown:
-            if (simpler := node.op.decompose(graph, node)) is None:
+            with graph.parts_of(node):
+                simpler = node.op.decompose(graph, node)
+            if simpler is None:
                 stuck.append(node)
-                continue
-            graph.replace(node, simpler)
-            if simpler not in node.inputs:
-                graph.rename(simpler, node.name)
+            elif simpler in node.inputs:
+                graph.replace(node, simpler)
+            else:
+                graph.substitute(node, simpler)
         if len(stuck) == len(unknown):
             return stuck
     raise UnsupportedError(f"{unknown[0]} is still decomposing after {MAX_DEPTH} rounds")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from enum import StrEnum
 from types import MappingProxyType
@@ -16,6 +17,7 @@ from qir.errors import GraphError, unknown
 from qir.ir.arrays import Shape, frozen
 from qir.ir.node import Form, Node, Op, require
 from qir.ir.sources import Constant, Input
+from qir.ir.traits import Role
 from qir.ir.types import F32, I32, I64, DType, TensorType
 
 
@@ -39,6 +41,7 @@ class Graph:
         self._inputs: list[Node] = []
         self._outputs: dict[str, Node] = {}
         self._order: tuple[Node, ...] | None = None
+        self._recordings: list[list[Node]] = []
 
     # Reading
 
@@ -116,7 +119,28 @@ class Graph:
         node = Node(self._fresh(name or op.name), op, inputs, TensorType(F32, ()), False)
         _retype(node, None if dtype is None else (dtype, step, zero))
         self._insert(node)
+        for recording in self._recordings:
+            recording.append(node)
         return node
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Node]]:
+        """A list that gathers the nodes that are added in this block."""
+        added: list[Node] = []
+        self._recordings.append(added)
+        try:
+            yield added
+        finally:
+            self._recordings.pop()
+
+    @contextmanager
+    def parts_of(self, node: Node) -> Iterator[None]:
+        """Layers added in this block, unless marked in it, become `PART`s of `node`'s origin."""
+        with self.recording() as added:
+            yield
+        for part in added:
+            if not part.is_constant and part.role is Role.LAYER and not part.derived_from:
+                self.mark(part, node.origin, Role.PART)
 
     def add_exact(
         self, op: Op, *inputs: Node, name: str | None = None, step: ArrayLike = 1.0
@@ -191,6 +215,17 @@ class Graph:
                 self._outputs[name] = new
         self._propagate(new)
         self._sweep([old])
+
+    def substitute(self, old: Node, new: Node) -> None:
+        """Replace `old` with a node that was made for that, and takes its name, origin and role."""
+        self.replace(old, new)
+        self.rename(new, old.name)
+        new.derived_from, new.role = old.derived_from, old.role
+
+    def mark(self, node: Node, origin: str | None = None, role: Role | None = None) -> None:
+        """Say which value of the source `node` stands for, or why it is there."""
+        node.derived_from = origin or node.derived_from
+        node.role = role or node.role
 
     def rename(self, node: Node, name: str) -> None:
         del self._named[node.name]

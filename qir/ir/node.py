@@ -6,19 +6,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, get_type_hints
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from qir.errors import GraphError
 from qir.ir.arrays import Array, Bools, Floats, Ints, frozen
 from qir.ir.bounds import Bounds
+from qir.ir.traits import Role, Trait
 from qir.ir.types import F32, TensorType
 
 if TYPE_CHECKING:
     from qir.ir.graph import Graph
 
 Kernel: TypeAlias = Callable[..., Array]
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
 class Form(Enum):
@@ -66,8 +69,9 @@ class Op:
     name: ClassVar[str]
     letter: ClassVar[str] = "X"  # for layer patterns; empty for a change of layout
     form: ClassVar[Form] = Form.REAL
+    traits: ClassVar[Trait] = Trait.NONE
     can_be_bipolar: ClassVar[bool] = False
-    # For an op that a backend does not know: backend name -> what that backend's docs ask for.
+    # What the op means to each consumer, such as "integer", "c", "onnx" or "torch". See `lowers`.
     lowerings: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
     def __post_init__(self) -> None:
@@ -79,6 +83,38 @@ class Op:
 
     def letter_of(self, node: Node) -> str:
         return self.letter
+
+    def traits_of(self, node: Node) -> Trait:
+        """`traits`, and any that depend on the attributes or on which operands are constant."""
+        return self.traits
+
+    def affine(self, node: Node) -> tuple[Floats, Floats]:
+        """The scale and the shift of an `AFFINE` node. Both broadcast to its shape."""
+        raise NotImplementedError(f"op {self.name!r} is affine, but defines no `affine`")
+
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        """The axes of the first operand along which the op adds or compares elements.
+
+        Integers can only be added or compared if they share a step, so an operand's step may vary
+        along the other axes alone.
+        """
+        if node.has(Trait.ELEMENTWISE | Trait.MOVES):
+            return ()
+        return tuple(range(len(node.inputs[0].shape)))
+
+    def keeps_channels(self, node: Node) -> bool:
+        """Whether each channel of the result depends on the same channel of the operands alone."""
+        last = len(node.inputs[0].shape) - 1
+        alike = all(x.type.channels == node.type.channels for x in node.variables)
+        return alike and not node.has(Trait.MOVES) and last not in self.mixed_axes(node)
+
+    @classmethod
+    def lowering(cls, consumer: str) -> Callable[..., Any] | None:
+        """What this op, or else its nearest base class, means to `consumer`."""
+        for base in cls.__mro__:
+            if function := vars(base).get("lowerings", {}).get(consumer):
+                return function  # type: ignore[no-any-return]
+        return None
 
     def infer(self, *operands: TensorType) -> TensorType:
         """Check the operands and give the result's type, which is float unless the op selects."""
@@ -113,19 +149,49 @@ class Op:
         return None
 
 
+def lowers(*ops: type[Op], to: str) -> Callable[[Lowering], Lowering]:
+    """Register the decorated function as what `ops` and their subclasses mean to a consumer.
+
+    Every consumer calls it as `function(node, out, *operands)`: `out` is what the consumer is
+    building, and `operands` are the node's operands as that consumer represents them.
+    """
+
+    def register(function: Lowering) -> Lowering:
+        for op in ops:
+            op.lowerings = {**vars(op).get("lowerings", {}), to: function}
+        return function
+
+    return register
+
+
+OpType = TypeVar("OpType", bound=Op, default=Op, covariant=True)
+
+
 @dataclass(eq=False, slots=True)
-class Node:
+class Node(Generic[OpType]):
     """One op applied to its operands, and the one tensor that results.
 
-    Read it freely, but change it only through the methods of its graph.
+    Read it freely, but change it only through the methods of its graph. Its name is only a label:
+    `origin` and `role` say what it stands for.
     """
 
     name: str
-    op: Op
+    op: OpType
     inputs: tuple[Node, ...]
     type: TensorType
     is_constant: bool
     known_bounds: Bounds | None = None
+    role: Role = Role.LAYER
+    derived_from: str | None = None  # the origin, if the node is not its own
+
+    @property
+    def origin(self) -> str:
+        """The name of the source model's value that this node holds, or helps to compute."""
+        return self.derived_from or self.name
+
+    def has(self, traits: Trait) -> bool:
+        """Whether the node has any of `traits`."""
+        return bool(self.op.traits_of(self).value & traits.value)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -147,7 +213,7 @@ class Node:
     @property
     def bounds(self) -> Bounds:
         """Range analysis: the values that this integer tensor can take, whatever the input."""
-        pending = [self]
+        pending: list[Node] = [self]
         while self.known_bounds is None:
             node = pending[-1]
             if missing := [x for x in node.inputs if not x.is_float and x.known_bounds is None]:

@@ -2,7 +2,7 @@
 
 from qir.ir import Op
 from qir.ir.sources import Constant, Input
-from qir.ops.arithmetic import Add, Binary, Div, Maximum, Minimum, Mul, Sub
+from qir.ops.arithmetic import Add, Binary, Div, Maximum, Minimum, Mul, Sub, channel_affine
 from qir.ops.composite import BatchNorm, Resample, Softmax
 from qir.ops.integer import IntThreshold, Rescale, SpacedThreshold, Table
 from qir.ops.linear import Conv, Dense, Linear
@@ -32,68 +32,6 @@ from qir.ops.pointwise import (
 )
 from qir.ops.pooling import AvgPool, Max, MaxPool, Mean, Pool, Reduce, Sum, SumPool
 from qir.ops.quantizers import Quantize, Staircase, Threshold
-
-__all__ = [
-    "BUILT_IN",
-    "Abs",
-    "Add",
-    "AvgPool",
-    "BatchNorm",
-    "Binary",
-    "Ceil",
-    "Clip",
-    "Concat",
-    "Constant",
-    "Conv",
-    "Cos",
-    "Dense",
-    "Div",
-    "Elu",
-    "Erf",
-    "Exp",
-    "Floor",
-    "Gelu",
-    "HardSwish",
-    "Input",
-    "IntThreshold",
-    "LeakyRelu",
-    "Linear",
-    "Log",
-    "Max",
-    "MaxPool",
-    "Maximum",
-    "Mean",
-    "Minimum",
-    "Move",
-    "Mul",
-    "Pad",
-    "Pointwise",
-    "Pool",
-    "Power",
-    "Quantize",
-    "Reduce",
-    "Relu",
-    "Resample",
-    "Rescale",
-    "Reshape",
-    "Round",
-    "Sigmoid",
-    "Silu",
-    "Sin",
-    "Slice",
-    "Softmax",
-    "Softplus",
-    "SpacedThreshold",
-    "Staircase",
-    "Sub",
-    "Sum",
-    "SumPool",
-    "Table",
-    "Take",
-    "Tanh",
-    "Threshold",
-    "Transpose",
-]
 
 BUILT_IN: tuple[type[Op], ...] = tuple(
     op for op in globals().values() if isinstance(op, type) and "name" in vars(op)

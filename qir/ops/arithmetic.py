@@ -6,8 +6,9 @@ from typing import ClassVar
 import numpy as np
 
 from qir.errors import GraphError
-from qir.ir import F32, Array, Bounds, Form, Node, Op, TensorType
-from qir.ir.arrays import aligned
+from qir.ir import F32, Array, Bounds, Floats, Form, Node, Op, TensorType, Trait
+from qir.ir.arrays import aligned, collapsed
+from qir.ir.evaluate import constant_reals
 from qir.ir.node import require
 
 
@@ -18,12 +19,33 @@ def broadcast_type(*operands: TensorType) -> TensorType:
         raise GraphError(f"{' and '.join(map(str, operands))} do not broadcast") from None
 
 
+def channel_affine(node: Node) -> tuple[Floats, Floats] | None:
+    """The scale and shift of a float node, if it only applies those, per tensor or per channel."""
+    if not (node.is_float and node.has(Trait.AFFINE)):
+        return None
+    scale, shift = map(collapsed, node.op.affine(node))
+    fits = all(array.ndim <= 1 and np.isfinite(array).all() for array in (scale, shift))
+    return (scale, shift) if fits else None
+
+
+def _constant(node: Node) -> Floats:
+    """The constant operand of a node that has one."""
+    return constant_reals(node.inputs[not node.inputs[0].is_constant])
+
+
 @dataclass(frozen=True, eq=False)
 class Binary(Op):
     """Its letter is S (scale or shift) if an operand is constant, and otherwise E."""
 
     form = Form.EXACT
+    traits = Trait.ELEMENTWISE
+    # The further traits that it has if one operand is constant, and the other gives the shape.
+    traits_with_constant: ClassVar[Trait] = Trait.NONE
     function: ClassVar[np.ufunc]
+
+    def traits_of(self, node: Node) -> Trait:
+        unary = len(node.variables) == 1 and node.variables[0].shape == node.shape
+        return self.traits | self.traits_with_constant if unary else self.traits
 
     def letter_of(self, node: Node) -> str:
         return "S" if len(node.variables) == 1 else "E"
@@ -46,7 +68,12 @@ class Add(Binary):
     """`a + b`."""
 
     name = "add"
+    traits = Trait.ELEMENTWISE | Trait.COMMUTATIVE
+    traits_with_constant = Trait.AFFINE | Trait.MONOTONE
     function = np.add
+
+    def affine(self, node: Node) -> tuple[Floats, Floats]:
+        return np.ones(()), _constant(node)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +81,12 @@ class Sub(Binary):
     """`a - b`."""
 
     name = "sub"
+    traits_with_constant = Trait.AFFINE | Trait.MONOTONE
     function = np.subtract
+
+    def affine(self, node: Node) -> tuple[Floats, Floats]:
+        sign = np.asarray(-1.0 if node.inputs[0].is_constant else 1.0)
+        return sign, np.asarray(-sign * _constant(node))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +94,12 @@ class Mul(Binary):
     """`a * b`."""
 
     name = "mul"
+    traits = Trait.ELEMENTWISE | Trait.COMMUTATIVE
+    traits_with_constant = Trait.AFFINE | Trait.MONOTONE
     function = np.multiply
+
+    def affine(self, node: Node) -> tuple[Floats, Floats]:
+        return _constant(node), np.zeros(())
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +107,8 @@ class Maximum(Binary):
     """The greater of `a` and `b`."""
 
     name = "maximum"
+    traits = Trait.ELEMENTWISE | Trait.COMMUTATIVE
+    traits_with_constant = Trait.ACTIVATION | Trait.MONOTONE
     function = np.maximum
 
     def letter_of(self, node: Node) -> str:
@@ -81,6 +120,8 @@ class Minimum(Binary):
     """The lesser of `a` and `b`."""
 
     name = "minimum"
+    traits = Trait.ELEMENTWISE | Trait.COMMUTATIVE
+    traits_with_constant = Trait.ACTIVATION | Trait.MONOTONE
     function = np.minimum
     letter_of = Maximum.letter_of
 
@@ -90,6 +131,14 @@ class Div(Binary):
     """`a / b`. In integers it rounds towards zero, and gives 0 where `b` is 0."""
 
     name = "div"
+    traits_with_constant = Trait.AFFINE | Trait.MONOTONE
+
+    def traits_of(self, node: Node) -> Trait:
+        scales = node.is_float and node.inputs[1].is_constant and _constant(node).all()
+        return super().traits_of(node) if scales else self.traits
+
+    def affine(self, node: Node) -> tuple[Floats, Floats]:
+        return np.asarray(1 / _constant(node)), np.zeros(())
 
     def letter_of(self, node: Node) -> str:
         return "S" if node.inputs[1].is_constant else "E"

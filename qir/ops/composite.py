@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from qir.ir import F32, Array, Floats, Graph, Ints, Node, Op, TensorType
+from qir.ir import F32, Array, Floats, Graph, Ints, Node, Op, TensorType, Trait
 from qir.ir.evaluate import constant_reals
 from qir.ir.node import require
 from qir.ops.arithmetic import Add, Mul
@@ -18,6 +18,7 @@ class BatchNorm(Op):
 
     name = "batch_norm"
     letter = "B"
+    traits = Trait.ELEMENTWISE | Trait.AFFINE | Trait.MONOTONE
 
     epsilon: float = 1e-5
 
@@ -40,7 +41,6 @@ class BatchNorm(Op):
         return np.asarray((operands[0] - mean) / np.sqrt(variance + self.epsilon) * gamma + beta)
 
     def affine(self, node: Node) -> tuple[Floats, Floats]:
-        """The scale and the shift that `node` amounts to."""
         gamma, beta, mean, variance = (constant_reals(x) for x in node.inputs[1:])
         scale = gamma / np.sqrt(variance + self.epsilon)
         return scale, beta - scale * mean
@@ -59,6 +59,9 @@ class Softmax(Op):
         result = super().infer(*operands)
         checked_axis(self.axis, result)
         return result
+
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        return (self.axis,)
 
     def compute(self, *operands: Array) -> Array:
         (x,) = operands
@@ -84,6 +87,9 @@ class Resample(Op):
         require(alike and self.indices.ndim == 2, "indices and weights must be [outputs, taps]")
         Take(self.axis, self.indices.ravel()).result_shape(operands[0])
         return TensorType(F32, Take(self.axis, self.indices[:, 0]).result_shape(operands[0]))
+
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        return (self.axis,)
 
     def taps(self, rank: int) -> list[tuple[Take, Floats]]:
         """Each tap's elements, and their weights shaped to broadcast."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qir.ir import Array, Bounds, Form, Ints, Kernel, Node, Op, TensorType
+from qir.ir import Array, Bounds, Form, Ints, Kernel, Node, Op, TensorType, Trait
 from qir.ir.arrays import aligned, along_rows, broadcasts_to, unbounded
 from qir.ir.node import default, require, working_type
 from qir.ir.rounding import ShiftRounding, rounding_term, shift_right
@@ -24,6 +24,7 @@ class Rescale(Saturating):
     name = "rescale"
     letter = "R"
     form = Form.INTEGER
+    traits = Trait.ELEMENTWISE
 
     multipliers: tuple[Ints, ...]
     shift: Ints = default(0)
@@ -144,6 +145,7 @@ class Table(Op):
     name = "table"
     letter = "A"
     form = Form.INTEGER
+    traits = Trait.ELEMENTWISE | Trait.ACTIVATION
 
     entries: Ints
     start: int = 0

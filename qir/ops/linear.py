@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qir.ir import F32, Array, Bounds, Form, Kernel, Node, Op, TensorType
+from qir.ir import F32, Array, Bounds, Form, Kernel, Node, Op, TensorType, Trait
 from qir.ir.arrays import along_rows
 from qir.ir.evaluate import constant_values
 from qir.ir.node import require, working_type
@@ -25,6 +25,7 @@ class Linear(Op):
     """
 
     form = Form.EXACT
+    traits = Trait.WEIGHTED
 
     product_shift: int = 0
 
@@ -155,6 +156,9 @@ class Dense(Linear):
         self.check_operands(operands, "outputs, inputs")
         return TensorType(F32, operands[0].shape[:-1] + operands[1].shape[:1])
 
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        return (len(node.shape) - 1,)
+
     def rows(self, x: Array, weight_shape: tuple[int, ...]) -> Array:
         return x[..., None, :]
 
@@ -171,6 +175,10 @@ class Conv(Linear, Windowed):
     @property
     def group_count(self) -> int:
         return self.groups
+
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        is_depthwise = node.inputs[1].shape[-1] == 1 and self.groups > 1
+        return (0, 1) if is_depthwise else (0, 1, 2)
 
     def infer(self, *operands: TensorType) -> TensorType:
         require(self.groups > 0, "groups must be positive")

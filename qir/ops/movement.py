@@ -18,6 +18,7 @@ from qir.ir import (
     Op,
     Shape,
     TensorType,
+    Trait,
 )
 from qir.ir.node import require, working_type
 
@@ -37,6 +38,7 @@ class Move(Op):
 
     letter = "M"
     form = Form.SELECT
+    traits = Trait.MOVES
 
     def result_shape(self, x: TensorType) -> Shape:
         raise NotImplementedError
@@ -70,12 +72,16 @@ class Reshape(Move):
 
     name = "reshape"
     letter = ""
+    traits = Trait.MOVES | Trait.LAYOUT
 
     shape: tuple[int, ...]
 
     def result_shape(self, x: TensorType) -> Shape:
         require(math.prod(self.shape) == x.size, f"{x} cannot take the shape {list(self.shape)}")
         return self.shape
+
+    def keeps_channels(self, node: Node) -> bool:
+        return node.type.channels == node.inputs[0].type.channels
 
     def compute(self, *operands: Array) -> Array:
         return operands[0].reshape(len(operands[0]), *self.shape)
@@ -87,12 +93,16 @@ class Transpose(Move):
 
     name = "transpose"
     letter = ""
+    traits = Trait.MOVES | Trait.LAYOUT
 
     order: tuple[int, ...]
 
     def result_shape(self, x: TensorType) -> Shape:
         require(sorted(self.order) == list(range(len(x.shape))), f"order must list the axes of {x}")
         return tuple(x.shape[axis] for axis in self.order)
+
+    def keeps_channels(self, node: Node) -> bool:
+        return self.order[-1:] == (len(self.order) - 1,)
 
     def compute(self, *operands: Array) -> Array:
         return operands[0].transpose(0, *(axis + 1 for axis in self.order))
@@ -115,6 +125,9 @@ class Slice(Move):
         require(all(0 <= a < b <= n and s > 0 for a, b, s, n in axes), f"it must lie within {x}")
         return tuple(len(range(a, b, s)) for a, b, s, _ in axes)
 
+    def keeps_channels(self, node: Node) -> bool:
+        return node.type.channels == node.inputs[0].type.channels
+
     def compute(self, *operands: Array) -> Array:
         return operands[0][(slice(None), *map(slice, self.starts, self.stops, self.strides))]
 
@@ -133,6 +146,9 @@ class Take(Move):
         within = self.indices.ndim == 1 and ((self.indices >= 0) & (self.indices < length)).all()
         require(within, f"indices must be a list of numbers from 0 to {length - 1}")
         return _resized(x.shape, self.axis, len(self.indices))
+
+    def keeps_channels(self, node: Node) -> bool:
+        return self.axis != len(node.shape) - 1
 
     def compute(self, *operands: Array) -> Array:
         return operands[0].take(self.indices, self.axis + 1)
@@ -166,6 +182,9 @@ class Pad(Move):
         require(len(ranks) == 1, f"it needs amounts for each axis of {x}")
         require(min(*self.before, *self.after, *self.interior, 0, 0) == 0, "amounts start at 0")
         return self.padded_shape(x.shape)
+
+    def keeps_channels(self, node: Node) -> bool:
+        return node.type.channels == node.inputs[0].type.channels
 
     def carry(self, per_element: Array, shape: Shape) -> Array:
         """New elements take after their nearest old neighbour."""
@@ -221,6 +240,7 @@ class Concat(Op):
     name = "concat"
     letter = "J"
     form = Form.SELECT
+    traits = Trait.MOVES
 
     axis: int
 
@@ -241,6 +261,9 @@ class Concat(Op):
         return TensorType(
             dtype, result.shape, step, self.join([x.zero for x in operands], operands)
         )
+
+    def keeps_channels(self, node: Node) -> bool:
+        return self.axis != len(node.shape) - 1
 
     def join(self, per_element: list[Array], operands: tuple[TensorType, ...]) -> Array:
         """Join what is known of each operand's elements as the elements are joined."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qir.ir import Array, Floats, Op, TensorType
+from qir.ir import Array, Floats, Node, Op, TensorType, Trait
 from qir.ir.arrays import broadcasts_to
 from qir.ir.node import default, require
 
@@ -15,6 +15,10 @@ class Pointwise(Op):
     """A function of each element. A subclass defines `function`, and says if it is monotone."""
 
     letter = "A"
+    traits = Trait.ELEMENTWISE | Trait.ACTIVATION
+
+    def traits_of(self, node: Node) -> Trait:
+        return self.traits | Trait.MONOTONE if self.monotone else self.traits
 
     @property
     def monotone(self) -> bool:

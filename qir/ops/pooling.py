@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from qir.ir import F32, Array, Bounds, Form, Node, Op, Shape, TensorType
+from qir.ir import F32, Array, Bounds, Form, Node, Op, Shape, TensorType, Trait
 from qir.ir.node import require
 from qir.ops.movement import checked_axis
 from qir.ops.windows import Windowed
@@ -15,6 +15,7 @@ from qir.ops.windows import Windowed
 @dataclass(frozen=True, eq=False)
 class Pool(Windowed):
     letter = "P"
+    traits = Trait.POOLS
 
     window: tuple[int, ...]
 
@@ -24,6 +25,9 @@ class Pool(Windowed):
         result = TensorType(F32, (*self.checked_positions(x, self.window), x.channels))
         require(self.counts(x.shape).all(), "one of its windows holds nothing but padding")
         return result
+
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        return (0, 1)
 
     def counts(self, shape: Shape, counted: Shape = (0, 0, 0, 0)) -> Array:
         """How many elements of each window lie in the image or in its `counted` padding."""
@@ -109,12 +113,16 @@ class Reduce(Op):
     """A reduction over `axes`, which stay, with a length of one."""
 
     letter = "P"
+    traits = Trait.POOLS
 
     axes: tuple[int, ...]
 
     @property
     def batch_axes(self) -> Shape:
         return tuple(axis + 1 for axis in self.axes)
+
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        return self.axes
 
     def count(self, shape: Shape) -> int:
         return math.prod(shape[axis] for axis in self.axes)

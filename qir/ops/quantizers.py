@@ -4,7 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qir.ir import BIPOLAR, Array, Bools, Bounds, Floats, Form, Ints, Kernel, Node, Op, TensorType
+from qir.ir import (
+    BIPOLAR,
+    Array,
+    Bools,
+    Bounds,
+    Floats,
+    Form,
+    Ints,
+    Kernel,
+    Node,
+    Op,
+    TensorType,
+    Trait,
+)
 from qir.ir.arrays import broadcasts_to
 from qir.ir.node import default, require, working_type
 from qir.ir.rounding import Rounding, round_real
@@ -40,6 +53,7 @@ class Quantize(Saturating):
 
     name = "quantize"
     letter = "Q"
+    traits = Trait.ELEMENTWISE | Trait.MONOTONE
     form = Form.QUANTIZER
 
     rounding: Rounding = "half_even"
@@ -61,6 +75,7 @@ class Staircase(Op):
     """
 
     letter = "Q"
+    traits = Trait.ELEMENTWISE | Trait.MONOTONE
     can_be_bipolar = True
 
     sign: Ints = default(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -47,6 +48,10 @@ class Reporter:
 
     def note(self, text: str) -> None:
         """Tell the user a fact about the result."""
+
+    def warn(self, text: str) -> None:
+        """Tell the user that the result may not be what they want. No reporter keeps this quiet."""
+        logging.getLogger("qir").warning("%s", text)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -38,11 +38,28 @@ class Pass(Component):
 
 
 @dataclass(frozen=True)
+class SourceOp(Component):
+    """Translates an op of ONNX or PyTorch that qir does not know.
+
+    Its `name` is `domain::Type` for ONNX, and `namespace::op` for PyTorch, as in `aten::cumsum`.
+    """
+
+    def translate(self, graph: Graph, *operands: Any, **attributes: Any) -> Node | Sequence[Node]:
+        """Add nodes that compute the op to `graph`, and return its result or results.
+
+        An operand that depends on the inputs is a node, with the source's axes less the batch axis.
+        A constant one is a NumPy array, and any other argument is a Python value.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class LoadOptions:
     ops: Mapping[str, Any]  # every registered op class, by name
     example_inputs: Any = None  # for a model that is a Python object
     outputs: tuple[str, ...] = ()  # cut the model at these values; what follows need not load
     dims: Mapping[str, int] = field(default_factory=dict)  # sizes for named dynamic dimensions
+    source_ops: Mapping[str, type[SourceOp]] = field(default_factory=dict)  # by name
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from qir.ir import Op
-    from qir.plugins.components import Backend, Component, Frontend, Pass, Target
+    from qir.plugins.components import Backend, Component, Frontend, Pass, SourceOp, Target
 
 hookspec = pluggy.HookspecMarker("qir")
 hookimpl = pluggy.HookimplMarker("qir")
@@ -23,6 +23,11 @@ def qir_passes() -> Iterable[type[Pass]] | None:
 @hookspec
 def qir_ops() -> Iterable[type[Op]] | None:
     """Ops that `.qir` files can use."""
+
+
+@hookspec
+def qir_source_ops() -> Iterable[type[SourceOp]] | None:
+    """Translations of ONNX and PyTorch ops. They come before a frontend's own."""
 
 
 @hookspec

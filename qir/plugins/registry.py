@@ -21,12 +21,13 @@ from qir.files import protect
 from qir.ir import Op
 from qir.ops import BUILT_IN
 from qir.plugins import hookspecs
-from qir.plugins.components import Backend, Component, Frontend, Pass, Target
+from qir.plugins.components import Backend, Component, Frontend, Pass, SourceOp, Target
 
 # For each kind of thing that plugins provide: its hook, and the class that it derives from.
 HOOKS: dict[str, tuple[str, type]] = {
     "pass": ("qir_passes", Pass),
     "op": ("qir_ops", Op),
+    "source op": ("qir_source_ops", SourceOp),
     "frontend": ("qir_frontends", Frontend),
     "backend": ("qir_backends", Backend),
     "target": ("qir_targets", Target),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qir.ir import Array, Form, Graph, Node
+from qir.ir import Array, Form, Graph, Node, Role
 from qir.ir.sources import Constant, Input
 from qir.options import options_of
 from qir.text.literals import VERSION, checksum, spell_array, spell_name, spell_text
@@ -70,14 +70,16 @@ class _Printer:
                 if not in_type and not _is_default(value, option.default):
                     arguments.append(f"{key}={self._value(value, f'{name}.{key}')}")
         line = f"{spell_name(name)} = {op.name}({', '.join(arguments)}) : {node.type}"
-        if node.is_float or op.form is Form.SELECT:
-            return line
-        meaning = [
+        properties = [
             f"{key}={self._value(array, f'{name}.{key}')}"
             for key, array, default in (("step", node.type.step, 1), ("zero", node.type.zero, 0))
-            if not _is_default(array, default)
+            if op.form is not Form.SELECT and not _is_default(array, default)
         ]
-        return f"{line} {{{', '.join(meaning)}}}" if meaning else line
+        if node.origin != name:
+            properties.append(f"origin={spell_name(node.origin)}")
+        if node.role is not Role.LAYER:
+            properties.append(f"role={node.role}")
+        return f"{line} {{{', '.join(properties)}}}" if properties else line
 
     def _value(self, value: Any, key: str) -> str:
         if isinstance(value, np.ndarray):

@@ -10,7 +10,7 @@ import numpy as np
 
 from qir.errors import GraphError, ModelError, unknown
 from qir.files import WEIGHTS, protect
-from qir.ir import F32, Array, DType, Floats, Form, Graph, Ints, Node, Op, TensorType
+from qir.ir import F32, Array, DType, Floats, Form, Graph, Ints, Node, Op, Role, TensorType
 from qir.ir.arrays import frozen
 from qir.ir.sources import Constant, Input
 from qir.ir.verify import verify_node
@@ -35,7 +35,7 @@ _USAGE = {
     "array": "array KEY = [...]",
     "output": "output NAME, or output NAME = VALUE",
 }
-_MEANING = {"step": Floats, "zero": Ints}
+_PROPERTIES = {"step": Floats, "zero": Ints, "origin": str, "role": Role}
 
 
 def parse_graph(source: Source, ops: Mapping[str, type[Op]], folder: Path | None = None) -> Graph:
@@ -127,6 +127,7 @@ class _Reader:
         if op_name not in self._ops:
             raise Mistake(unknown("op", op_name, self._ops), definition.op.at)
         cls, (dtype, shape, meaning) = self._ops[op_name], self._declared(definition.type)
+        origin, role = meaning.pop("origin", None), meaning.pop("role", None)
         if cls is Constant:
             stored = self._stored(definition.arguments, dtype, shape)
             node = self._graph.constant(stored, name, dtype, **meaning)
@@ -148,6 +149,7 @@ class _Reader:
                     f"{node} gives {found}, not the type written; correct that or leave it out",
                     definition.type.dtype.at,
                 )
+        self._graph.mark(node, origin, role)
         verify_node(node)
         self._nodes[name] = node
 
@@ -159,12 +161,10 @@ class _Reader:
         except GraphError as error:
             raise Mistake(str(error), written.dtype.at) from None
         shape = written.shape and self._typed(written.shape, tuple[int, ...], "a shape")
-        if written.meaning and (written.meaning.positional or dtype.is_float):
+        braces = written.meaning or Arguments([], {})
+        if braces.positional or (dtype.is_float and braces.named.keys() & {"step", "zero"}):
             raise Mistake("braces follow an integer type: {step=0.5, zero=3}", written.dtype.at)
-        meaning = (
-            self._named_values(written.meaning, _MEANING, "property") if written.meaning else {}
-        )
-        return dtype, shape, meaning
+        return dtype, shape, self._named_values(braces, _PROPERTIES, "property")
 
     def _op(self, cls: type[Op], arguments: Arguments, given: dict[str, Any]) -> Op:
         hints = {name: o.hint for name, o in options_of(cls).items() if name not in given}

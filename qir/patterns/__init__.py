@@ -1,0 +1,7 @@
+"""Finding substructures of a graph, and rewriting them. See docs/rewriting.md."""
+
+from qir.patterns.driver import Rule, rewrite, rule
+from qir.patterns.spelling import chains, letters, matches
+from qir.patterns.subgraphs import Layer, Match
+
+__all__ = ["Layer", "Match", "Rule", "chains", "letters", "matches", "rewrite", "rule"]
