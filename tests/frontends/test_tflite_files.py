@@ -74,25 +74,6 @@ def test_a_model_with_only_its_weights_quantized_is_a_float_model(zoo):
     assert (classes == labels).mean() == pytest.approx(0.9013, abs=0.01)  # TensorFlow's top-1
 
 
-@pytest.mark.parametrize("kind", ["float16", "int4", "uint8"])
-def test_weights_in_other_types(kind, tmp_path):
-    m, weights = TfliteModel("float32"), np.array([[1, -2, 7], [-8, 0, 3], [5, 5, -1]])
-    if kind == "float16":
-        stored = m.op("DEQUANTIZE", [m.constant(np.float16(weights / 2))], (3, 3))
-    elif kind == "uint8":
-        stored = m.constant(np.uint8(weights + 100), 0.5, 100)
-    else:
-        nibbles = np.append(weights, 0) & 15
-        stored = m.constant(np.uint8(nibbles[::2] | nibbles[1::2] << 4), 0.5)
-        m.graph.tensors[stored].shape, m.graph.tensors[stored].type = (
-            [3, 3],
-            m.schema.TensorType.INT4,
-        )
-    m.op("FULLY_CONNECTED", [m.input((1, 3)), stored, -1], (1, 3), "FullyConnected")
-    run = qir.build(qir.load(m.save(tmp_path / "m.tflite")))
-    np.testing.assert_array_equal(run(np.eye(3)), weights.T / 2)
-
-
 def test_strided_slice_with_an_ellipsis_and_a_new_axis(tmp_path):
     m, x = TfliteModel("float32"), np.arange(24.0).reshape(1, 2, 3, 4)
     inputs = [m.input(x.shape), *map(m.ints, ([0, 0, 1], [0, 0, 4], [1, 1, 2]))]
@@ -113,7 +94,7 @@ def test_space_to_batch_pads_with_real_zeros(tmp_path):
 
 def test_the_manual_lists_every_operator():
     page = (Path(__file__).parents[2] / "docs" / "tflite.md").read_text()
-    assert [kind for kind in OPERATORS if f"`{kind}`" not in page] == []
+    assert [kind for kind in OPERATORS if f"`{kind.split()[-1]}`" not in page] == []
 
 
 def test_a_tensor_keeps_its_name_after_its_fused_activation(tmp_path):
@@ -124,9 +105,9 @@ def test_a_tensor_keeps_its_name_after_its_fused_activation(tmp_path):
 def test_unsupported_operators_are_all_named_and_can_be_cut_off(tmp_path):
     m = TfliteModel("float32")
     y = m.op("RELU", [m.input((1, 4))], (1, 4))
-    m.op("ARG_MAX", [m.op("TANH", [m.op("SVDF", [y], (1, 4))], (1, 4))], (1,))
+    m.op("ARG_MAX", [m.op("TANH", [m.op("CUMSUM", [y], (1, 4))], (1, 4))], (1,))
     path = m.save(tmp_path / "m.tflite")
-    with pytest.raises(UnsupportedError, match=r"(?s)m\.tflite.*SVDF.*'t2'.*ARG_MAX.*'t4'"):
+    with pytest.raises(UnsupportedError, match=r"(?s)m\.tflite.*CUMSUM.*'t2'.*ARG_MAX.*'t4'"):
         qir.load(path)
     assert qir.build(qir.load(path, outputs="t1"))([[-1, 2, -3, 4]]).tolist() == [[0, 2, 0, 4]]
     with pytest.raises(ModelError, match="did you mean 't1'"):

@@ -1,188 +1,160 @@
-"""The flatbuffer, read into plain objects."""
+"""Reads the flatbuffer into the objects of `model`."""
 
-import math
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tflite
 
 from qir.errors import ModelError, UnsupportedError
-from qir.integer_forms import Grid
-from qir.ir import Array, DType, Shape
-from qir.ir.types import MAX_RANK
-from qir_frontends.builder import Const
+from qir.ir import MAX_RANK, Array
+from qir_frontends.tflite import schema
+from qir_frontends.tflite.flatbuffer import Table, fields, reading
+from qir_frontends.tflite.model import Blocks, Operator, Subgraph, TensorInfo
+from qir_frontends.tflite.storage import Level, Sparsity
 
 
-def _names(enum: type) -> dict[int, str]:
-    return {number: name for name, number in vars(enum).items() if isinstance(number, int)}
-
-
-_TYPE_NAMES = _names(tflite.TensorType)
-_OPERATOR_NAMES = _names(tflite.BuiltinOperator)
-_OPTION_CLASSES = _names(tflite.BuiltinOptions)
-_FLOAT_TYPES = ("FLOAT16", "FLOAT32", "FLOAT64")
-_INTEGER_TYPES = {
-    f"{'U' * (not signed)}INT{bits}": DType.integer(bits, signed=signed)
-    for bits, signed in ((4, True), (8, True), (8, False), (16, True), (32, True), (64, True))
-}
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    """A flatbuffer has no checks of its own: damage shows as a read outside the file."""
-    try:
-        yield
-    except (struct.error, AttributeError, LookupError, OverflowError, TypeError, ValueError):
-        raise ModelError("it is damaged or cut short; convert or copy it again") from None
-
-
-@dataclass(frozen=True, eq=False)
-class TensorInfo:
-    name: str
-    shape: Shape
-    kind: str  # the schema's name for its type
-    data: Array  # a constant's bytes
-    scales: Array
-    zeros: Array
-    axis: int  # that several scales lie along
-    is_sparse: bool
-    is_state: bool
-
-    @property
-    def dtype(self) -> DType | None:
-        """None for floats."""
-        if self.kind not in (*_FLOAT_TYPES, *_INTEGER_TYPES):
-            raise UnsupportedError(f"tensors of type {self.kind} are not covered")
-        return _INTEGER_TYPES.get(self.kind)
-
-    @property
-    def grid(self) -> Grid | None:
-        """What its integers mean, if it is quantized."""
-        if not (self.dtype and self.scales.size):
-            return None
-        step, zero = self.scales.astype(np.float64), self.zeros if self.zeros.size else np.zeros(1)
-        if self.data.size:  # a filter of zeros may have a scale of 0
-            step = np.where(step == 0, np.finfo(np.float32).tiny, step)
-        if not (np.isfinite(step) & (step > 0)).all():
-            raise ModelError(f"tensor {self.name!r} has a scale that is not a positive number")
-        if not self.dtype.holds(int(zero.min()), int(zero.max())):
-            raise ModelError(f"tensor {self.name!r} has a zero point outside {self.dtype}")
-        if step.size > 1 and not self.data.size:
-            raise UnsupportedError("only constants may have a scale for each channel")
-        # Old converters give a depthwise layer's bias the axis of its weights.
-        along = (-1, *(1,) * (len(self.shape) - 1 - self.axis))
-        step, zero = (a.reshape(along if a.size > 1 else ()) for a in (step, zero))
-        return Grid(self.dtype, step, zero.astype(np.int64), rounding="half_away")
-
-    def constant(self) -> Const:
-        if self.is_sparse:
-            raise UnsupportedError("sparse weights are not covered")
-        size, dtype = math.prod(self.shape), self.dtype
-        bits = dtype.bits if dtype else np.dtype(self.kind.lower()).itemsize * 8
-        if self.data.size != (size * bits + 7) // 8:
-            raise ModelError(f"tensor {self.name!r} has {self.data.size} bytes for {size} elements")
-        if bits == 4:
-            pairs = self.data.view(np.int8)
-            elements = (np.stack([pairs << 4, pairs], -1) >> 4).ravel()[:size]
-        else:
-            elements = self.data.view(self.kind.lower())
-        stored = elements.reshape(self.shape)
-        if grid := self.grid:
-            return Const(stored, self.name, grid.dtype, grid.step, grid.zero)
-        return Const(stored if dtype else stored.astype(np.float32), self.name)
-
-
-@dataclass(frozen=True, eq=False)
-class Operator:
-    kind: str
-    inputs: list[TensorInfo | None]
-    outputs: list[TensorInfo]
-    options: Any
-
-    def option(self, name: str, default: Any = 0) -> Any:
-        """A field of its options, by the name of the schema's accessor."""
-        with _reading():
-            return getattr(self.options, name)() if hasattr(self.options, name) else default
-
-
-@dataclass(frozen=True)
 class ModelFile:
-    inputs: list[TensorInfo]
-    outputs: list[TensorInfo]
-    operators: list[Operator]
+    def __init__(self, path: Path) -> None:
+        try:
+            self._content = path.read_bytes()
+        except OSError as error:
+            raise ModelError(f"it cannot be read: {error.strerror}") from None
+        if self._content[4:8] != b"TFL3":
+            raise ModelError("it is no TFLite model: it does not start with the mark TFL3")
+        with reading():
+            model = Table(self._content, 0, schema.MODEL)
+            self._buffers = model.tables("buffers", schema.BUFFER)
+            self._codes = model.tables("operator_codes", schema.OPERATOR_CODE)
+            self._subgraphs = model.tables("subgraphs", schema.SUBGRAPH)
+            notes = [entry["name"] for entry in model.tables("metadata", schema.METADATA)]
+        if "COMPRESSION_METADATA" in notes:
+            raise UnsupportedError("TFLite-Micro's compressed weights are not covered")
 
+    def subgraph(self, index: int) -> Subgraph:
+        """A runtime starts the first."""
+        with reading():
+            graph = self._subgraphs[index]
+            tables = graph.tables("tensors", schema.TENSOR)
+            names = {i: table["name"] or f"tensor_{i}" for i, table in enumerate(tables)}
+            # Where names clash, inputs and outputs keep theirs.
+            order = dict.fromkeys([*graph["inputs"], *graph["outputs"], *names])
+            pairs = zip(order, distinct(names[i] for i in order), strict=True)
+            plain = {int(i): self._tensor(tables[i], name) for i, name in pairs}
+            tensors = {i: _with_blocks(x, tables[i], plain) for i, x in plain.items()}
+            return Subgraph(
+                [tensors[i] for i in graph["inputs"]],
+                [tensors[i] for i in graph["outputs"]],
+                [self._operator(x, tensors) for x in graph.tables("operators", schema.OPERATOR)],
+            )
 
-def _vector(table: Any, name: str, dtype: type) -> Array:
-    if table is None or not getattr(table, f"{name}Length")():
-        return np.empty(0, dtype)
-    return np.asarray(getattr(table, f"{name}AsNumpy")(), dtype)
-
-
-def _item(table: Any, name: str, index: int) -> Any:
-    if not 0 <= index < getattr(table, f"{name}Length")():
-        raise IndexError(name)
-    return getattr(table, name)(index)
-
-
-def _tensor(content: bytes, model: Any, tensor: Any, index: int) -> TensorInfo:
-    buffer, quantization = _item(model, "Buffers", tensor.Buffer()), tensor.Quantization()
-    data = _vector(buffer, "Data", np.uint8)
-    if buffer.Offset() > 1:  # the data follows the flatbuffer
-        data = np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
-    shape = _vector(tensor, "Shape", np.int32)
-    if len(shape) > MAX_RANK or (shape < 0).any():
-        raise ValueError(shape)
-    return TensorInfo(
-        (tensor.Name() or b"").decode(errors="replace") or f"tensor_{index}",
-        tuple(shape.tolist()),
-        _TYPE_NAMES.get(tensor.Type(), f"number {tensor.Type()}"),
-        data,
-        _vector(quantization, "Scale", np.float32),
-        _vector(quantization, "ZeroPoint", np.int64),
-        quantization.QuantizedDimension() if quantization else 0,
-        tensor.Sparsity() is not None,
-        tensor.IsVariable(),
-    )
-
-
-def _operator(model: Any, operator: Any, tensors: dict[int, TensorInfo]) -> Operator:
-    code, options = _item(model, "OperatorCodes", operator.OpcodeIndex()), None
-    kind = _OPERATOR_NAMES.get(code.BuiltinCode(), f"operator number {code.BuiltinCode()}")
-    if kind == "CUSTOM":
-        kind = f"custom operator {code.CustomCode().decode(errors='replace')}"
-    table, class_name = (
-        operator.BuiltinOptions(),
-        _OPTION_CLASSES.get(operator.BuiltinOptionsType()),
-    )
-    if table and hasattr(tflite, class_name or ""):
-        options = getattr(tflite, str(class_name))()
-        options.Init(table.Bytes, table.Pos)
-    inputs = [None if i == -1 else tensors[i] for i in _vector(operator, "Inputs", np.int32)]
-    outputs = [tensors[i] for i in _vector(operator, "Outputs", np.int32)]
-    return Operator(kind, inputs, outputs, options)
-
-
-def read_model(path: Path) -> ModelFile:
-    """The first subgraph, which is the one that a runtime starts."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"it cannot be read: {error.strerror}") from None
-    if not tflite.Model.ModelBufferHasIdentifier(content, 0):
-        raise ModelError("it is no TFLite model: it does not start with the mark TFL3")
-    with _reading():
-        model = tflite.Model.GetRootAs(content)
-        graph = _item(model, "Subgraphs", 0)
-        tensors = {
-            i: _tensor(content, model, graph.Tensors(i), i) for i in range(graph.TensorsLength())
-        }
-        return ModelFile(
-            [tensors[i] for i in _vector(graph, "Inputs", np.int32)],
-            [tensors[i] for i in _vector(graph, "Outputs", np.int32)],
-            [_operator(model, graph.Operators(i), tensors) for i in range(graph.OperatorsLength())],
+    def _tensor(self, tensor: Table, name: str) -> TensorInfo:
+        buffer = self._buffers[tensor["buffer"]]
+        data, shape = buffer["data"], tensor["shape"]
+        if buffer["offset"] > 1:  # the data follows the flatbuffer
+            data = np.frombuffer(self._content, np.uint8, buffer["size"], buffer["offset"])
+        if len(shape) > MAX_RANK or (shape < 0).any():
+            raise ValueError(shape)
+        scaling = tensor.table("quantization", schema.QUANTIZATION)
+        sparsity = tensor.table("sparsity", schema.SPARSITY)
+        levels = sparsity.tables("dim_metadata", schema.DIMENSION) if sparsity else []
+        unread = _unknown(Tensor=[tensor], Buffer=[buffer], QuantizationParameters=[scaling])
+        unread += _unknown(SparsityParameters=[sparsity], DimensionMetadata=levels)
+        if tensor["external_buffer"]:
+            unread += ("their data in another file",)
+        return TensorInfo(
+            name,
+            tuple(shape.tolist()),
+            tuple(np.flatnonzero(tensor["shape_signature"][: len(shape)] < 0).tolist()),
+            schema.TENSOR_TYPES.get(tensor["type"], f"number {tensor['type']}"),
+            data,
+            scaling["scale"] if scaling else np.empty(0),
+            scaling["zero_point"] if scaling else np.empty(0),
+            scaling["quantized_dimension"] if scaling else 0,
+            tensor["is_variable"],
+            _sparsity(sparsity, levels) if sparsity and levels else None,
+            unread,
         )
+
+    def _operator(self, operator: Table, tensors: dict[int, TensorInfo]) -> Operator:
+        code = self._codes[operator["opcode_index"]]
+        # A writer may fill either field. The older one stops at 127.
+        number = max(code["builtin_code"], code["deprecated_builtin_code"])
+        kind = schema.OPERATORS.get(number, f"operator number {number}")
+        if kind == "CUSTOM":
+            kind = f"custom operator {code['custom_code']}"
+        member, declaration = schema.OPTIONS.get(kind, (0, ""))
+        if member != operator["builtin_options_type"]:  # a runtime would not read them
+            declaration = ""
+        options = operator.table("builtin_options", declaration)
+        return Operator(
+            kind,
+            [None if i == -1 else tensors[i] for i in operator["inputs"]],
+            [tensors[i] for i in operator["outputs"]],
+            {name: options[name] for name in fields(declaration)} if options else {},
+            operator["custom_options"].tobytes(),
+            _unknown(Operator=[operator], OperatorCode=[code], BuiltinOptions=[options]),
+        )
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """`names`, with a suffix on each that came before."""
+    given = list(names)
+    taken, suffixes, result = set(given), dict[str, int](), []
+    for name in given:
+        fresh = name
+        while name in suffixes and fresh in taken:
+            suffixes[name] += 1
+            fresh = f"{name}_{suffixes[name]}"
+        suffixes.setdefault(name, 0)
+        taken.add(fresh)
+        result.append(fresh)
+    return result
+
+
+def _unknown(**tables: Iterable[Table | None]) -> tuple[str, ...]:
+    return tuple(
+        f"an unknown field (number {slot} of {name})"
+        for name, group in tables.items()
+        for table in filter(None, group)
+        for slot in table.unknown_slots()
+    )
+
+
+def _sparsity(sparsity: Table, levels: list[Table]) -> Sparsity:
+    def vector(level: Table, name: str) -> Array | None:
+        if level["format"] == 0:  # dense
+            return None
+        table = level.table(name, schema.INDEX_VECTORS[level[f"{name}_type"]])
+        if table is None or level["format"] != 1:
+            raise ValueError(name)
+        return np.asarray(table["values"], np.int64)
+
+    return Sparsity(
+        sparsity["traversal_order"].tolist(),
+        sparsity["block_map"].tolist(),
+        [
+            Level(x["dense_size"], vector(x, "array_segments"), vector(x, "array_indices"))
+            for x in levels
+        ],
+    )
+
+
+def _with_blocks(x: TensorInfo, tensor: Table, tensors: dict[int, TensorInfo]) -> TensorInfo:
+    """`x` with the details of its quantization, which refer to other tensors."""
+    scaling = tensor.table("quantization", schema.QUANTIZATION)
+    if not (scaling and (number := scaling["details_type"])):
+        return x
+    kind = schema.QUANTIZATION_DETAILS.get(number, f"kind {number} of")
+    details = scaling.table("details", schema.BLOCKWISE) if kind == "blockwise" else None
+    if details is None:
+        return replace(x, unread=(*x.unread, f"{kind} quantization"))
+    shape = details["block_shape"].tolist() or [*[1] * (len(x.shape) - 1), details["block_size"]]
+    if min(shape) < 1:
+        raise ValueError(shape)
+    # "None" is -1, but some writers leave the field at its default of 0.
+    scales, index = tensors[details["scales"]], details["zero_points"]
+    has_zeros = index > 0 or (index == 0 != details["scales"] and tensors[0].shape == scales.shape)
+    zeros = tensors[index] if has_zeros and (index or tensors[0].is_constant) else None
+    blocks = Blocks(tuple(shape), scales, zeros)
+    return replace(x, blocks=blocks, unread=x.unread + _unknown(BlockwiseQuantization=[details]))

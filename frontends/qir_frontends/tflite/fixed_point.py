@@ -9,9 +9,18 @@ from numpy.typing import ArrayLike
 
 from qir import ops
 from qir.integer_forms import Grid
-from qir.ir import I32, I64, Array, Form, Ints, Node
-from qir.ir.arrays import collapsed
-from qir.ir.rounding import ShiftRounding, round_real, shift_right
+from qir.ir import (
+    I32,
+    I64,
+    Array,
+    Form,
+    Ints,
+    Node,
+    ShiftRounding,
+    collapsed,
+    round_real,
+    shift_right,
+)
 from qir_frontends.builder import Builder, Tensor, Value
 
 

@@ -7,7 +7,16 @@ import numpy as np
 
 from qir import ops
 from qir.errors import UnsupportedError
-from qir_frontends.builder import Value, elementwise, layers, movement, pooling, reductions, resize
+from qir_frontends.builder import (
+    Const,
+    Value,
+    elementwise,
+    layers,
+    movement,
+    pooling,
+    reductions,
+    resize,
+)
 from qir_frontends.builder.values import integers
 from qir_frontends.tflite.moves import alignment
 from qir_frontends.tflite.site import Rule, Site
@@ -37,7 +46,7 @@ FUNCTIONS: dict[str, ops.Pointwise] = {
 
 
 def function_of(site: Site) -> ops.Pointwise:
-    return ops.Gelu(True) if site.option("Approximate") else FUNCTIONS[site.operator.kind]
+    return ops.Gelu(True) if site.option("approximate") else FUNCTIONS[site.operator.kind]
 
 
 def conv(site: Site, x: Value, weights: Value, bias: Value | None = None) -> Value:
@@ -58,23 +67,39 @@ def transpose_conv(
     return site.on_planes(x, lambda v: layers.conv_transpose(site.b, v, filters, bias, window))
 
 
+def _transpose_conv_bias(site: Site, x: Value, weights: Value, bias: Value) -> Value:
+    """MediaPipe's operator. Its options are a C struct, in which 1 means SAME and 2 VALID."""
+    operator = site.operator
+    padding, stride_w, stride_h, *others = np.frombuffer(operator.custom_options, "<i4").tolist()
+    if padding not in (1, 2) or any(others):
+        raise UnsupportedError("its options must be a padding and two strides")
+    shape = np.array(operator.outputs[0].shape)
+    if not (operator.inputs[0] and operator.inputs[0].shape == x.shape):  # resized by `dims`
+        last, strides = np.subtract(x.shape[1:3], 1), (stride_h, stride_w)
+        cut = np.maximum(weights.shape[1:3] - last % strides - 1, 0) * (padding == 1)
+        shape[1:3] = last * strides + weights.shape[1:3] - cut
+    options = {"padding": padding - 1, "stride_w": stride_w, "stride_h": stride_h}
+    builtin = replace(site, operator=replace(operator, options=options))
+    return transpose_conv(builtin, Const(shape), weights, x, bias)
+
+
 def fully_connected(site: Site, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    if site.option("WeightsFormat"):
+    if site.option("weights_format"):
         raise UnsupportedError("shuffled weights are not covered")
-    rows = x if site.option("KeepNumDims") else movement.reshape(x, (-1, weights.shape[-1]))
+    rows = x if site.option("keep_num_dims") else movement.reshape(x, (-1, weights.shape[-1]))
     return layers.dense(site.b, rows, weights, bias)
 
 
 def batch_matmul(site: Site, x: Value, y: Value) -> Value:
     x, y = (
         movement.move_axis(site.b, v, -1, -2) if site.option(adjoint) else v
-        for v, adjoint in ((x, "AdjX"), (y, "AdjY"))
+        for v, adjoint in ((x, "adj_x"), (y, "adj_y"))
     )
     return layers.matmul(site.b, x, y)
 
 
 def reduction(kind: reductions.Reduction, site: Site, x: Value, axes: Value) -> Value:
-    return reductions.reduce(site.b, kind, x, integers(axes, "axes"), site.option("KeepDims"))
+    return reductions.reduce(site.b, kind, x, integers(axes, "axes"), site.option("keep_dims"))
 
 
 def _average_pool(site: Site, x: Value) -> Value:
@@ -99,7 +124,7 @@ def _resize_bilinear(site: Site, x: Value, sizes: Value) -> Value:
 
 
 def _softmax(site: Site, x: Value) -> Value:
-    return reductions.softmax(site.b, elementwise.scaled(site.b, x, site.option("Beta")), -1)
+    return reductions.softmax(site.b, elementwise.scaled(site.b, x, site.option("beta")), -1)
 
 
 FLOAT_RULES: dict[str, Rule] = {
@@ -115,7 +140,7 @@ FLOAT_RULES: dict[str, Rule] = {
     "FULLY_CONNECTED": fully_connected,
     "L2_NORMALIZATION": _l2_normalize,
     "L2_POOL_2D": _l2_pool,
-    "LEAKY_RELU": lambda site, x: elementwise.apply(site.b, ops.LeakyRelu(site.option("Alpha")), x),
+    "LEAKY_RELU": lambda site, x: elementwise.apply(site.b, ops.LeakyRelu(site.option("alpha")), x),
     "LOG_SOFTMAX": lambda site, x: reductions.log_softmax(site.b, x, -1),
     "MAXIMUM": lambda site, x, y: elementwise.extremum(site.b, x, y, greatest=True),
     "MEAN": partial(reduction, "mean"),
@@ -135,4 +160,5 @@ FLOAT_RULES: dict[str, Rule] = {
     "SUB": lambda site, x, y: elementwise.sub(site.b, x, y),
     "SUM": partial(reduction, "sum"),
     "TRANSPOSE_CONV": transpose_conv,
+    "custom operator Convolution2DTransposeBias": _transpose_conv_bias,
 }

@@ -12,7 +12,7 @@ import numpy as np
 from qir import ops
 from qir.errors import ModelError, UnsupportedError
 from qir.integer_forms import Affine, add_rescale, add_softmax, add_table
-from qir.ir import I32, Array, Bounds
+from qir.ir import I32, Array, Bounds, DType
 from qir_frontends.builder import Const, Tensor, Value, elementwise, layers, movement
 from qir_frontends.builder.reductions import reduce as reduce_axes
 from qir_frontends.builder.values import axis_indices, integers
@@ -42,14 +42,20 @@ def _whole(numbers: Array) -> Const:
 
 def _linear(site: Site, *operands: Value | None) -> Value:
     kind, grid = site.operator.kind, site.grid()
-    in_order = (operands[2], operands[1], *operands[3:]) if kind == "TRANSPOSE_CONV" else operands
-    x, weights, bias = (*in_order, None)[:3]
+    first, operands = (operands[:1], operands[1:]) if kind == "TRANSPOSE_CONV" else ((), operands)
+    x, weights, bias = (*operands, None)[:3]
+    if first:
+        x, weights = weights, x
     if not (x and weights):
         raise ModelError("it needs an input and weights")
     step = _step(x) * _step(weights).ravel()
     if kind in ("FULLY_CONNECTED", "BATCH_MATMUL") and step.size == 1:
         step = step.astype(np.float32).astype(np.float64)
-    sums = exactly(site.b, float_ops.FLOAT_RULES[kind](site, *operands), step.squeeze())
+    if isinstance(bias, Const):  # it counts in the sum's steps, whatever scale it has or lacks
+        dtype = DType.integer(8 * bias.stored.itemsize, signed=True)
+        bias = replace(bias, dtype=dtype, step=bias.step if bias.dtype else step.squeeze(), zero=0)
+        operands = (*operands[:2], bias)
+    sums = exactly(site.b, float_ops.FLOAT_RULES[kind](site, *first, *operands), step.squeeze())
     factor = Multiplier.of(sums.spread(step) / grid.step)
     if grid.dtype.bits == 16 and not (isinstance(bias, Const) and bias.dtype == I32):
         return rescaled(site.b, sums, grid, factor.short_mantissa, 15 - factor.exponent)
@@ -123,10 +129,10 @@ def _resize_bilinear(site: Site, x: Tensor, sizes: Value) -> Value:
     b, grid, one = site.b, site.grid(), 1 << _RESIZE_BITS
     x = requantized(b, x, grid)
     for axis, size in enumerate(integers(sizes, "size"), 1):
-        length, corners = x.shape[axis], int(site.option("AlignCorners") and size > 1)
+        length, corners = x.shape[axis], int(site.option("align_corners") and size > 1)
         stride = (one * (length - corners) + (size - corners) // 2) // (size - corners)
         at = axis_indices(size) * stride + (stride // 2 - one // 2) * site.option(
-            "HalfPixelCenters"
+            "half_pixel_centers"
         )
         below, fraction = np.divmod(at.clip(0, one * (length - 1)), one)
         taps = (below, one - fraction), (np.minimum(below + 1, length - 1), fraction)
@@ -158,7 +164,7 @@ def _two_slopes(site: Site, x: Tensor, slope: Value | None = None) -> Value:
         below = _product(site, below, slope)
         factors = [_step(side) / grid.step for side in (above, below)]
     else:
-        factors = [_step(x) * alpha / grid.step for alpha in (1, site.option("Alpha"))]
+        factors = [_step(x) * alpha / grid.step for alpha in (1, site.option("alpha"))]
     pairs = zip((above, below), factors, strict=True)
     sides = [multiplied(b, side, Multiplier.of(f), wide(grid.step)) for side, f in pairs]
     return rescaled(b, exactly(b, elementwise.add(b, *sides), grid.step), grid)
@@ -178,7 +184,7 @@ def _table(site: Site, x: Tensor) -> Value:
 def _softmax(site: Site, x: Tensor) -> Value:
     graph, name = site.b.graph, site.operator.outputs[0].name
     node, (axis,) = movement.along(site.b, x, [x.rank - 1])
-    shares = add_softmax(graph, node, float(_step(x)) * site.option("Beta"), axis, f"{name}.wide")
+    shares = add_softmax(graph, node, float(_step(x)) * site.option("beta"), axis, f"{name}.wide")
     grid = replace(site.grid(), rounding="half_up")
     return x.laid_out(add_rescale(graph, Affine.of(shares), grid, name), x.layout)
 

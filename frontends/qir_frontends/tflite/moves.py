@@ -11,13 +11,14 @@ from qir_frontends.tflite.site import Rule, Site
 
 
 def _reshape(site: Site, x: Value, shape: Value | None = None) -> Value:
-    lengths = integers(shape, "shape") if shape else site.operator.outputs[0].shape
+    if shape and shape.rank == 1:
+        return movement.reshape(x, integers(shape, "shape"))
+    lengths = tuple(site.option("new_shape", ())) or site.operator.outputs[0].shape
     return movement.reshape(x, lengths)
 
 
 def _squeeze(site: Site, x: Value) -> Value:
-    given = site.option("SqueezeDimsLength") and site.option("SqueezeDimsAsNumpy").tolist()
-    return movement.squeeze(x, given or None)
+    return movement.squeeze(x, list(site.option("squeeze_dims", ())) or None)
 
 
 def _slice(site: Site, x: Value, begin: Value, size: Value) -> Value:
@@ -28,7 +29,7 @@ def _slice(site: Site, x: Value, begin: Value, size: Value) -> Value:
 
 def _strided_slice(site: Site, x: Value, *limits: Value) -> Value:
     entries = list(zip(*(integers(v, "begin, end and strides") for v in limits), strict=True))
-    masks = ("BeginMask", "EndMask", "EllipsisMask", "NewAxisMask", "ShrinkAxisMask")
+    masks = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
     no_begin, no_end, ellipsis, new_axis, shrinks = map(site.option, masks)
     axis, slices, gone = 0, {}, []
     for i, (begin, end, stride) in enumerate(entries):
@@ -37,10 +38,12 @@ def _strided_slice(site: Site, x: Value, *limits: Value) -> Value:
         elif new_axis >> i & 1:
             x = movement.unsqueeze(x, [axis])
         elif shrinks >> i & 1:
+            if no_begin >> i & 1:
+                begin = 0 if stride > 0 else -1
             slices[axis] = slice(begin, begin + 1 or None)
             gone.append(axis)
         else:
-            stop = None if no_end >> i & 1 else end + begin * site.option("Offset")
+            stop = None if no_end >> i & 1 else end + begin * site.option("offset")
             slices[axis] = slice(None if no_begin >> i & 1 else begin, stop, stride)
         axis += 1
     return movement.squeeze(movement.strided_slice(site.b, x, slices), gone)
@@ -58,12 +61,12 @@ def _split_v(site: Site, x: Value, sizes: Value, axis: Value) -> list[Value]:
 
 
 def _pack(site: Site, *parts: Value) -> Value:
-    axis = site.option("Axis")
+    axis = site.option("axis")
     return movement.concat(site.b, [movement.unsqueeze(x, [axis]) for x in parts], axis)
 
 
 def _unpack(site: Site, x: Value) -> list[Value]:
-    axis = checked_axis(site.option("Axis"), x.rank)
+    axis = checked_axis(site.option("axis"), x.rank)
     parts = movement.split(site.b, x, axis, [1] * len(site.operator.outputs))
     return [movement.squeeze(part, [axis]) for part in parts]
 
@@ -77,6 +80,8 @@ def _pad(site: Site, x: Value, paddings: Value, value: Value | None = None) -> V
     fill = 0.0
     if value:  # in float64, so that a whole number of steps stays one
         given = fixed(value, "value")
+        if given.dtype is None and (grid := site.operator.outputs[0].grid):
+            given = Const(given.stored, step=grid.step, zero=grid.zero)
         fill = (
             np.subtract(given.stored, given.zero, dtype=float).item()
             * np.asarray(given.step).item()
@@ -86,14 +91,14 @@ def _pad(site: Site, x: Value, paddings: Value, value: Value | None = None) -> V
 
 def _mirror_pad(site: Site, x: Value, paddings: Value) -> Value:
     return movement.pad(
-        site.b, x, _amounts(paddings), "symmetric" if site.option("Mode") else "reflect"
+        site.b, x, _amounts(paddings), "symmetric" if site.option("mode") else "reflect"
     )
 
 
 def _gather(site: Site, x: Value, indices: Value) -> Value:
-    if site.option("BatchDims"):
+    if site.option("batch_dims"):
         raise UnsupportedError("batch_dims is not covered")
-    return movement.take(site.b, x, site.option("Axis"), fixed(indices, "indices").array)
+    return movement.take(site.b, x, site.option("axis"), fixed(indices, "indices").array)
 
 
 def _reverse(site: Site, x: Value, axes: Value) -> Value:
@@ -104,7 +109,7 @@ def _reverse(site: Site, x: Value, axes: Value) -> Value:
 def _depth_and_space(site: Site, x: Value) -> Value:
     to_space = site.operator.kind == "DEPTH_TO_SPACE"
     move = movement.depth_to_space if to_space else movement.space_to_depth
-    block = site.option("BlockSize")
+    block = site.option("block_size")
     return site.on_planes(x, lambda planes: move(site.b, planes, block, channels_first=False))
 
 
@@ -127,9 +132,9 @@ def _batch_to_space(site: Site, x: Value, blocks: Value, crops: Value) -> Value:
 
 
 def alignment(site: Site) -> resize.Alignment:
-    if site.option("AlignCorners"):
+    if site.option("align_corners"):
         return "align_corners"
-    return "half_pixel" if site.option("HalfPixelCenters") else "asymmetric"
+    return "half_pixel" if site.option("half_pixel_centers") else "asymmetric"
 
 
 def _resize_nearest(site: Site, x: Value, sizes: Value) -> Value:
@@ -160,7 +165,8 @@ MOVES: dict[str, Rule] = {
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "BROADCAST_TO": lambda site, x, shape: movement.expand(site.b, x, integers(shape, "shape")),
     "CAST": _cast,
-    "CONCATENATION": lambda site, *parts: movement.concat(site.b, parts, site.option("Axis")),
+    "CONCATENATION": lambda site, *parts: movement.concat(site.b, parts, site.option("axis")),
+    "DENSIFY": lambda site, x: x,  # a sparse constant is read as a dense one
     "DEPTH_TO_SPACE": _depth_and_space,
     "EXPAND_DIMS": lambda site, x, axis: movement.unsqueeze(x, integers(axis, "axis")),
     "FILL": _fill,
@@ -173,7 +179,7 @@ MOVES: dict[str, Rule] = {
     "PAD": _pad,
     "PADV2": _pad,
     "REDUCE_MAX": lambda site, x, axes: reductions.reduce(
-        site.b, "max", x, integers(axes, "axes"), site.option("KeepDims")
+        site.b, "max", x, integers(axes, "axes"), site.option("keep_dims")
     ),
     "RESHAPE": _reshape,
     "RESIZE_NEAREST_NEIGHBOR": _resize_nearest,

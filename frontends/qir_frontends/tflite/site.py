@@ -10,7 +10,7 @@ from qir.errors import ModelError, UnsupportedError
 from qir.integer_forms import Grid
 from qir_frontends.builder import Builder, Value, movement
 from qir_frontends.builder.layers import Window
-from qir_frontends.tflite.file import Operator
+from qir_frontends.tflite.model import Operator
 
 Rule: TypeAlias = Callable[..., Value]  # from a site and the operands
 
@@ -25,12 +25,12 @@ class Site:
     operator: Operator
 
     def option(self, name: str, default: Any = 0) -> Any:
-        return self.operator.option(name, default)
+        return self.operator.options.get(name, default)
 
     @property
     def clamp(self) -> tuple[float, float]:
         """The reals that the fused activation keeps."""
-        if (clamp := _CLAMPS.get(self.option("FusedActivationFunction"))) is None:
+        if (clamp := _CLAMPS.get(self.option("fused_activation_function"))) is None:
             raise UnsupportedError("of fused activations, only the ReLUs are covered")
         return clamp
 
@@ -45,13 +45,15 @@ class Site:
 
     def window(self, size: Sequence[int], lengths: Sequence[int]) -> Window:
         """How a kernel of `size` slides over an image of these `lengths`."""
-        strides = self.option("StrideH", 1), self.option("StrideW", 1)
-        dilations = self.option("DilationHFactor", 1), self.option("DilationWFactor", 1)
+        strides = self.option("stride_h", 1), self.option("stride_w", 1)
+        dilations = self.option("dilation_h_factor", 1), self.option("dilation_w_factor", 1)
         window = Window(size, strides, dilations)
-        return window.same(lengths) if self.option("Padding") == _SAME else window
+        return window.same(lengths) if self.option("padding") == _SAME else window
 
     def pool_window(self, x: Value) -> Window:
-        return self.window((self.option("FilterHeight"), self.option("FilterWidth")), x.shape[1:3])
+        return self.window(
+            (self.option("filter_height"), self.option("filter_width")), x.shape[1:3]
+        )
 
     def on_planes(self, x: Value, layer: Callable[[Value], Value]) -> Value:
         """Apply a layer of the builder, which wants channels first."""
