@@ -1,9 +1,10 @@
 """Recognise what sources spell with several ops, in a graph that is otherwise complete."""
 
-from qir.ir import Graph
+from qir import Graph, rewrite
 from qir_frontends.builder.idioms.activations import merge_activations, merge_clips
 from qir_frontends.builder.idioms.gates import soften_gates
 from qir_frontends.builder.idioms.linear import absorb_moves, attach_biases, drop_straight_through
+from qir_frontends.builder.idioms.pools import absorb_pool_padding
 from qir_frontends.builder.idioms.rounding import merge_roundings
 from qir_frontends.builder.idioms.staircases import merge_staircases
 from qir_frontends.builder.idioms.weights import find_integer_weights
@@ -18,4 +19,5 @@ def recognise(graph: Graph) -> None:
     soften_gates(graph)
     attach_biases(graph)
     absorb_moves(graph)
+    rewrite(graph, absorb_pool_padding)
     find_integer_weights(graph)
