@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from qir import hookimpl
 
 if TYPE_CHECKING:
-    from qir.plugins.components import Backend, Target
+    from qir import Backend, Target
 
 
 @hookimpl
 def qir_backends() -> list[type[Backend]]:
-    from qir_backends.c.backend import CBackend
+    from qir_backends.c_file import CBackend
     from qir_backends.native.backend import NativeBackend
     from qir_backends.onnx import OnnxBackend, OnnxRuntimeBackend
     from qir_backends.reference import NumpyBackend

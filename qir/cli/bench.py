@@ -17,6 +17,9 @@ def run(args: Namespace) -> None:
             f"first run: qir compile {args.model} -o model.qir"
         )
     measured = context.target.bench(graph, args.threads)
+    if measured is None:
+        native = context.registry.create("backend", "native")
+        measured = native.bench(graph, context.target, args.threads)
     if args.json:
         print_json(measured)
         return

@@ -136,6 +136,7 @@ class Target(Component):
         """What rounding can do for the speed of a layer whose operands are already quantizers."""
         return None
 
-    def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
-        """Measure an integer program: JSON totals, and `layers`, a list of rows with a `name`."""
+    def bench(self, graph: Graph, threads: int) -> dict[str, Any] | None:
+        """Measure an integer program: JSON totals, and `layers`, a list of rows with a `name`.
+        None leaves it to the native backend, which times it on this machine."""
         raise UnsupportedError(f"target {self.name} cannot be measured on this machine")

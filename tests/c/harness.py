@@ -5,8 +5,8 @@ import subprocess
 import numpy as np
 
 from qir.ir.evaluate import constant_values
-from qir_backends.c.backend import CBackend
 from qir_backends.c.code import c_type
+from qir_backends.c_file import CBackend
 from qir_backends.native.library import Library
 from qir_backends.reference import NumpyRunner
 from tests.support.random_graphs import random_inputs, worst_case_inputs

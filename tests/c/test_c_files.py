@@ -135,7 +135,7 @@ def test_plugin_ops_get_dense_arrays_on_x86(tmp_path, x86):
 
 def test_an_op_without_either_is_named(monkeypatch):
     monkeypatch.setattr(Reversed, "lowerings", {})
-    with pytest.raises(UnsupportedError, match=r"reversed.*lowerings"):
+    with pytest.raises(UnsupportedError, match=r"reversed.*lowers"):
         Program.of(with_plugins(), Portable())
 
 

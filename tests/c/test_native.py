@@ -19,6 +19,7 @@ from qir.ir import BIPOLAR, I32, DType, Graph
 from qir.ir.rounding import Rounding
 from qir_backends.c.host import Host
 from qir_backends.native import cache as cache_module
+from qir_backends.native.backend import NativeBackend
 from tests.c.harness import trying_inputs
 from tests.c.networks import I8, I16, U8, Network
 from tests.support.random_graphs import random_inputs, random_integer_graph
@@ -213,7 +214,7 @@ def test_a_missing_or_failing_compiler_is_named(monkeypatch, variables, message)
 
 def test_the_profile_accounts_for_every_layer():
     graph = perceptron()
-    profile = Host().bench(graph, 1)
+    profile = NativeBackend().bench(graph, Host(), 1)
     dense = [row for row in profile["layers"] if row["ops"].startswith("dense")]
     assert [row["operations"] for row in dense] == [40 * 24, 24 * 7]
     assert sum(row["share"] for row in profile["layers"]) == pytest.approx(1, abs=0.01)

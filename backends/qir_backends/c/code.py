@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qir.ir import Array, Bounds, DType
-from qir.ir.arrays import collapsed
+from qir.ir import Array, Bounds, DType, collapsed
 from qir_backends.c.position import Position
 
 CONTENT_NAME = re.compile(r"\b[a-z]+_[0-9a-f]{12}\b")  # what `content_name` gives

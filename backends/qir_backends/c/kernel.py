@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple, TypeVar
 
-from qir.ir import Node
-from qir.ir.evaluate import constant_values
+from qir.ir import Node, constant_values
 from qir_backends.c.code import Code
 from qir_backends.c.position import Position, grid
 from qir_backends.c.schedule import Layer
+
+K = TypeVar("K")
+
+
+class Declined(Exception):
+    """Raised by a kernel's constructor for a layer that it cannot compute."""
+
+
+def demand(condition: object) -> None:
+    if not condition:
+        raise Declined
+
+
+def first_fit(layer: Layer, *kernels: Callable[[Layer], K]) -> K | None:
+    """The first of `kernels` that does not decline `layer`."""
+    for kernel in kernels:
+        with suppress(Declined):
+            return kernel(layer)
+    return None
 
 
 class Tile(NamedTuple):
@@ -28,12 +46,13 @@ class Kernel:
     computes tiles `begin` to `end` along the axis `split`: by default, rows of the result. Calls
     are independent, so threads can share a layer, and a planner can interleave layers.
 
-    The constructor only decides: buffers have no place until `write` is called.
+    The constructor only decides, and may decline: buffers have no place until `write` is called.
     """
 
     tile = Tile(1, 1, 1)
     order = "yxc"  # of the loops, from the outermost
     split = "y"
+    fuses = False  # it computes the elementwise nodes after its head too
     scratch_bytes = 0  # private to one call
     overread_bytes = 0  # how far past the end of a buffer it may read, to no effect
     streams = False  # it reaches rows one by one through `Buffer.row`, so rings are allowed
@@ -44,6 +63,11 @@ class Kernel:
         self.layer = layer
         self.extent = Tile(*grid(layer.result.shape))
         self.at = Position(layer.result.shape)
+
+    @classmethod
+    def of(cls, layer: Layer) -> Kernel:
+        """The kernel for a layer whose op is lowered by this class, which may pick a subclass."""
+        return cls(layer)
 
     @property
     def parts(self) -> int:

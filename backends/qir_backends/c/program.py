@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qir import ops
-from qir.ir import Array, Graph, Node
-from qir.plugins.components import Cost, LayerCost
+from qir import Cost, LayerCost
+from qir.ir import Array, Graph, Node, Trait
 from qir_backends.c.code import CONTENT_NAME, Code, Unit, c_type, comment, literal, string
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.margins import write_margins
@@ -142,7 +141,7 @@ class Program:
 
 def operations(node: Node) -> int:
     """Multiply-accumulates, or elements for a node without weights."""
-    depth = math.prod(node.inputs[1].shape[1:]) if isinstance(node.op, ops.Linear) else 1
+    depth = math.prod(node.inputs[1].shape[1:]) if node.has(Trait.WEIGHTED) else 1
     return node.type.size * depth
 
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qir.ir import I32, Array, Bounds, Node
-from qir.ir.arrays import unbounded
-from qir.ir.rounding import rounding_term
+from qir.ir import I32, Array, Bounds, Node, rounding_term, unbounded
 from qir.ops import Rescale
 
 

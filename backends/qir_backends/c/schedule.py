@@ -8,9 +8,7 @@ import numpy as np
 
 from qir import ops
 from qir.errors import UnsupportedError
-from qir.ir import Array, Bounds, Form, Graph, Node, Op, TensorType
-from qir.ir.decompose import decompose
-from qir.ir.verify import verify
+from qir.ir import Array, Bounds, Form, Graph, Node, Op, TensorType, Trait, decompose, verify
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.position import grid
 
@@ -23,6 +21,7 @@ class Copy(Op):
 
     name = "copy"
     form = Form.INTEGER
+    traits = Trait.ELEMENTWISE
     can_be_bipolar = True
 
     def compute(self, *operands: Array) -> Array:
@@ -32,8 +31,10 @@ class Copy(Op):
         return node.inputs[0].bounds
 
 
-ELEMENTWISE = (ops.Binary, ops.Rescale, ops.Staircase, ops.Table, Copy)
-_HEADS = (ops.Linear, ops.Pool, ops.Reduce, ops.Move, ops.Concat)
+def needs_dense(node: Node) -> bool:
+    """Whether the C of `node` takes its operands and its result as plain arrays."""
+    lowering = node.op.lowering("c")
+    return bool(lowering) and not isinstance(lowering, type) and not node.has(Trait.ELEMENTWISE)
 
 
 @dataclass(eq=False)
@@ -100,7 +101,9 @@ def _keeps_rows(node: Node, source: Node) -> bool:
     op = node.op
     aligned = len(source.shape) == len(node.shape) and grid(source.shape)[0] == grid(node.shape)[0]
     return aligned and (
-        isinstance(op, (*ELEMENTWISE, ops.Dense, ops.Reduce, ops.Concat, ops.Slice))
+        node.has(Trait.ELEMENTWISE)
+        or not (node.has(Trait.MOVES) or source in node.inputs[1:] or 0 in op.mixed_axes(node))
+        or isinstance(op, ops.Concat | ops.Slice)
         or (isinstance(op, ops.Pad) and not op.before[0])
         or (isinstance(op, ops.Take) and op.axis > 0)
     )
@@ -128,7 +131,8 @@ def lowered(graph: Graph) -> Graph:
     if stuck := decompose(graph, _is_known):
         _require_integers(stuck)
         raise UnsupportedError(
-            f"{stuck[0]} cannot be written in C: its op needs `decompose` or `lowerings['c']`"
+            f"{stuck[0]} cannot be written in C: its op needs `decompose`, or a function "
+            "that `qir.lowers` it to 'c'"
         )
     _require_integers(sorted(graph.nodes, key=lambda node: not node.variables))  # layers first
     verify(graph)
@@ -136,8 +140,7 @@ def lowered(graph: Graph) -> Graph:
 
 
 def _is_known(node: Node) -> bool:
-    built_in = isinstance(node.op, (*ELEMENTWISE, *_HEADS, ops.Input))
-    return built_in or node.is_constant or "c" in node.op.lowerings
+    return not node.inputs or node.is_constant or bool(node.op.lowering("c"))
 
 
 def _require_integers(nodes: list[Node]) -> None:
@@ -177,7 +180,7 @@ def schedule(graph: Graph) -> Schedule:
             layer = Layer(buffers)
             layers.append(layer)
             buffers[node] = Buffer(node, plain=node in results)
-            if isinstance(node.op, ELEMENTWISE):
+            if node.has(Trait.ELEMENTWISE):
                 layer.chain.append(node)
             else:
                 layer.head = node
@@ -186,6 +189,9 @@ def schedule(graph: Graph) -> Schedule:
         owner = buffers[node.inputs[0]].owner or buffers[node.inputs[0]]
         owner.plain = True
         buffers[node] = Buffer(node, owner, plain=True)
+    for layer in layers:
+        for buffer in (layer.output, *layer.inputs):
+            buffer.plain |= needs_dense(layer.nodes[0])
     return Schedule(graph, layers[::-1], buffers)
 
 
@@ -198,9 +204,9 @@ def _absorb(layer: Layer, node: Node, readers: list[Node]) -> bool:
         layer.head, layer.pool = node, layer.head
     elif node.shape != layer.result.shape or _is_second_branch(layer, node):
         return False
-    elif isinstance(node.op, ELEMENTWISE) and len(layer.chain) < _LONGEST_CHAIN:
+    elif node.has(Trait.ELEMENTWISE) and len(layer.chain) < _LONGEST_CHAIN:
         layer.chain.insert(0, node)
-    elif isinstance(node.op, _HEADS) and not layer.head:
+    elif getattr(node.op.lowering("c"), "fuses", False) and not layer.head:
         layer.head = node
     else:
         return False
@@ -209,10 +215,10 @@ def _absorb(layer: Layer, node: Node, readers: list[Node]) -> bool:
 
 def _is_second_branch(layer: Layer, node: Node) -> bool:
     """Whether taking `node` would part some layer's sums from the node that narrows them."""
-    claimed = {x for reader in layer.chain for x in reader.inputs if isinstance(x.op, ops.Linear)}
+    claimed = {x for reader in layer.chain for x in reader.inputs if x.has(Trait.WEIGHTED)}
     own = [node]
-    if isinstance(node.op, ELEMENTWISE):
-        own = [x for x in node.inputs if isinstance(x.op, ops.Linear)]
+    if node.has(Trait.ELEMENTWISE):
+        own = [x for x in node.inputs if x.has(Trait.WEIGHTED)]
     return bool(own and (claimed or layer.head)) and claimed.isdisjoint(own)
 
 
@@ -234,7 +240,7 @@ def is_view(node: Node) -> bool:
         return False
     # Anything computed just before would rather fuse with it, so this is for inputs.
     return (
-        isinstance(x.op, ops.Input | ops.Reshape | ops.Transpose)
+        (not x.inputs or x.has(Trait.LAYOUT))
         and op.stored_limits(node) == (x.type.dtype.lo, x.type.dtype.hi)
         and bool(np.all(op.multipliers[0] == 1 << op.shift))
         and bool(np.all(op.bias == (x.type.zero - node.type.zero) << op.shift))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from qir import Cost, Target
 from qir.errors import UnsupportedError
 from qir.ir import Graph
-from qir.plugins.components import Cost, Target
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.planner import Plan, plan
 from qir_backends.c.portable import portable_kernel
@@ -54,10 +54,8 @@ class CTarget(Target):
     def cost(self, graph: Graph) -> Cost:
         return Program.of(graph, self).cost()
 
-    def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
-        from qir_backends.native.profile import profile
-
-        return profile(graph, self.on_host(), threads)
+    def bench(self, graph: Graph, threads: int) -> dict[str, Any] | None:
+        return None
 
 
 @dataclass(frozen=True)

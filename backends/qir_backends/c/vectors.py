@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qir.ir import BIPOLAR, Array, Graph, Node
-from qir.ir.evaluate import Evaluator
+from qir.ir import BIPOLAR, Array, Evaluator, Graph, Node
 
 
 class Vector(NamedTuple):

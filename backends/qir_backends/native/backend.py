@@ -1,10 +1,11 @@
 """The backend that runs generated C."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from qir import Backend, Runner, Target
 from qir.ir import Graph
-from qir.plugins.components import Backend, Target
-from qir.runner import Runner
+from qir_backends.c.target import c_target
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,11 @@ class NativeBackend(Backend):
     name = "native"
 
     def build(self, graph: Graph, target: Target, threads: int) -> Runner:
-        from qir_backends.c.target import c_target
         from qir_backends.native.runner import NativeRunner
 
         return NativeRunner(graph.copy(), c_target(target).on_host(), threads)
+
+    def bench(self, graph: Graph, target: Target, threads: int) -> dict[str, Any]:
+        from qir_backends.native.profile import profile
+
+        return profile(graph, c_target(target).on_host(), threads)

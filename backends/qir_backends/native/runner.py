@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from qir import Runner
 from qir.errors import DataError
 from qir.ir import Array, Graph
-from qir.runner import Runner
 from qir_backends.c.target import CTarget
 from qir_backends.native.library import Library
 from qir_backends.native.stacking import STACK, stacked

@@ -9,8 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from qir import ops
-from qir.ir import Graph, Node, Op
-from qir_backends.c.schedule import ELEMENTWISE
+from qir.ir import Graph, Node, Op, Trait
 
 STACK = 16
 
@@ -38,4 +37,5 @@ def _stacked_op(node: Node) -> Op | None:
     if isinstance(op, ops.Reduce):
         return replace(op, axes=op.batch_axes)
     same_rank = all(len(x.shape) == len(node.shape) > 0 for x in node.variables)
-    return op if same_rank and isinstance(op, (ops.Dense, *ELEMENTWISE)) else None
+    by_rows = node.has(Trait.ELEMENTWISE) or isinstance(op, ops.Dense)
+    return op if same_rank and by_rows else None

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from qir import ops
 from qir.errors import ToolError
-from qir.ir import Graph
+from qir.ir import Graph, Trait
 from qir_backends.c.cortex_m.emulator import GCC, Core, Firmware, Run, missing_tools
 from qir_backends.c.header import entry_points
 from qir_backends.c.program import Program, operations
@@ -69,7 +68,7 @@ def bench(graph: Graph, target: CTarget, core: Core) -> dict[str, Any]:
     stack = max(run.stack_bytes for run in runs)
     kernels, layers = program.plan.kernels, []
     heads = [kernel.layer.nodes[0] for kernel in kernels]
-    macs = [operations(head) * isinstance(head.op, ops.Linear) for head in heads]
+    macs = [operations(head) * head.has(Trait.WEIGHTED) for head in heads]
     sizes = {name.partition(".")[0]: size for name, size in symbols.items()}  # clones end in .N
     for step, kernel in enumerate(kernels):
         # What layers share counts for the first of them.

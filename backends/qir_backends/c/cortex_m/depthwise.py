@@ -8,17 +8,15 @@ from qir.ir import Array
 from qir_backends.c.code import Code
 from qir_backends.c.cortex_m.assembly import MAX_OFFSET
 from qir_backends.c.cortex_m.layers import (
-    Declined,
     LinearKernel,
     call,
-    demand,
     element_of,
     in_blocks,
 )
 from qir_backends.c.cortex_m.scaling import Scaling
 from qir_backends.c.cortex_m.sliding_tile import SlidingTile
 from qir_backends.c.cortex_m.taps_tile import WIDTH, TapsTile
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Declined, Tile, demand
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer

@@ -12,17 +12,15 @@ from qir_backends.c.code import Code, round_up
 from qir_backends.c.cortex_m.assembly import MAX_OFFSET, Element
 from qir_backends.c.cortex_m.dot_tile import MAX_PIXELS, DotTile
 from qir_backends.c.cortex_m.layers import (
-    Declined,
     LinearKernel,
     call,
-    demand,
     element_of,
     in_blocks,
 )
 from qir_backends.c.cortex_m.panel import Widening
 from qir_backends.c.cortex_m.runs import padded_reader, reader
 from qir_backends.c.cortex_m.weight_formats import choose_format
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Declined, Tile, demand
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 

@@ -16,7 +16,7 @@ from qir_backends.c.code import Code, arithmetic_type
 from qir_backends.c.cortex_m.assembly import Element, Routine
 from qir_backends.c.cortex_m.runs import packer, reader
 from qir_backends.c.cortex_m.scaling import Operand, Scaling, fit_scaling
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Declined, Tile, demand
 from qir_backends.c.portable.elementwise import ScalarKernel, tap
 from qir_backends.c.portable.linear import filters_of, is_depthwise
 from qir_backends.c.position import Position, linear
@@ -27,15 +27,6 @@ NEEDS_DSP = """\
 #error "Build this for a Cortex-M4, M7 or M33, or generate it again with --target portable"
 #endif"""
 _LARGEST_POOL = 16  # elements of a window; their sums all lie in the scratch space at once
-
-
-class Declined(Exception):
-    """A kernel cannot compute this layer."""
-
-
-def demand(condition: object) -> None:
-    if not condition:
-        raise Declined
 
 
 def element_of(buffer: Buffer) -> Element:

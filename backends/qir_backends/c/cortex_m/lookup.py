@@ -13,9 +13,9 @@ import numpy as np
 from qir.ir import BIPOLAR, Array
 from qir_backends.c.code import Code, round_up
 from qir_backends.c.cortex_m.assembly import Routine, routine, slot, transfer, until
-from qir_backends.c.cortex_m.layers import LinearKernel, call, demand
+from qir_backends.c.cortex_m.layers import LinearKernel, call
 from qir_backends.c.cortex_m.runs import shared_function
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.portable.weights import Coding
 from qir_backends.c.position import linear
 from qir_backends.c.schedule import Layer

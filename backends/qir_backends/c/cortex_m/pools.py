@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qir import ops
+from qir import Op, ops
 from qir_backends.c.code import Code
-from qir_backends.c.cortex_m.layers import NEEDS_DSP, Declined, demand
-from qir_backends.c.kernel import Tile
+from qir_backends.c.cortex_m.layers import NEEDS_DSP
+from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.portable.pooling import Accumulating, Pooling, Reduction
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
@@ -24,8 +24,10 @@ class _WordWide(Accumulating):
 
     tile = Tile(1, 1, _WIDTH)
     packs = False
+    heads: tuple[type[Op], ...]  # the ops that it computes
 
     def __init__(self, layer: Layer) -> None:
+        demand(layer.head and isinstance(layer.head.op, self.heads))
         super().__init__(layer)
         type = self.source.type
         demand(4 < type.dtype.bits <= 8 and type.channels % _WIDTH == 0 and type.zero.ndim <= 1)
@@ -65,18 +67,12 @@ class _WordWide(Accumulating):
 
 
 class WordMaxPool(_WordWide, Pooling):
-    pass
+    heads = (ops.MaxPool,)
 
 
 class WordReduction(_WordWide, Reduction):
-    pass
+    heads = (ops.Max, ops.Sum)
 
-
-def pool_kernel(layer: Layer) -> Accumulating:
-    head = layer.head
-    if head and isinstance(head.op, ops.MaxPool):
-        return WordMaxPool(layer)
-    if head and isinstance(head.op, ops.Max | ops.Sum):
-        demand(head.inputs[0].type.size <= _MOST_SUMMED * head.type.size)
-        return WordReduction(layer)
-    raise Declined
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        demand(self.source.type.size <= _MOST_SUMMED * self.head.type.size)

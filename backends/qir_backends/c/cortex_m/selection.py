@@ -7,18 +7,18 @@ that goes on after that is cut in two, and the planner streams the rows between 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
-from qir import ops
+from qir import Trait
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.cortex_m.depthwise import SlidingDepthwise, TapsDepthwise
 from qir_backends.c.cortex_m.dot import Dot
-from qir_backends.c.cortex_m.layers import Declined, LinearKernel
+from qir_backends.c.cortex_m.layers import LinearKernel
 from qir_backends.c.cortex_m.lookup import Lookup
-from qir_backends.c.cortex_m.pools import pool_kernel
+from qir_backends.c.cortex_m.pools import WordMaxPool, WordReduction
 from qir_backends.c.cortex_m.winograd import Winograd
-from qir_backends.c.kernel import Kernel
+from qir_backends.c.kernel import Kernel, first_fit
 from qir_backends.c.portable import portable_kernel
 from qir_backends.c.schedule import Layer
 
@@ -38,30 +38,24 @@ TUNINGS: dict[Favor, Tuning] = {
 
 
 def kernels_for(layer: Layer, tuning: Tuning) -> list[Kernel]:
-    with suppress(Declined):
-        return [pool_kernel(layer)]
-    whole = _kernel(layer, tuning)
+    if pool := first_fit(layer, WordMaxPool, WordReduction):
+        return [pool]
+    weighted = [partial(kernel, unroll=tuning.unroll) for kernel in tuning.kernels]
+    whole = first_fit(layer, *weighted)
     if whole and (whole.finishes or isinstance(whole, Lookup)):
         return [whole]
     for front, rest in _cuts(layer, bare=not whole):
         layer.buffers[front.result] = Buffer(front.result)
-        if (kernel := _kernel(front, tuning)) and kernel.finishes:
+        if (kernel := first_fit(front, *weighted)) and kernel.finishes:
             return [kernel, portable_kernel(rest)]
         del layer.buffers[front.result]
     return [whole or portable_kernel(layer)]
 
 
-def _kernel(layer: Layer, tuning: Tuning) -> LinearKernel | None:
-    for kernel in tuning.kernels:
-        with suppress(Declined):
-            return kernel(layer, tuning.unroll)
-    return None
-
-
 def _cuts(layer: Layer, bare: bool) -> Iterator[tuple[Layer, Layer]]:
     """Cut after the rescale that alone reads the sums and then, if `bare`, after the sums."""
     head, buffers, chain = layer.head, layer.buffers, layer.chain
-    if not head or not isinstance(head.op, ops.Linear) or head is layer.result:
+    if not head or not head.has(Trait.WEIGHTED) or head is layer.result:
         return
     readers = [node for node in chain[:-1] if head in node.inputs]
     if len(readers) == 1 and head not in layer.result.inputs:

@@ -13,7 +13,7 @@ from qir_backends.c.code import Code, round_up
 from qir_backends.c.cortex_m.assembly import MAX_OFFSET, Element
 from qir_backends.c.cortex_m.dot import Dot
 from qir_backends.c.cortex_m.dot_tile import MAX_PIXELS, DotTile
-from qir_backends.c.cortex_m.layers import Declined, call, demand, element_of, in_blocks
+from qir_backends.c.cortex_m.layers import call, element_of, in_blocks
 from qir_backends.c.cortex_m.weight_formats import Bytes, Format
 from qir_backends.c.cortex_m.winograd_tiles import (
     OUTPUTS,
@@ -23,7 +23,7 @@ from qir_backends.c.cortex_m.winograd_tiles import (
     input_transform,
     output_transform,
 )
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Declined, Tile, demand
 from qir_backends.c.schedule import Layer
 
 _FEWEST_CHANNELS = 12  # of the input and of the result, that repay the transforms

@@ -1,24 +1,21 @@
-"""Kernels in plain C99. They compute any layer, so they also serve where a target declines."""
+"""Kernels in plain C99. They compute any layer, so they also serve where a target declines.
 
-from qir import ops
-from qir_backends.c.kernel import Kernel
+Each is registered as what its ops mean to the consumer "c", in the way that a plugin's are.
+"""
+
+from typing import cast
+
+from qir_backends.c.kernel import Kernel, first_fit
+from qir_backends.c.portable import linear, pooling  # noqa: F401
 from qir_backends.c.portable.elementwise import ScalarKernel
-from qir_backends.c.portable.linear import Depthwise, Filters, is_depthwise
-from qir_backends.c.portable.movement import Gather, Plugin, RowCopy
-from qir_backends.c.portable.pooling import Pooling, Reduction
-from qir_backends.c.schedule import Layer
+from qir_backends.c.portable.movement import RowCopy
+from qir_backends.c.portable.statements import Statements
+from qir_backends.c.schedule import Layer, needs_dense
 
 
 def portable_kernel(layer: Layer) -> Kernel:
     if layer.head is None:
-        return RowCopy(layer) if RowCopy.suits(layer) else ScalarKernel(layer)
-    match layer.head.op:
-        case ops.Linear():
-            return Depthwise(layer) if is_depthwise(layer.head) else Filters(layer)
-        case ops.Pool():
-            return Pooling(layer)
-        case ops.Reduce():
-            return Reduction(layer)
-        case ops.Move() | ops.Concat():
-            return Gather(layer)
-    return Plugin(layer)
+        return first_fit(layer, RowCopy) or ScalarKernel(layer)
+    if needs_dense(layer.head):
+        return Statements(layer)
+    return cast(type[Kernel], layer.head.op.lowering("c")).of(layer)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from qir import ops
+from qir import lowers, ops
 from qir.ir import BIPOLAR, Array, Bounds, Node
 from qir_backends.c.code import Code, arithmetic_type, literal, narrowed, string, wrapped
 from qir_backends.c.kernel import Kernel, Tile
 from qir_backends.c.position import Position, linear
 from qir_backends.c.rescaling import Rescaling
+from qir_backends.c.schedule import Copy
 
 _FEW_THRESHOLDS = 7  # up to here, comparing with each is faster than searching
 _NO_OFFSET = np.zeros((), np.int64)
-_FORMULAS = {
+_FORMULAS: dict[type, str] = {
     ops.Add: "{0} + {1}",
     ops.Sub: "{0} - {1}",
     ops.Mul: "{0} * {1}",
@@ -25,10 +27,17 @@ _FORMULAS = {
 }
 
 
+class Element(NamedTuple):
+    """What the C of an elementwise op is given as `out`: the function so far, and the place."""
+
+    code: Code
+    at: Position
+
+
 class ScalarKernel(Kernel):
     """A layer with no head. Subclasses compute a head, and hand its elements to `finish`."""
 
-    streams = packs = True
+    fuses = streams = packs = True
 
     def compute(self, code: Code, tile: Tile) -> None:
         self.finish(code, self.at)
@@ -46,7 +55,9 @@ class ScalarKernel(Kernel):
                 if x not in values:
                     value = self.value(code, x, at.within(x.shape))
                     values[x] = code.variable(arithmetic_type(x.bounds), value)
-            value = self.apply(code, node, [values[x] for x in node.inputs], at)
+            lowering = node.op.lowering("c")
+            assert lowering
+            value = lowering(node, Element(code, at), *(values[x] for x in node.inputs))
             values[node] = code.variable(arithmetic_type(node.bounds), value)
         for node in layer.nodes[bool(layer.pool) : -1]:
             tap(code, node, at, values[node])
@@ -54,20 +65,14 @@ class ScalarKernel(Kernel):
         wide = "(int64_t)" * (result.type.dtype.bits > 31 and bool(result.type.zero.any()))
         code.line(layer.output.store(at, code.plus(wide + values[result], result.type.zero, at)))
 
-    def apply(self, code: Code, node: Node, operands: list[str], at: Position) -> str:
-        """The value of an elementwise node. A target may override this for the ops that it can
-        do better."""
-        match node.op:
-            case ops.Binary():
-                type = arithmetic_type(node.bounds, *(x.bounds for x in node.inputs))
-                return _FORMULAS[node.op.__class__].format(*(f"({type}){x}" for x in operands))
-            case ops.Rescale():
-                return _rescale(code, node, node.op, operands, at)
-            case ops.Staircase():
-                return _staircase(code, node, node.op, operands[0], at)
-            case ops.Table():
-                return _table(code, node, node.op, operands[0], at)
-        return operands[0]
+
+@lowers(*_FORMULAS, to="c")
+def _binary(node: Node, out: Element, *operands: str) -> str:
+    type = arithmetic_type(node.bounds, *(x.bounds for x in node.inputs))
+    return _FORMULAS[node.op.__class__].format(*(f"({type}){x}" for x in operands))
+
+
+lowers(Copy, to="c")(lambda node, out, x: x)
 
 
 def tap(code: Code, node: Node, at: Position, value: str) -> None:
@@ -91,7 +96,9 @@ def _clamp(code: Code, value: str, known: Bounds, limits: Bounds, at: Position) 
             code.line(f"{value} = {value} {beyond} {end} ? {end} : {value};")
 
 
-def _rescale(code: Code, node: Node, op: ops.Rescale, operands: list[str], at: Position) -> str:
+@lowers(ops.Rescale, to="c")
+def _rescale(node: Node[ops.Rescale], out: Element, *values: str) -> str:
+    (code, at), op, operands = out, node.op, list(values)
     rule = Rescaling.of(node, [_NO_OFFSET] * len(operands), _NO_OFFSET)
     minds_ties = op.rounding in ("half_even", "half_away")
     narrow = None if minds_ties else rule.in_32_bits()
@@ -126,7 +133,9 @@ def _channel_row(array: Array, at: Position) -> str:
     return linear((at.c, array.shape[-1] * (array.size > array.shape[-1])))
 
 
-def _staircase(code: Code, node: Node, op: ops.Staircase, x: str, at: Position) -> str:
+@lowers(ops.Staircase, to="c")
+def _staircase(node: Node[ops.Staircase], out: Element, x: str) -> str:
+    (code, at), op = out, node.op
     reach = node.inputs[0].bounds.magnitude + 1
     type = "int32_t" if reach < 2**31 else "int64_t"
     x = code.variable(type, f"({type}){x} * {code.element(op.sign, at)}")
@@ -152,7 +161,9 @@ def _staircase(code: Code, node: Node, op: ops.Staircase, x: str, at: Position) 
     return f"({arithmetic_type(node.bounds)}){reached} + {literal(op.base)}"
 
 
-def _table(code: Code, node: Node, op: ops.Table, x: str, at: Position) -> str:
+@lowers(ops.Table, to="c")
+def _table(node: Node[ops.Table], out: Element, x: str) -> str:
+    (code, at), op = out, node.op
     known, ends = node.inputs[0].bounds, Bounds(np.array(op.start), np.array(op.start + op.span))
     x = code.variable(arithmetic_type(known, ends), x)
     _clamp(code, x, known, ends, at)

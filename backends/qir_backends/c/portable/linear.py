@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from qir import ops
-from qir.ir import Array, DType, Node
-from qir.ir.evaluate import constant_values
+from qir import lowers, ops
+from qir.ir import Array, DType, Node, constant_values
 from qir_backends.c.code import Code, c_type, round_up
 from qir_backends.c.kernel import Tile
 from qir_backends.c.portable.pooling import Accumulating, window_taps
@@ -29,7 +28,12 @@ def filters_of(node: Node) -> Array:
     return weights if weights.ndim == 4 else weights[:, None, None, :]
 
 
+@lowers(ops.Linear, to="c")
 class _Linear(Accumulating):
+    @classmethod
+    def of(cls, layer: Layer) -> _Linear:
+        return Depthwise(layer) if is_depthwise(layer.nodes[0]) else Filters(layer)
+
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         assert isinstance(self.head.op, ops.Linear)

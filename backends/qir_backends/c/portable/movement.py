@@ -1,18 +1,18 @@
-"""Layers that only move elements, and the ops of plugins."""
+"""Layers that only move elements."""
 
 from __future__ import annotations
 
 from itertools import accumulate, pairwise
 
-from qir import ops
-from qir.ir.evaluate import constant_values
-from qir_backends.c.code import Code, arithmetic_type, c_type
-from qir_backends.c.kernel import Kernel, Tile
+from qir import lowers, ops
+from qir_backends.c.code import Code, arithmetic_type
+from qir_backends.c.kernel import Kernel, Tile, demand
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Copy, Layer
 
 
+@lowers(ops.Move, ops.Concat, to="c")
 class Gather(ScalarKernel):
     """Fetches each element of the result from where the head says it comes."""
 
@@ -89,39 +89,14 @@ class RowCopy(Kernel):
 
     order = "y"
 
-    @staticmethod
-    def suits(layer: Layer) -> bool:
-        node, buffers = layer.result, (layer.output, *layer.inputs)
-        is_copy = layer.nodes == [node] and isinstance(node.op, Copy) and not node.is_constant
-        is_dense = all(x.spare == 0 and x.interleave == 1 for x in buffers)
-        return is_copy and is_dense and node.type == node.inputs[0].type
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        node = layer.result
+        demand(layer.nodes == [node] and isinstance(node.op, Copy) and not node.is_constant)
+        demand(all(x.spare == 0 and x.interleave == 1 for x in (layer.output, *layer.inputs)))
+        demand(node.type == node.inputs[0].type)
 
     def compute(self, code: Code, tile: Tile) -> None:
         output, (source,) = self.layer.output, self.layer.inputs
         size = self.extent.x * self.extent.c * output.dtype.itemsize
         code.line(f"memcpy({output.row('y')}, {source.row('y')}, {size});")
-
-
-class Plugin(Kernel):
-    """An op whose `lowerings["c"](node, result, *operands)` returns its C statements.
-
-    `result` and `operands` are the names of pointers to dense arrays of stored integers.
-    """
-
-    def __init__(self, layer: Layer) -> None:
-        super().__init__(layer)
-        self.tile = self.extent
-        for buffer in (layer.output, *layer.inputs):
-            buffer.plain = True
-
-    def write(self, code: Code) -> None:
-        node, buffers = self.layer.result, self.layer.buffers
-        names = []
-        for x in (node, *node.inputs):
-            stored = x.type.stored(constant_values(x)) if x.is_constant else None
-            start = buffers[x].row("0") if stored is None else code.constant(stored)
-            type = f"{'' if x is node else 'const '}{c_type(x.type.dtype.storage)} *const"
-            names.append(code.variable(type, start))
-            code.line(f"(void){names[-1]};")
-        for line in node.op.lowerings["c"](node, *names).splitlines():
-            code.line(line)

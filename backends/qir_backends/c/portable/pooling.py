@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from qir import ops
+from qir import lowers, ops
 from qir.ir import Node, Shape
 from qir_backends.c.code import Code, arithmetic_type, literal
 from qir_backends.c.kernel import Tile
@@ -87,6 +87,7 @@ class Accumulating(ScalarKernel):
         return isinstance(self.head.op, ops.MaxPool | ops.Max)
 
 
+@lowers(ops.Pool, to="c")
 class Pooling(Accumulating):
     def accumulate(self, code: Code, at: Position, count: int) -> None:
         assert isinstance(self.head.op, ops.Pool)
@@ -96,6 +97,7 @@ class Pooling(Accumulating):
             self.fold(code, Position(self.source.shape, "iy", "ix", at.c), count)
 
 
+@lowers(ops.Reduce, to="c")
 class Reduction(Accumulating):
     def accumulate(self, code: Code, at: Position, count: int) -> None:
         assert isinstance(self.head.op, ops.Reduce)

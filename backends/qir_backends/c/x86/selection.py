@@ -9,7 +9,7 @@ from qir.ir import DType, Graph, Node, TensorType
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.portable import portable_kernel
 from qir_backends.c.portable.linear import is_depthwise
-from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view
+from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view, needs_dense
 from qir_backends.c.x86.arithmetic import choose_products, zero_for
 from qir_backends.c.x86.depthwise import Depthwise
 from qir_backends.c.x86.direct import Direct, direct_tiling
@@ -45,16 +45,15 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
 
 def _stays_dense(graph: Graph, node: Node) -> bool:
     near = (node, *graph.readers(node))
-    fixed = any(is_view(x) or "c" in x.op.lowerings for x in near)
+    fixed = any(is_view(x) or needs_dense(x) for x in near)
     return fixed or isinstance(node.op, ops.Input) or graph.is_output(node)
 
 
 def choose_kernels(schedule: Schedule, isa: Isa) -> list[Kernel]:
     """Lay out the buffers, and then give every layer a kernel."""
     graph, buffers = schedule.graph, schedule.buffers
-    fixed = {x for node in graph.nodes if "c" in node.op.lowerings for x in (node, *node.inputs)}
     for node, buffer in buffers.items():
-        if not buffer.plain and node not in fixed and node.type.channels >= FEW_CHANNELS:
+        if not buffer.plain and node.type.channels >= FEW_CHANNELS:
             buffer.spare = -node.type.channels % isa.lanes
     products = choose_products(graph, isa)
     for node, product in products.items():

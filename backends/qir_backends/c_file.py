@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from qir import Backend, Runner, Target
 from qir.ir import Graph
-from qir.plugins.components import Backend, Target
-from qir.runner import Runner
 from qir_backends.c.code import identifier
 from qir_backends.c.header import entry_points, header
 from qir_backends.c.program import Program
