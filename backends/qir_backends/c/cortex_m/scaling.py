@@ -7,15 +7,15 @@ The addend takes in the layer's bias, every zero point and the rounding term.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
-from qir.ir import Array, Node
-from qir.ir.rounding import rounding_term
-from qir.ops import Linear, Rescale
+from qir.ir import Array, Node, Trait
+from qir.ops import Rescale
 from qir_backends.c.cortex_m.assembly import Lines, add
+from qir_backends.c.rescaling import Rescaling
 
 _LIFTS = (0, 4, 8, 12, 15, 20, 23)  # left shifts to try on an operand whose multiplier is large
 
@@ -67,7 +67,10 @@ def _is_signed_range(lo: int, hi: int) -> bool:
 def fit_scaling(node: Node, operands: Sequence[Operand], channels: Array) -> Scaling | None:
     """The scaling of some `channels` of a rescale node, if it has this form. A layer with weights
     stands for the rescale that leaves its values as they are."""
-    op = Rescale((np.asarray(1),)) if isinstance(node.op, Linear) else node.op
+    op = node.op
+    if node.has(Trait.WEIGHTED):
+        op = Rescale((np.asarray(1),))
+        node = replace(node, op=op, inputs=(node,), known_bounds=node.bounds)
     if not isinstance(op, Rescale) or op.rounding not in ("half_up", "floor"):
         return None
     lo, hi = op.stored_limits(node)
@@ -80,16 +83,10 @@ def fit_scaling(node: Node, operands: Sequence[Operand], channels: Array) -> Sca
     def each(array: Array) -> Array:
         return np.broadcast_to(np.ravel(array), node.type.channels)[channels].astype(object)
 
-    # A channel that can take only one value may have any multiplier and shift: use none.
-    varies = each(node.bounds.lo != node.bounds.hi).astype(bool)
-    shift = np.where(varies, each(op.shift), 0)
-    multipliers = [np.where(varies, each(op.multipliers[x.position]), 0) for x in operands]
-    addend = each(op.bias) + rounding_term(shift, op.rounding)
-    addend -= sum(m * each(x.offset) for m, x in zip(multipliers, operands, strict=True))
-    origin = 0 if _is_signed_range(lo, hi) else lo
-    addend = np.where(varies, addend, each(node.bounds.lo))
-    addend += (each(node.type.zero) - origin) << shift
-
+    offsets = [x.offset for x in sorted(operands, key=lambda x: x.position)]
+    rule = Rescaling.of(node, offsets, node.type.zero - (0 if _is_signed_range(lo, hi) else lo))
+    multipliers = [each(rule.multipliers[x.position]) for x in operands]
+    shift, addend = each(rule.shift), each(rule.bias)
     magnitudes = [each(x.magnitude) for x in operands]
     largest = abs(addend) + sum(
         abs(m) * (size >> x.scale)
