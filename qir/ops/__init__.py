@@ -3,10 +3,14 @@
 from qir.ir import Op
 from qir.ir.sources import Constant, Input
 from qir.ops.arithmetic import Add, Binary, Div, Maximum, Minimum, Mul, Sub, channel_affine
+from qir.ops.attention import Attention, IntAttention, MaskedSoftmax, MultiHead
 from qir.ops.composite import BatchNorm, Resample, Softmax
+from qir.ops.indexing import ArgTopK, Embedding, Ranking, TopK
 from qir.ops.integer import IntThreshold, Rescale, SpacedThreshold, Table
 from qir.ops.linear import Conv, Dense, Linear
+from qir.ops.matmul import MatMul
 from qir.ops.movement import Concat, Move, Pad, Reshape, Slice, Take, Transpose
+from qir.ops.norms import IntNormalize, Normalize
 from qir.ops.pointwise import (
     Abs,
     Ceil,
