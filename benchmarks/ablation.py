@@ -13,7 +13,7 @@ from qir_passes.quantization.refinement.contribution import Source
 
 MODELS_SHOWN = ("resnet8", "kws", "vww")
 TEST_SAMPLES = 800
-WIDTHS = {"W8A8": "edges=8", "W4A8": "weights=4,edges=8", "W4A4": "weights=4,activations=4,edges=8"}
+WIDTHS = {"W8A8": "weights=8", "W4A8": "weights=4", "W4A4": "weights=4,activations=4"}
 
 _BARE = "balance=false,correct_bias=false"
 _PLAIN = f"{_BARE},activation_steps=tensor"

@@ -13,8 +13,8 @@ from qir.ir.evaluate import Evaluator, input_values
 from qir.ops import Input, IntThreshold
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
-from qir_passes.byte_inputs import declare_byte_inputs
 from qir_passes.folding.compact import compact
+from qir_passes.integer_inputs import declare_integer_inputs
 from qir_passes.lowering.precision import Precision
 from qir_passes.lowering.rules import lower_graph
 from qir_passes.pruning import prune
@@ -49,7 +49,7 @@ class Fixpoint(Pass):
             if type(q) is not int or abs(q) > _MAX_Q:
                 raise PipelineError(f"q must be a whole number from -{_MAX_Q} to {_MAX_Q}, not {q}")
 
-        declare_byte_inputs(graph, context)
+        declare_integer_inputs(graph, context)
         program = _lowered(graph, Precision(self.q, layer_q, _magnitudes(graph, context)), context)
         for node in program.nodes:
             if isinstance(node.op, IntThreshold) and node.op.at.shape[-1] > _MANY_THRESHOLDS:

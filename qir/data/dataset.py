@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class Dataset:
     def read(self, indices: Ints) -> Batch:
         raise NotImplementedError
 
+    def element_type(self, name: str) -> np.dtype[Any]:
+        """The type that an input's samples had before they were made float32."""
+        return np.dtype(np.float32)
+
     def batches(self, size: int) -> Iterator[Batch]:
         for start in range(0, len(self), size):
             yield self.read(np.arange(start, min(start + size, len(self))))
@@ -43,6 +47,9 @@ class _Subset(Dataset):
 
     def read(self, indices: Ints) -> Batch:
         return self._whole.read(self._indices[indices])
+
+    def element_type(self, name: str) -> np.dtype[Any]:
+        return self._whole.element_type(name)
 
 
 class ArrayDataset(Dataset):

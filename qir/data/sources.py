@@ -40,6 +40,7 @@ class _Arrays(Dataset):
         self._count = common_length({n.name: self._batch(n) for n in inputs}, origin)
         self._y = None if y is None else labels(np.array(_viewer(y, origin)()), len(self), origin)
         self.labelled = y is not None
+        self.element_types = {node.name: self._batch(node).dtype for node in inputs}
         # Bad values are found now, whichever samples a pass goes on to read.
         if any(self._batch(node).dtype.kind == "f" for node in inputs):
             for _ in self.batches(max(1, _SCAN_ELEMENTS // max(n.type.size for n in inputs))):
@@ -54,6 +55,9 @@ class _Arrays(Dataset):
             for node in self._views
         }
         return Batch(x, None if self._y is None else self._y[indices])
+
+    def element_type(self, name: str) -> np.dtype[Any]:
+        return self.element_types[name]
 
     def _batch(self, node: Node) -> Array:
         return fitted(self._views[node](), node, self._origin)[0]
@@ -106,6 +110,7 @@ def _split(item: Any, inputs: Sequence[Node], origin: str) -> tuple[list[Any], A
 
 def _from_batches(batches: Any, inputs: Sequence[Node], origin: str) -> Dataset:
     spools, ys = [Spool(node.shape) for node in inputs], []
+    types: dict[str, np.dtype[Any]] = {}
     for number, item in enumerate(batches):
         where = f"batch {number} of {origin}"
         x, y = _split(item, inputs, where)
@@ -115,11 +120,14 @@ def _from_batches(batches: Any, inputs: Sequence[Node], origin: str) -> Dataset:
         count = common_length(fit, where)
         for spool, (name, batch) in zip(spools, fit.items(), strict=True):
             spool.append(reals(batch, name, np.arange(count) + len(spool), origin))
+            types[name] = np.result_type(batch.dtype, types.get(name, batch.dtype))
         if y is not None:
             ys.append(labels(as_array(y, f"the labels of {where}"), count, where))
     if len({y.shape[1:] for y in ys}) > 1:
         raise DataError(f"the labels of {origin} must have one shape in every batch")
-    return _Arrays(inputs, spools, np.concatenate(ys) if ys else None, origin)
+    data = _Arrays(inputs, spools, np.concatenate(ys) if ys else None, origin)
+    data.element_types = types
+    return data
 
 
 def _from_path(path: Path, inputs: Sequence[Node]) -> Dataset:

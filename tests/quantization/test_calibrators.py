@@ -17,7 +17,7 @@ def quantizer(x, options, **settings):
     """The quantizer that calibration gives to a tensor, within a network, that holds `x`."""
     net = Net(*x.shape[1:])
     graph = net.done(net.dense(net.op(ops.Mul(), net.x, 1.0, name="inner"), 2))
-    return qir.compile(graph, f"calibrate(balance=false, {options})", calib=x, **settings)[
+    return qir.compile(graph, f"calibrate(balance=false, edges=2, {options})", calib=x, **settings)[
         "inner.q"
     ]
 
@@ -109,7 +109,7 @@ def test_few_bits_are_fitted_to_what_a_max_pool_keeps():
     peaks = net.op(ops.MaxPool((16, 16)), net.relu(net.conv(net.x, 4)))
     graph = net.done(net.conv(peaks, 3, size=1))
     x = np.float32(net.random.standard_normal((64, 16, 16, 2)))
-    program = qir.compile(graph, "calibrate(activations=3)", calib=x)
+    program = qir.compile(graph, "calibrate(activations=3, edges=2)", calib=x)
     kept = qir.build(graph.cut([peaks.name]))(x)
     assert (reach(program[peaks.name])[1] > np.median(kept, (0, 1, 2))).all()
 

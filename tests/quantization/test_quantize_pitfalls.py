@@ -39,7 +39,9 @@ def test_a_row_of_zeros_gives_its_bias(preset, other):
 def test_an_output_finer_than_its_accumulator_saturates():
     net = Net(1)
     graph = net.done(net.op(ops.Dense(), net.x, [[1.0]]))
-    program = qir.compile(graph, "quantize(weights=2)", calib=np.float32([[0], [3], [200], [1]]))
+    program = qir.compile(
+        graph, "quantize(weights=2, edges=2)", calib=np.float32([[0], [3], [200], [1]])
+    )
     assert program["y0"].type.step < layers(program)["dense"].type.step
     np.testing.assert_allclose(
         qir.build(program)(np.float32([[3], [255]])), [[3], [255]], atol=0.01

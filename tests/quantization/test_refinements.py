@@ -35,7 +35,7 @@ def test_the_fast_search_equals_brute_force(source, weight_steps, activation_ste
     graph = net.done(net.relu(net.conv(net.x, 6, "conv", groups=groups, gains=np.arange(1, 7))))
     x = np.float32(net.random.laplace(0, (1, 2, 3, 1), (20, 5, 5, 4)))
     calibrate = (
-        "calibrate(weights=3, activations=3, calibrator=minmax, "
+        "calibrate(weights=3, activations=3, edges=2, calibrator=minmax, "
         f"weight_steps={weight_steps}, activation_steps={activation_steps})"
     )
     search = f"stepsearch(contribution={source}, candidates={CANDIDATES})"
@@ -117,7 +117,7 @@ def test_contributions_follow_their_definitions(source):
     ("refinement", "gain"), [("stepsearch", 1), ("biascorrect", 1), ("errorfeedback", 8)]
 )
 def test_each_refinement_beats_rounding_to_nearest(refinement, gain):
-    plain = "calibrate(weights=3, correct_bias=false)"
+    plain = "calibrate(weights=3, edges=2, correct_bias=false)"
     graphs = [residual_net(seed) for seed in range(3)]
     gains = [
         quality(g, f"{plain},{refinement},lower") - quality(g, f"{plain},lower") for g in graphs
@@ -126,7 +126,7 @@ def test_each_refinement_beats_rounding_to_nearest(refinement, gain):
 
 
 @pytest.mark.parametrize(
-    "pipeline", ["quantize(weights=2)", "calibrate(weights=2),biascorrect,lower"]
+    "pipeline", ["quantize(weights=2,edges=2)", "calibrate(weights=2,edges=2),biascorrect,lower"]
 )
 def test_corrected_biases_leave_no_mean_error(pipeline):
     net = Net(4, 4, 4)
@@ -139,7 +139,10 @@ def test_corrected_biases_leave_no_mean_error(pipeline):
 def test_feedback_on_few_samples_is_no_worse_than_rounding_to_nearest():
     net = Net(200)
     graph = net.done(net.dense(net.x, 40))
-    pipelines = "calibrate(weights=4),errorfeedback(candidates=1)", "calibrate(weights=4)"
+    pipelines = (
+        "calibrate(weights=4,edges=2),errorfeedback(candidates=1)",
+        "calibrate(weights=4,edges=2)",
+    )
     fed_back, nearest = (quality(graph, f"{p},lower") for p in pipelines)
     assert fed_back > nearest - 0.3
 

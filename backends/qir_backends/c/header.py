@@ -112,7 +112,10 @@ def header(program: Program, prefix: str, self_test: bool = False) -> str:
     signatures = _signatures(program, prefix, self_test).items()
     sections = [_describe(port, prefix) for port in ports]
     if {"scale", "mean", "std"} & set(program.schedule.graph.meta):
-        sections.insert(0, "/* Preprocessing is part of the network: feed it raw values. */")
+        inputs = [port.buffer.node.type for port in ports if port.is_input]
+        as_they_are = all((x.step == 1).all() and not x.zero.any() for x in inputs)
+        how = "feed it raw values" if as_they_are else "store unprocessed reals, as above"
+        sections.insert(0, f"/* Preprocessing is part of the network: {how}. */")
     return _HEADER.format(
         prefix=prefix,
         upper=prefix.upper(),

@@ -45,7 +45,7 @@ class Site:
 
     node: Node
     scheme: Scheme
-    entry: bool  # the program's input takes its type
+    entry: Node | None  # the float input that takes its type
     final: bool  # only outputs and softmaxes read it
     before_weights: bool  # no layer with weights lies between it and the inputs
 
@@ -125,7 +125,7 @@ class Placement:
         if len(self._graph.readers(x)) > 1 or (x, "stored") in self._quantizers:
             return self._quantized(x)
         op = reader.op
-        if self._is_entry(x):
+        if self._entry(x):
             if isinstance(op, Transpose | Reshape):
                 return x
             return self._quantized(x, "transient" if reader.letter in ("S", "B", "A") else "stored")
@@ -145,6 +145,8 @@ class Placement:
 
     def _can_read(self, reader: Node, x: Node) -> bool:
         """Whether the steps of the integers `x`, which may have been moved about, suit `reader`."""
+        if isinstance(reader.op, Linear) and reader.inputs[1].is_float and _is_wide_input(x):
+            return False  # narrow weights could not make up for features of unlike scale
         rank = max(x.type.step.ndim, x.type.zero.ndim)
         if rank == 0 or (_moves(reader) and not isinstance(reader.op, Max | Pool)):
             return True
@@ -152,11 +154,11 @@ class Placement:
             return True
         return rank == 1 and not _needs_one_step(reader)
 
-    def _is_entry(self, x: Node) -> bool:
-        """Whether `x` is a float input, perhaps in another layout."""
+    def _entry(self, x: Node) -> Node | None:
+        """The float input that `x` is, perhaps in another layout."""
         while isinstance(x.op, Transpose | Reshape):
             x = x.inputs[0]
-        return isinstance(x.op, Input) and x.is_float
+        return x if isinstance(x.op, Input) and x.is_float else None
 
     def _quantized(self, x: Node, role: str = "stored") -> Node:
         """The quantizer of `x` for a role, which readers share."""
@@ -175,7 +177,7 @@ class Placement:
             )
             self._depth[node] = self._depth[x]
             final = role == "output" or x in self._final
-            self.sites.append(Site(node, scheme, self._is_entry(x), final, self._depth[x] == 0))
+            self.sites.append(Site(node, scheme, self._entry(x), final, self._depth[x] == 0))
         return self._quantizers[x, role]
 
     def _scheme_of(self, x: Node, role: str) -> Scheme:
@@ -224,6 +226,14 @@ def joined_by_moves(graph: Graph) -> dict[Node, Node]:
 
 def _is_variable_float(node: Node) -> bool:
     return node.is_float and not node.is_constant and not isinstance(node.op, Softmax)
+
+
+def _is_wide_input(x: Node) -> bool:
+    """Whether `x` is raw readings of more than a byte, perhaps moved about."""
+    while _moves(x):
+        x = x.variables[0]
+    is_raw = not x.is_float and (x.type.step == 1).all() and not x.type.zero.any()
+    return isinstance(x.op, Input) and bool(is_raw) and x.type.dtype.bits > 8
 
 
 def _moves(node: Node) -> bool:

@@ -8,7 +8,7 @@ from qir.ir import Graph, Node, Stage
 from qir.ir.decompose import decompose
 from qir.ops import BUILT_IN
 from qir.pipeline.context import Context
-from qir_passes.byte_inputs import declare_byte_inputs
+from qir_passes.integer_inputs import declare_integer_inputs
 from qir_passes.lowering import Lower
 from qir_passes.pruning import prune
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
@@ -39,7 +39,7 @@ class Calibrate(Scheme):
         graph = float_network(graph) if earlier else graph
         graph.remove_dead()
         decompose(graph, lambda node: type(node.op) in BUILT_IN)
-        declare_byte_inputs(graph, context)
+        declare_integer_inputs(graph, context)
         options = _fold_keeping_options(graph, context)
         reference = graph.copy()
         layers = [node for node in graph.nodes if has_float_weights(node)]

@@ -40,7 +40,7 @@ class Scheme(Pass):
     samples: int | None = option(
         None, "how many samples to use, if not all; a tiny model uses more"
     )
-    edges: int = option(2, "fewest bits for the weights and input of the first and last layers")
+    edges: int = option(8, "fewest bits for the weights and input of the first and last layers")
     vectors: int = option(12, "fewest bits for what follows a global pool")
     outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
     balance: bool = option(True, "widen ranges per channel where the next weights gain by it")

@@ -7,12 +7,13 @@ from functools import cache, partial
 import numpy as np
 
 from qir.data import Dataset
-from qir.ir import Array, Floats, Graph, Node
+from qir.ir import Array, Floats, Form, Graph, Node
 from qir.ir.evaluate import Evaluator, input_values
 from qir.ir.graph import ancestry
 from qir.ir.rounding import Rounding
-from qir.ops import Max, MaxPool, Quantize
+from qir.ops import Input, Max, MaxPool, Pad, Quantize
 from qir.pipeline.context import Context
+from qir_passes.quantization.batch_norm import has_float_weights
 from qir_passes.quantization.calibration.balance import widening
 from qir_passes.quantization.calibration.calibrators import Calibrator
 from qir_passes.quantization.calibration.lattice import declared_lattice, observed_lattice
@@ -27,6 +28,8 @@ from qir_passes.quantization.scheme import Scheme
 _LATTICE_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice
 # Firmware wants one step for an input, so it gets that unless its noise grows this many times.
 _ENTRY_NOISE = 16
+_MOSTLY_UNUSED = 2  # a declared range this many times what the samples need takes 16 bits
+_PADDED_SHARE = 0.25  # about this much of a filter lies on the padding, at a border
 _AMPLE_BITS = 7  # with fewer, it pays to clip values that were seen
 
 
@@ -96,18 +99,24 @@ class Ranges:
             return np.asarray(np.clip(ends, *useful))
 
         for family in _tied(graph, sites):
-            if len(family) == 1 and self._keep_lattice(graph, family[0], observed(family[0])):
-                continue
             lows, highs = np.stack([chosen_range(site) for site in family], 1)
             scheme = max((site.scheme for site in family), key=lambda s: s.activations)
-            grid = covering(
-                lows.min(0), highs.max(0), scheme.activations, scheme.symmetric, scheme.pow2
-            )
+            lo, hi, bits = lows.min(0), highs.max(0), scheme.activations
+            if declared := [r for site in family if (r := _declared_range(site))]:
+                needed = np.max(hi - lo)
+                lo, hi = np.min([*declared[0], *lo])[None], np.max([*declared[0], *hi])[None]
+                if bits >= _AMPLE_BITS and scheme.fuse and hi - lo > _MOSTLY_UNUSED * needed:
+                    bits = 16
+            grid = covering(lo, hi, bits, scheme.symmetric, scheme.pow2)
+            is_free = len(family) == 1 and not declared
+            if is_free and self._keep_lattice(graph, family[0], observed(family[0]), grid):
+                continue
             for site in family:
                 _set_grid(graph, site.node, grid, "half_up")
 
-    def _keep_lattice(self, graph: Graph, site: Site, seen: Observed) -> bool:
-        """Give the site the grid of the integers that its operand was made from, if it was."""
+    def _keep_lattice(self, graph: Graph, site: Site, seen: Observed, plain: Grid) -> bool:
+        """Give the site the grid of the integers that its operand was made from, if it was, and
+        if that errs less than the `plain` grid."""
         if not site.before_weights or site.scheme.pow2:
             return False
         x = self._nodes[original(site.node).name]
@@ -116,6 +125,8 @@ class Ranges:
             return False
         lattice = declared or observed_lattice(self._first_samples(x), seen)
         if not (found := lattice and lattice.grid(site.scheme.activations, site.scheme.symmetric)):
+            return False
+        if _offset_share(graph, site) * np.mean(found.offset**2) > np.mean(plain.step**2) / 12:
             return False
         _set_grid(graph, site.node, found.grid, "half_up" if declared else found.rounding)
         self._offsets[site.node] = found.offset
@@ -137,6 +148,24 @@ def judged(graph: Graph, site: Site) -> Node:
     if site.scheme.activations < _AMPLE_BITS and reader and isinstance(reader.op, MaxPool | Max):
         return reader
     return x
+
+
+def _declared_range(site: Site) -> tuple[float, float] | None:
+    return site.entry.op.range if site.entry and isinstance(site.entry.op, Input) else None
+
+
+def _offset_share(graph: Graph, site: Site) -> float:
+    """How much of the power of an offset in the site's values no bias can take up."""
+    pending, share = graph.readers(site.node), 0.0
+    while pending:
+        reader = pending.pop()
+        if reader.op.form is Form.SELECT and not graph.is_output(reader):
+            pending += graph.readers(reader)
+        elif not (has_float_weights(reader) and site.scheme.correct_bias):
+            return 1
+        if isinstance(reader.op, Pad) or any(getattr(reader.op, "pads", ())):
+            share = _PADDED_SHARE
+    return share
 
 
 def _calibrator(scheme: Scheme) -> str:
