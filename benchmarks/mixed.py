@@ -103,7 +103,7 @@ def budget(names):
     for name in names:
         bench = Bench(name)
         for bits in (4, 3):
-            uniform = bench.run(f"int8(weights={bits})")
+            uniform = bench.run(f"int8(weights={bits},edges=2)")
             r = bench.run(f"mixed(by=budget,weight_bytes={uniform.weight_bytes})")
             print(
                 f"| {name} | {bits} bits | {uniform.weight_bytes:,} | {uniform.sqnr:.1f} "

@@ -7,7 +7,7 @@ from qir.ir import Stage
 from tests.mixed.networks import classifier, mixed, samples, scores, size, widths
 from tests.support.random_graphs import random_inputs, random_quantized_graph
 
-PIPELINES = ["calibrate(weights=6,activations=7)", "int8(weights=6,activations=7)"]
+PIPELINES = ["calibrate(weights=6,activations=7,edges=2)", "int8(weights=6,activations=7,edges=2)"]
 
 
 def fixed_point(pipeline):

@@ -45,7 +45,9 @@ class Plugin:
 
 
 def uniform(graph, bits, **settings):
-    return qir.compile(graph, f"int8(weights={bits})", calib=samples(graph, 128, 0)[0], **settings)
+    return qir.compile(
+        graph, f"int8(weights={bits},edges=2)", calib=samples(graph, 128, 0)[0], **settings
+    )
 
 
 @pytest.fixture
