@@ -99,9 +99,17 @@ class Affine:
 
     def extremes(self) -> tuple[float, float]:
         """The least and greatest real that any input can make this."""
+        lo, hi = self.ends()
+        return float(lo.min()), float(hi.max())
+
+    @property
+    def magnitude(self) -> float:
+        return max(map(abs, self.extremes()))
+
+    def ends(self) -> tuple[Floats, Floats]:
+        """As `extremes`, for each element, in arrays that broadcast to the shape."""
         lo = hi = self.offset
         for node, coefficient in self.terms:
             ends = node.bounds.lo * coefficient, node.bounds.hi * coefficient
             lo, hi = lo + np.minimum(*ends), hi + np.maximum(*ends)
-        lo, hi = (np.clip(end, self.lo, self.hi) for end in (lo, hi))
-        return float(lo.min()), float(hi.max())
+        return np.clip(lo, self.lo, self.hi), np.clip(hi, self.lo, self.hi)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -21,6 +22,7 @@ _SUM_BITS = 62
 _LEAST_SUM_PRECISION = 12  # bits below full scale to which a sum of several operands is right
 _LANE_BITS = 30  # a clamped sum this narrow can be rescaled in 32-bit vector lanes
 _WIDEST_OPERAND = 40  # wider ones leave too few bits for a multiplier
+_FINEST_BITS = 20  # below a step of the result, that are worth keeping of an operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,7 @@ def add_rescale(
     lo, hi = grid.stored(value.lo), grid.stored(value.hi)
     grid = replace(grid, lo=int(lo.min()), hi=int(hi.max()))
     in_steps = value.unclipped().scaled(1 / grid.step)
-    terms = [_narrowed(graph, node, ratio, grid, name) for node, ratio in in_steps.terms]
+    terms = [_narrowed(graph, in_steps, i, grid, name) for i in range(len(in_steps.terms))]
     op = _fit(terms, in_steps.offset, grid, tolerance)
     operands = [_with_rank(graph, node, len(value.shape)) for node, _ in terms]
     if (
@@ -100,21 +102,30 @@ def _magnitudes(node: Node) -> Floats:
 
 
 def _narrowed(
-    graph: Graph, node: Node, ratio: Floats, grid: Grid, name: str
+    graph: Graph, in_steps: Affine, term: int, grid: Grid, name: str
 ) -> tuple[Node, Floats]:
     """Drop the low bits of a very wide operand, which lie far below a step of the result."""
+    node, ratio = in_steps.terms[term]
+    bits = max(_WIDEST_OPERAND, grid.dtype.bits + 1)
     only_shifts = ratio.size == 1 and np.frexp(np.abs(ratio))[0] == 0.5
-    if node.bounds.signed_bits <= (_SUM_BITS - 2 if only_shifts else _WIDEST_OPERAND):
+    if node.bounds.signed_bits <= (_SUM_BITS - 2 if only_shifts else bits):
         return node, ratio
+    # It may saturate, but only beyond where the result does, whatever the rest of the sum takes
+    # away from it.
+    rest = replace(in_steps, terms=in_steps.terms[:term] + in_steps.terms[term + 1 :])
+    (least, most), (lo, hi) = Affine.of(node, ratio).extremes(), rest.extremes()
+    reach = 2.0**grid.dtype.bits
+    reach = max(min(most, reach - lo), min(-least, reach + hi), 1)
+    finer = min(bits - 1 - math.frexp(reach)[1], _FINEST_BITS)
     per_channel = np.abs(np.atleast_1d(ratio))
     per_channel = per_channel.max(tuple(range(per_channel.ndim - 1)))
     if per_channel.size > node.type.channels:
         per_channel = per_channel.max()
-    finer = min(max(_WIDEST_OPERAND - grid.dtype.bits - 4, 4), 20)
-    shift = collapsed(np.clip(-np.frexp(per_channel)[1] - finer, 0, 62))
-    op = Rescale((np.asarray(1),), shift)
-    dtype = DType.integer(_WIDEST_OPERAND, signed=True)
-    step = node.type.step * 2.0**shift
+    # Each unit of the narrowed operand is at least 2**-finer steps.
+    shift = np.clip(1 - np.frexp(per_channel)[1] - finer, 0, node.bounds.signed_bits - bits)
+    shift = collapsed(shift)
+    op, step = Rescale((np.asarray(1),), shift), node.type.step * 2.0**shift
+    dtype = DType.integer(bits, signed=True)
     return graph.add(op, node, name=f"{name}.high", dtype=dtype, step=step), ratio * 2.0**shift
 
 

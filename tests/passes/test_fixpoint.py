@@ -127,3 +127,71 @@ def test_channels_far_apart_get_wide_values():
     samples = np.float32(np.random.default_rng(0).normal(size=(32, 2)))
     program = qir.compile(graph, "fixpoint", calib=samples)
     np.testing.assert_allclose(qir.build(program)(samples), samples[:, 1:].clip(0), atol=1e-3)
+
+
+def test_values_past_16_whole_bits_do_not_saturate():
+    graph = qir.parse(
+        "qir 1\ngraph m\n x = input(range=[0,255]) : f32[4]\n"
+        " a = dense(x, [[100.3,200.1,300.7,-50],[1,2,3,4]])\n b = relu(a)\n"
+        " y = dense(b, [[0.001,0.5]])\n output y\n"
+    )
+    program = qir.build(qir.compile(graph, "fold,fixpoint"))
+    np.testing.assert_allclose(program(np.float32([[200, 200, 200, 10]])), [[739.72]], rtol=1e-4)
+
+
+def scaled_network(rng, input_range):
+    """An MLP of any depth whose layers each scale their values by up to a thousand, either way."""
+    graph = Graph()
+    x = graph.input("x", (6,), range=input_range)
+    for _ in range(rng.integers(1, 12)):
+        weights = rng.normal(size=(rng.integers(6, 24), x.shape[0])) * 10 ** rng.uniform(-3, 3)
+        x = graph.add(ops.Dense(), x, graph.constant(weights / 3))
+        x = graph.add(
+            rng.choice([ops.Relu(), ops.LeakyRelu(), ops.Abs(), ops.Clip(-1e30, 1e30)]), x
+        )
+    graph.set_outputs({"y": x})
+    return graph
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_input_within_the_stated_range_saturates_a_value(seed):
+    rng = np.random.default_rng(seed)
+    reach = 10 ** rng.uniform(-3, 6) if seed % 2 else None
+    graph = scaled_network(rng, reach and (-reach, reach))
+    program = qir.compile(graph, "fold,fixpoint")
+    corners = np.float32([[(i >> bit & 1) * 2 - 1 for bit in range(6)] for i in range(64)])
+    for x in (corners, np.float32(rng.uniform(-1, 1, (64, 6)))):
+        for size in (reach,) if reach else (1, 32767):
+            assert sqnr(qir.build(graph)(x * size), qir.build(program)(x * size)) > 45
+
+
+def test_a_range_that_no_format_spans_asks_for_samples():
+    graph = Graph()
+    x = graph.input("x", (4,))
+    for _ in range(3):
+        x = graph.add(ops.Power(2), x)
+    graph.set_outputs({"y": x})
+    with pytest.raises(qir.QirError, match="--calib"):
+        qir.compile(graph, "fixpoint")
+
+
+@pytest.mark.parametrize("pipeline", ["fixpoint", "fixpoint(q=12)"])
+def test_large_values_survive_a_chosen_q_and_padding(pipeline):
+    graph = dense([[3e4, 1.5]], [0], range=(-1000, 1000))
+    graph.set_outputs({"y": graph.add(ops.Pad((1,), (0,), (0,), 1e9 + 64), graph["fc"])})
+    got = qir.build(qir.compile(graph, pipeline))(np.float32([[1000, 2]]))
+    np.testing.assert_allclose(got, [[1e9, 3e7]], rtol=1e-4)
+
+
+def test_an_input_reaches_as_far_as_the_quantizer_behind_it():
+    graph = Graph()
+    x = graph.add(ops.Mul(), graph.input("x", (1,), range=(0, 2e6)), graph.constant(1e-4))
+    graph.set_outputs({"y": graph.add(ops.Quantize(), x, dtype=DType.parse("u8"))})
+    assert qir.build(qir.compile(graph, "fold,fixpoint"))(np.float32([[1.5e6]])).item() == 150
+
+
+def test_ranges_that_are_not_proven_are_reported(caplog):
+    graph = scaled_network(np.random.default_rng(0), (-1, 1))
+    with caplog.at_level("INFO"):
+        qir.compile(graph, "fixpoint")
+    assert "not proven" in caplog.text

@@ -5,17 +5,29 @@ from dataclasses import dataclass, field
 from qir.ir import Graph, Stage
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
+from qir_passes.lowering.limits import note_limits
 from qir_passes.lowering.precision import Precision
+from qir_passes.lowering.ranges import Ranges
 from qir_passes.lowering.rules import lower_graph
 
 # A quarter of a step at full scale is lost in the half step that the result is rounded by.
 MULTIPLIER_TOLERANCE = 0.25
 
 
-def lower(graph: Graph, accumulator: int | None = None, *, precise: bool = False) -> Graph:
+def lower(
+    graph: Graph,
+    accumulator: int | None = None,
+    *,
+    precise: bool = False,
+    context: Context | None = None,
+) -> Graph:
     """The integer program of a graph whose quantizers qir placed."""
+    ranges = Ranges(graph, context.calib if context else None)
     tolerance = None if precise else MULTIPLIER_TOLERANCE
-    return lower_graph(graph, Precision(tolerance=tolerance, accumulator=accumulator))
+    lowering = lower_graph(graph, Precision(ranges, tolerance=tolerance, accumulator=accumulator))
+    if context:
+        note_limits(lowering, context.reporter)
+    return lowering.graph
 
 
 @dataclass(frozen=True)
@@ -40,4 +52,4 @@ class Lower(Pass):
     )
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return lower(graph, self.accumulator, precise=self.precise)
+        return lower(graph, self.accumulator, precise=self.precise, context=context)

@@ -11,7 +11,7 @@ from qir.integer_forms import Affine, Grid, add_rescale, add_table
 from qir.integer_forms.tables import DIRECT_ENTRIES
 from qir.ir import Array, DType, Node
 from qir.ops import Maximum, Mul, Pointwise, Quantize
-from qir_passes.lowering.precision import HEADROOM, I16, fraction_bits
+from qir_passes.lowering.precision import HEADROOM, I16, fixed_point, fraction_bits
 from qir_passes.lowering.quantizers import quantizer_grid
 from qir_passes.lowering.state import Lowering
 
@@ -21,26 +21,37 @@ _GATE_BITS = 12
 _FINE_BITS = 4  # how much finer than its result a hard-swish is computed
 _WIDE_DOMAIN = 64.0  # past this, a table is too coarse for a bend near zero
 _TAIL_ERROR = 2.0**-17
-_INDEX = DType.integer(24, signed=True)
+_LEAST_RESULT_BITS = 11
+_INDEX = DType.integer(30, signed=True)
+
+
+def has_few_values(value: Affine) -> bool:
+    """Whether a table can have an entry for each value."""
+    if not (term := value.single) or any(array.ndim for array in value.arrays):
+        return False
+    return term[0].bounds.greatest - term[0].bounds.least < DIRECT_ENTRIES
 
 
 def lower_table(op: Pointwise, node: Node, state: Lowering) -> Affine:
     """Any function: a table, between straight tails if the operand's range is wide."""
     value = state.value(node.inputs[0])
     term = value.single if all(array.ndim == 0 for array in value.arrays) else None
-    if term and term[0].bounds.greatest - term[0].bounds.least < DIRECT_ENTRIES:
+    if has_few_values(value):
         return _direct_table(op.function, node, state, value)
 
     lo, hi = value.extremes()
-    seen = state.precision.magnitudes.get(node.inputs[0].name)
+    ranges = state.precision.ranges
     below = above = 0.0
     is_wide = max(-lo, hi) > _WIDE_DOMAIN
+    is_narrow = value.single and value.terms[0][0].type.dtype.bits <= 16
     if is_wide and (tails := _straight_tails(op.function)):
         below, above, reach = tails
-    elif seen is not None:
-        reach = HEADROOM * seen
-    elif not is_wide or (value.single and value.terms[0][0].type.dtype.bits <= 16):
+    elif is_narrow or not (is_wide or state.precision.narrow):
         reach = math.inf
+    elif ranges.is_calibrated:
+        reach = HEADROOM * ranges[node.inputs[0]].greatest
+        if reach < max(-lo, hi):
+            state.unproven[node.inputs[0]] = reach
     else:
         raise UnsupportedError(
             f"{node} needs a table, but its operand can be anything from {lo:.3g} to {hi:.3g}; "
@@ -59,7 +70,11 @@ def lower_table(op: Pointwise, node: Node, state: Lowering) -> Affine:
     domain = math.floor(lo / step), math.ceil(hi / step)
     places = np.linspace(*domain, 4097)
     reader = None if below or above else state.source.sole_reader(node)
-    grid = _result_grid(bent, places * step, reader)
+    grid = _result_grid(bent, places * step, node, state, reader)
+    # The operand's range may be far wider than its values, and then so is the result's.
+    is_loose = not (is_narrow or state.precision.narrow) and grid.dtype == I16
+    if is_loose and 0 < ranges[node].usual < grid.step * 2**_LEAST_RESULT_BITS:
+        grid = fixed_point(float(grid.step) * I16.hi, 31)
     table = add_table(state.graph, index, lambda v: bent(v * step), grid, node.name, domain=domain)
     if not (below or above):
         return Affine.of(table)
@@ -77,22 +92,22 @@ def _direct_table(function: Function, node: Node, state: Lowering, value: Affine
     grid = reader and quantizer_grid(reader, state)
     if not grid or grid.step.ndim or grid.zero.ndim or grid.dtype.bits > 24:
         places = np.arange(x.bounds.least, x.bounds.greatest + 1.0)
-        grid = _result_grid(of_values, places, reader)
+        grid = _result_grid(of_values, places, node, state, reader)
     return Affine.of(add_table(state.graph, x, of_values, grid, node.name))
 
 
-def _result_grid(function: Function, places: Array, reader: Node | None) -> Grid:
+def _result_grid(
+    function: Function, places: Array, node: Node, state: Lowering, reader: Node | None
+) -> Grid:
     """16 bits for what `function` gives at `places`, as far as its reader can tell them apart."""
     with np.errstate(all="ignore"):
         results = np.abs(function(places))
     magnitude = float(results.max(where=np.isfinite(results), initial=0))
     if reader and isinstance(reader.op, Quantize):
-        magnitude = min(magnitude, 4 * max(map(abs, Affine.of(reader).extremes())))
-    # Results this large come from a range that no real input fills: keep the small ones.
-    if magnitude > _WIDE_DOMAIN:
-        q = max(fraction_bits(magnitude, 31), 8)
-        return Grid(DType.integer(31, signed=True), np.asarray(2.0**-q))
-    return Grid(I16, np.asarray(2.0 ** -fraction_bits(magnitude, 16)))
+        magnitude = min(magnitude, 4 * Affine.of(reader).magnitude)
+    if magnitude > _WIDE_DOMAIN:  # small results matter too, and perhaps only they occur
+        return state.grid(node, magnitude, (31,))
+    return fixed_point(magnitude, 16)
 
 
 def _straight_tails(function: Function) -> tuple[float, float, float] | None:

@@ -63,12 +63,15 @@ def _operand(op: Linear, node: Node, state: Lowering) -> tuple[Node, Floats, Flo
     value = state.value(source)
     # Padding is zero after the offset, so a padded layer cannot take the offset into its bias.
     padded = isinstance(op, Conv) and any(op.pads)
-    if (term := value.single) and not (padded or value.is_clipped or state.is_wide(term[0])):
+    term = value.single
+    is_narrow = term and term[0].bounds.signed_bits <= 16 and not value.is_clipped
+    widest = 32 if is_narrow else state.precision.widest_operand(node)
+    if term and not (padded or value.is_clipped or state.is_wide(term[0], widest)):
         integers, coefficient, offset = *term, value.offset
     else:
-        integers, coefficient, offset = *state.narrow(source), np.zeros(())
+        integers, coefficient, offset = *state.narrow(source, widest), np.zeros(())
     if max(coefficient.ndim, offset.ndim) > 1:
-        integers = state.stored(source)
+        integers = state.stored(source, widest)
         return integers, integers.type.step, np.zeros(())
     return integers, coefficient, offset
 

@@ -5,16 +5,16 @@ from typing import TypeGuard, get_args
 
 import numpy as np
 
+from qir.errors import UnsupportedError
 from qir.integer_forms import Affine, Grid
-from qir.ir import I32, Array, DType, Form, Node, TensorType
+from qir.ir import Array, DType, Form, Node, TensorType
 from qir.ir.rounding import Rounding, ShiftRounding
 from qir.ops import Input, Quantize, Reshape, Transpose
 from qir_passes.folding.bisection import Domain, foldable, staircase
 from qir_passes.folding.chains import chain_function, is_monotone
-from qir_passes.lowering.precision import HEADROOM, LEAST_FRACTION_BITS, fraction_bits
+from qir_passes.lowering.precision import HEADROOM, LEAST_HEADROOM, fixed_point, fraction_bits
+from qir_passes.lowering.ranges import UNDECLARED_MAGNITUDE
 from qir_passes.lowering.state import Lowering
-
-UNDECLARED_MAGNITUDE = 2.0 ** (31 - LEAST_FRACTION_BITS)
 
 # For numbers above zero and below it: a sign, and how to round the number times that sign.
 _ON_EACH_SIDE: dict[Rounding, tuple[tuple[int, ShiftRounding], ...]] = {
@@ -93,13 +93,31 @@ def lower_input(op: Input, node: Node, state: Lowering) -> Node:
         op = Input(op.shape, rounding=reader.op.rounding)
         return state.graph.add(op, name=node.name, dtype=kind.dtype, step=kind.step, zero=kind.zero)
 
-    seen = state.precision.magnitudes.get(node.name, 0.0)
-    magnitude = max(map(abs, op.range or (UNDECLARED_MAGNITUDE, HEADROOM * seen)))
-    grid = state.precision.grid(node, magnitude, is_tight=bool(op.range))
-    if reader and reader.op.form is Form.QUANTIZER and state.precision.chosen_q(node) is None:
+    precision = state.precision
+    if op.range:  # a promise about every input, which samples cannot narrow
+        magnitude, bits = max(map(abs, op.range)), 16
+    elif not precision.ranges.is_calibrated:
+        magnitude, bits = UNDECLARED_MAGNITUDE, 32
+    elif precision.narrow:
+        magnitude, bits = HEADROOM * precision.ranges[node].greatest or 1.0, 16
+    else:
+        magnitude, bits = LEAST_HEADROOM * precision.ranges[node].greatest or 1.0, 32
+    if (q := precision.chosen_q(node)) is not None:
+        bits = max(q + 16 - fraction_bits(magnitude, 16), 16)
+        if bits > 32 and (op.range or precision.ranges.is_calibrated):
+            raise UnsupportedError(
+                f"{node} needs room for {magnitude:g}, which is more than 32 bits at q={q}; "
+                f"use q={fraction_bits(magnitude, 32)} or less"
+            )
+        return state.graph.input(
+            node.name, node.shape, DType.integer(min(bits, 32), signed=True), 2.0**-q
+        )
+    if reader and reader.op.form is Form.QUANTIZER:
         # Rounding twice would move the quantizer's boundaries, so the first is made very fine.
-        magnitude = min(magnitude, _saturating_magnitude([*functions, reader]))
-        grid = Grid(I32, np.asarray(2.0 ** -max(fraction_bits(magnitude, 32), LEAST_FRACTION_BITS)))
+        if precision.ranges.is_calibrated and not op.range:
+            magnitude = max(magnitude, UNDECLARED_MAGNITUDE)
+        magnitude, bits = min(magnitude, _saturating_magnitude([*functions, reader])), 32
+    grid = fixed_point(magnitude, bits)
     return state.graph.input(node.name, node.shape, grid.dtype, grid.step)
 
 
@@ -113,9 +131,9 @@ def _before(layer: Node, kind: TensorType) -> TensorType:
 def _saturating_magnitude(layers: list[Node]) -> float:
     """A power of two beyond which monotone layers that end in a quantizer change no more."""
     if len({layer.type.channels for layer in layers}) > 1 or layers[-1].type.step.ndim > 1:
-        return UNDECLARED_MAGNITUDE
+        return np.inf
     function = chain_function(layers, np.ones(()), np.zeros(()))
-    magnitudes = 2.0 ** np.arange(-8, 31 - LEAST_FRACTION_BITS + 1)
+    magnitudes = 2.0 ** np.arange(-8, 128)
     points = np.tile(magnitudes[:, None], layers[-1].type.channels)
     ends = np.hstack([function(points), function(-points)])
     return float(magnitudes[(ends == ends[-1]).all(1).argmax()])

@@ -12,15 +12,15 @@ from qir.ir import I32, I64, Form, Graph, Node, Op
 from qir.ir.arrays import collapsed
 from qir.ir.decompose import decompose
 from qir.ir.evaluate import constant_reals
-from qir_passes.lowering.functions import lower_hard_swish, lower_table, two_slopes
+from qir_passes.lowering.functions import has_few_values, lower_hard_swish, lower_table, two_slopes
 from qir_passes.lowering.layers import lower_linear
-from qir_passes.lowering.precision import Precision
+from qir_passes.lowering.precision import WIDE_BITS, Precision, fixed_point
 from qir_passes.lowering.quantizers import lower_input, lower_quantizer
 from qir_passes.lowering.state import Lowering
 
 
-def lower_graph(source: Graph, precision: Precision) -> Graph:
-    """The integer program for `source`, which is left with its unknown ops decomposed."""
+def lower_graph(source: Graph, precision: Precision) -> Lowering:
+    """Build the integer program for `source`, which is left with its unknown ops decomposed."""
     if stuck := decompose(source, _has_rule):
         raise UnsupportedError(
             f"no integer form for {', '.join(map(str, stuck))}: "
@@ -47,7 +47,7 @@ def lower_graph(source: Graph, precision: Precision) -> Graph:
         }
     )
     state.graph.remove_dead()
-    return state.graph
+    return state
 
 
 def _has_rule(node: Node) -> bool:
@@ -84,6 +84,13 @@ def _clip(op: ops.Clip, node: Node, state: Lowering) -> Affine:
 @_rule.register
 def _leaky_relu(op: ops.LeakyRelu, node: Node, state: Lowering) -> Affine:
     return two_slopes(node, state, op.slope, np.ones(()))
+
+
+@_rule.register(ops.Abs)
+def _abs(op: ops.Pointwise, node: Node, state: Lowering) -> Affine:
+    if has_few_values(state.value(node.inputs[0])):
+        return lower_table(op, node, state)
+    return two_slopes(node, state, -np.ones(()), np.ones(()))
 
 
 def _with_constant(node: Node, state: Lowering) -> tuple[Affine, np.ndarray] | None:
@@ -167,13 +174,23 @@ def _move(op: ops.Move, node: Node, state: Lowering) -> Affine:
 def _pad(op: ops.Pad, node: Node, state: Lowering) -> Affine:
     (source,) = node.inputs
     x = state.stored(source)
-    if op.infer(x.type).is_float:  # the value lies between two steps
-        magnitude = max(abs(op.value), *map(abs, Affine.of(x).extremes()))
-        if np.isfinite(op.value) and abs(op.value) < 2**15:
-            grid = state.precision.grid(node, magnitude, is_tight=x.type.dtype.bits < I32.bits)
-            x = state.rescale(Affine.of(x), grid, f"{node.name}.fixed")
-        step = float(x.type.step)
-        op = replace(op, value=round(min(max(op.value / step, -I32.hi), I32.hi)) * step)
+    if op.infer(x.type).is_float:  # the value lies between two steps, or far beyond the last
+        size = max(abs(op.value), Affine.of(x).magnitude)
+        readers = state.source.readers(node)
+        hidden = readers and all(
+            isinstance(r.op, ops.MaxPool | ops.Max | ops.Softmax) for r in readers
+        )
+        if op.value < Affine.of(x).extremes()[0] and (hidden or op.value == -np.inf):
+            # A mask, which has only to lie far below the rest.
+            x = state.fixed(source, 32) if x.bounds.signed_bits > 32 else x
+            steps = max(op.value / float(x.type.step), -I32.hi)
+        elif size < x.type.step * 2**15:
+            x = state.rescale(Affine.of(x), fixed_point(size, 31), f"{node.name}.fixed")
+            steps = op.value / float(x.type.step)
+        else:
+            padded = state.graph.add(replace(op, value=0), x, name=node.name)
+            return Affine.of(padded).shifted(op.compute(np.zeros((1, *source.shape)))[0])
+        op = replace(op, value=round(steps) * float(x.type.step))
     return Affine.of(state.graph.add(op, x, name=node.name))
 
 
@@ -208,7 +225,7 @@ def _sum(op: ops.SumPool | ops.AvgPool | ops.Sum | ops.Mean, node: Node, state: 
     if not value.single or value.varies_along(axes):
         value = Affine.of(state.stored(source))
     if value.terms[0][0].bounds.signed_bits + source.type.size.bit_length() > I64.bits:
-        value = Affine.of(*state.narrow(source))
+        value = Affine.of(*state.narrow(source, min(WIDE_BITS, 63 - source.type.size.bit_length())))
     ((x, coefficient),) = value.terms
 
     summed: Op
@@ -228,5 +245,5 @@ def _sum(op: ops.SumPool | ops.AvgPool | ops.Sum | ops.Mean, node: Node, state: 
 def _softmax(op: ops.Softmax, node: Node, state: Lowering) -> Affine:
     x = state.stored(node.inputs[0])
     if x.type.zero.ndim:
-        x = state.rescale(Affine.of(x), state.grid(node.inputs[0]), f"{node.name}.logits")
+        x = state.fixed(node.inputs[0])
     return Affine.of(add_softmax(state.graph, x, float(x.type.step), op.axis, node.name))

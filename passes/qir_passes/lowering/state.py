@@ -1,16 +1,20 @@
 """What lowering knows of each float value, and how it comes to store one."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from qir.integer_forms import Affine, Grid, add_rescale
-from qir.ir import I32, Array, Bounds, Floats, Form, Graph, Node
+from qir.ir import I32, Array, Bounds, Floats, Form, Graph, Node, collapsed
 from qir.ir.evaluate import constant_reals, constant_values
 from qir.ops import Rescale
-from qir_passes.lowering.precision import Precision
+from qir_passes.lowering.precision import WIDE_BITS, Precision
 
 _MAX_TERMS = 4  # of one rescale
+_MIDDLE_BITS = 39  # past 32, but narrow enough to leave weights and multipliers all their bits
+_TIGHT = 16  # a bound this many times the usual peak, or less
+_SPREAD = 2**12  # the most by which the steps of two channels differ
 
 
 class Lowering:
@@ -22,6 +26,7 @@ class Lowering:
         self.graph.meta = dict(source.meta)
         self._values: dict[Node, Affine] = {}
         self._twins: dict[Node, Node] = {}
+        self.unproven: dict[Node, float] = {}  # values that could saturate, and where they would
 
     def define(self, node: Node, result: Affine | Node) -> None:
         """Record what a source node has become: for an integer one, a node of its very type."""
@@ -60,29 +65,61 @@ class Lowering:
             return self.graph.constant(stored, name, grid.dtype, grid.step, grid.zero)
         return add_rescale(self.graph, value, grid, name, self.precision.tolerance)
 
-    def grid(self, node: Node) -> Grid:
-        """The fixed-point format for a source node."""
-        value = self.value(node)
-        lo, hi = value.extremes()
-        is_tight = not value.terms or bool(np.isfinite(value.hi - value.lo).all())
-        return self.precision.grid(node, max(-lo, hi), is_tight=is_tight)
+    def grid(
+        self, node: Node, proven: float, widths: Sequence[int], resolution: float = 0.0
+    ) -> Grid:
+        """As `Precision.grid`, remembering the values whose proven range it does not hold."""
+        grid = self.precision.grid(node, proven, widths, resolution)
+        if (limit := float(-grid.dtype.lo * grid.step)) < proven:
+            self.unproven[node] = limit
+        return grid
 
-    def stored(self, node: Node) -> Node:
+    def fixed(self, node: Node, widest: int = WIDE_BITS, *, per_channel: bool = False) -> Node:
+        """A source node, rounded to a fixed-point format of at most `widest` bits.
+
+        With `per_channel`, channels that are proven smaller than the rest get finer steps.
+        """
+        value, name = self.value(node), f"{node.name}.fixed"
+        if node.is_constant:
+            return self.rescale(value, self.precision.constant_grid(node, value.magnitude), name)
+        is_tight = not value.terms or bool(np.isfinite(value.hi - value.lo).all())
+        resolution = min((float(np.abs(c).max()) for _, c in value.terms), default=0.0)
+        widths = sorted({16 if is_tight else 32, 32, min(_MIDDLE_BITS, widest), widest})
+        grid = self.grid(node, value.magnitude, widths, resolution)
+        is_free = grid.dtype.bits > 16 and self.precision.chosen_q(node) is None
+        # Loose bounds say nothing of how large one channel is beside another.
+        if (
+            per_channel
+            and is_free
+            and 0 < value.magnitude <= _TIGHT * self.precision.ranges[node].usual
+        ):
+            sizes = np.atleast_1d(np.maximum(*map(np.abs, value.ends())))
+            sizes = np.maximum(sizes.max(tuple(range(sizes.ndim - 1))), value.magnitude / _SPREAD)
+            spare = np.floor(np.log2(value.magnitude / sizes))
+            grid = replace(grid, step=collapsed(grid.step / 2**spare))
+        return self._keep(node, self.rescale(value, grid, name))
+
+    def _keep(self, node: Node, stored: Node) -> Node:
+        """Let later readers of `node` share the tensor that it was `stored` in."""
+        if node.is_float and not node.is_constant:
+            self._values[node] = Affine.of(stored)
+        return stored
+
+    def stored(self, node: Node, widest: int = WIDE_BITS) -> Node:
         """A source node as one integer tensor with one step, which is what it means."""
         value = self.value(node)
         if (term := value.proportional) and term[1].ndim == 0 and _means(*term):
             return term[0]
-        grid = self._exact_grid(value) or self.grid(node)
-        result = self.rescale(value, grid, f"{node.name}.fixed")
-        if node.is_float and not node.is_constant:
-            self._values[node] = Affine.of(result)
-        return result
+        if grid := self._exact_grid(value):
+            return self._keep(node, self.rescale(value, grid, f"{node.name}.fixed"))
+        return self.fixed(node, widest)
 
     def on_one_grid(self, node: Node, operands: list[Node]) -> list[Node]:
         """Integer tensors, all in the format that suits `node`, which picks among them."""
-        magnitude = max(abs(end) for x in operands for end in Affine.of(x).extremes())
+        magnitude = max(Affine.of(x).magnitude for x in operands)
         is_tight = all(x.type.dtype.bits < I32.bits for x in operands)
-        grid = self.precision.grid(node, magnitude, is_tight=is_tight)
+        finest = min(float(x.type.step.min()) for x in operands)
+        grid = self.grid(node, magnitude, (16, 32, WIDE_BITS)[not is_tight :], finest)
         return [self.rescale(Affine.of(x), grid, f"{node.name}.common") for x in operands]
 
     def _exact_grid(self, value: Affine) -> Grid | None:
@@ -98,22 +135,20 @@ class Lowering:
             return None
         return Grid(Bounds(np.asarray(lo), np.asarray(hi)).dtype, np.asarray(step))
 
-    def narrow(self, node: Node) -> tuple[Node, Floats]:
+    def narrow(self, node: Node, widest: int = 32) -> tuple[Node, Floats]:
         """A source node as a factor times integers that are narrow enough to multiply."""
-        term = self.value(node).proportional
-        if not term:
-            stored = self.stored(node)
-            term = stored, stored.type.step
-        if node.is_float and self.is_wide(term[0]):
-            stored = self.rescale(self.value(node), self.grid(node), f"{node.name}.fixed")
-            self._values[node] = Affine.of(stored)
-            return stored, stored.type.step
-        return term
+        value = self.value(node)
+        if (term := value.proportional) and not (node.is_float and self.is_wide(term[0], widest)):
+            return term
+        is_exact = not term and self._exact_grid(value)
+        stored = self.stored(node) if is_exact else self.fixed(node, widest, per_channel=True)
+        return stored, stored.type.step
 
     @staticmethod
-    def is_wide(integers: Node) -> bool:
-        """Whether this is the raw result of sums and products, rather than a rounded value."""
-        return integers.bounds.signed_bits > (16 if integers.op.form is Form.EXACT else 32)
+    def is_wide(integers: Node, widest: int = WIDE_BITS) -> bool:
+        """Whether this is the raw result of sums and products, rather than a rounded value of at
+        most `widest` bits."""
+        return integers.bounds.signed_bits > (16 if integers.op.form is Form.EXACT else widest)
 
     def unclipped(self, node: Node) -> Affine:
         value = self.value(node)

@@ -1,0 +1,34 @@
+"""Tells the user where a program could saturate."""
+
+from qir.integer_forms import Affine
+from qir.ir import Node
+from qir.pipeline.context import Reporter
+from qir_passes.lowering.state import Lowering
+
+
+def note_inputs(lowering: Lowering, reporter: Reporter) -> None:
+    for before, after in zip(lowering.source.inputs, lowering.graph.inputs, strict=True):
+        if before.is_float:
+            lo, hi = Affine.of(after).extremes()
+            reporter.note(
+                f"input {after.name!r} is {after.type.dtype}: it takes {lo:g} to {hi:g}, "
+                "and saturates beyond"
+            )
+
+
+def note_limits(lowering: Lowering, reporter: Reporter) -> None:
+    """Name the value with the least room, of those that no proof keeps from saturating."""
+    ranges, limits = lowering.precision.ranges, lowering.unproven
+    if not limits:
+        return
+
+    def share(node: Node) -> float:
+        return ranges[node].greatest / limits[node]
+
+    tightest = max(limits, key=share)
+    source = "the calibration samples" if ranges.is_calibrated else "probes of the input's range"
+    reporter.note(
+        f"ranges from {source}, not proven: {len(limits)}. The tightest is that of "
+        f"{tightest.name!r}, which reached {ranges[tightest].greatest:.3g} and saturates at "
+        f"{limits[tightest]:.3g}"
+    )
