@@ -110,6 +110,40 @@ def byte_network(seed):
     return net.finish(x, net.rescale(net.linear(row, 10), dtype="i16"))
 
 
+def mobile_network(seed):
+    """Grouped convolutions, each ending in hard-swish, a table, or a gate for each channel."""
+    rng = np.random.default_rng(seed)
+    shape = (rng.integers(1, 6), rng.choice([1, 3, 4, 9]), 12)
+    net = Network(seed, shape, rng.choice(["u8", "i8", "u12"]), rng.choice([0, 77]))
+    x, outputs = net.x, []
+    for ending in rng.permutation(["hard-swish", "table", "gate", "residual"]):
+        size, groups = net.pick((1, 1), (3, 3), (2, 5)), net.pick(2, 3, 6)
+        filters, window = net.pick(12, 18, 48), net.window(x, size)
+        if ending == "residual":
+            filters, size, window = x.shape[-1], (3, 3), {"pads": (1, 1, 1, 1)}
+        y = net.linear(x, filters, size, net.pick("i8", "i8", "i4"), groups=groups, **window)
+        if ending == "hard-swish":
+            y = net.rescale(y, dtype="i16", shift=16, lo=-2323, hi=7872)
+            gate = net.rescale(y, dtype="u13", shift=16, bias=2**27, hi=net.pick(4095, 4096))
+            y = net.graph.add_exact(ops.Mul(), y, gate)
+        elif ending == "table":
+            y = net.rescale(y, dtype="u16", zero=net.zero_point("u16", filters))
+            rows, (lo, hi) = net.pick((), (filters,)), net.pick((-(2**15), 2**15), (0, 2**16))
+            table = ops.Table(rng.integers(lo, hi, (*rows, 90)), -5000, net.pick(0, 7, 14, 15))
+            y = net.graph.add_exact(table, y)
+        elif ending == "gate":
+            y = net.rescale(y, zero=net.zero_point("u8", filters))
+            gate = net.rescale(net.graph.add_exact(ops.Sum((0, 1)), y), dtype="u12", zero=9)
+            y = net.graph.add_exact(ops.Mul(), y, gate)
+        operands = [y, x] if ending == "residual" else [y]
+        zero, shift = (
+            net.zero_point("u8", filters),
+            net.pick(22, 40) if ending != "residual" else 22,
+        )
+        outputs.append(x := net.rescale(*operands, zero=zero, shift=shift))
+    return net.finish(*outputs)
+
+
 def wide_network(seed):
     """Layers that suit Winograd's algorithm, the last with a residual."""
     rng = np.random.default_rng(seed)

@@ -7,7 +7,13 @@ from qir import ops
 from qir.ir import DType
 from qir_backends.c.cortex_m.target import CortexM0, CortexM4
 from qir_backends.c.program import Program, operations
-from tests.cortex_m.networks import Network, byte_network, few_bit_network, wide_network
+from tests.cortex_m.networks import (
+    Network,
+    byte_network,
+    few_bit_network,
+    mobile_network,
+    wide_network,
+)
 from tests.support.random_graphs import random_integer_graph
 
 FAVORS = ("size", "balance", "speed")
@@ -27,6 +33,13 @@ def test_byte_networks(emulate, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_few_bit_networks(emulate, seed):
     emulate(few_bit_network(seed), CortexM4(), QUICK)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_grouped_convolutions_hard_swish_and_tables(emulate, seed):
+    program, _ = emulate(mobile_network(seed), CortexM4(favor=FAVORS[seed % 3]), QUICK, True)
+    assert {"Dot", "Chain"} <= set(kernel_names(program))
+    assert "Filters" not in kernel_names(program)
 
 
 def test_those_networks_reach_every_kernel_and_weight_format():
@@ -106,6 +119,7 @@ def one_layer(shape, filters, window, inputs="u8", weights="i8", **attributes):
         (one_layer((8, 16, 32), 32, (3, 3), **SAME), CortexM4(), 0.9),
         (one_layer((8, 16, 32), 32, (3, 3), **SAME), CortexM4(favor="speed"), 0.5),
         (one_layer((8, 16, 32), 32, (3, 3), groups=32, **SAME), CortexM4(), 2.0),
+        (one_layer((8, 16, 32), 32, (3, 3), groups=4, **SAME), CortexM4(), 1.1),
         (one_layer((256,), 64, None), CortexM4(), 1.1),
         (one_layer((4, 8, 64), 64, (3, 3), "u2", "bipolar", **SAME), CortexM4(), 0.35),
         (one_layer((128,), 128, None), CortexM0(), 5.0),

@@ -12,9 +12,9 @@ from qir.cli import main
 from qir.errors import BudgetError, PipelineError, ToolError
 from qir.ops import Linear
 from qir_backends.c.cortex_m.bench import compile_firmware, run_checked
-from qir_backends.c.cortex_m.emulator import M0, M4, Firmware
+from qir_backends.c.cortex_m.emulator import M0, M4, M7, M33, M55, Firmware
 from qir_backends.c.cortex_m.limits import STACK_BYTES
-from qir_backends.c.cortex_m.target import CortexM0, CortexM4
+from qir_backends.c.cortex_m.target import CortexM0, CortexM4, CortexM7, CortexM33
 from qir_backends.c.host import Host
 from qir_backends.c.program import Program, operations
 from qir_backends.c.target import Portable
@@ -39,10 +39,11 @@ def firmware_of(folder, body, core=M4):
     return Firmware(source, "entry", core, ["-O2"])
 
 
-def test_instructions_are_counted_exactly(arm_tools, tmp_path):
+@pytest.mark.parametrize("core", [M4, M7, M33, M55], ids=lambda core: core.cpu)
+def test_instructions_are_counted_exactly(arm_tools, tmp_path, core):
     loop = '__asm__ volatile("ldr r0, [r0]\\n1: subs r0, #1\\nbne 1b" ::: "r0", "cc");'
     counts = (1, 1000, 1_234_567)
-    runs = firmware_of(tmp_path, loop).run([n.to_bytes(4, "little") for n in counts])
+    runs = firmware_of(tmp_path, loop, core).run([n.to_bytes(4, "little") for n in counts])
     overheads = {run.instructions - 2 * n for run, n in zip(runs, counts, strict=True)}
     assert len(overheads) == 1 and 0 < overheads.pop() < 10
 
@@ -71,7 +72,7 @@ def test_a_wrong_output_is_caught(arm_tools, tmp_path, graph):
         run_checked(compile_firmware(built, M4, tmp_path), built, [vector])
 
 
-@pytest.mark.parametrize("target", [CortexM4(), CortexM0()])
+@pytest.mark.parametrize("target", [CortexM4(), CortexM0(), CortexM7(), CortexM33()])
 def test_the_command_reports_totals_and_layers(arm_tools, tmp_path, capsys, graph, target):
     qir.save(graph, tmp_path / "model.qir")
     assert not main(["bench", str(tmp_path / "model.qir"), "--target", target.name, "--json"])

@@ -1,13 +1,15 @@
-/* Arm's MPS2 boards, as QEMU models them. Constants go to the largest memory. */
+/* Arm's MPS boards, as QEMU models them. Constants go to the largest memory. */
 MEMORY
 {
-    CODE : ORIGIN = 0x00000000, LENGTH = 4M
-    RAM : ORIGIN = 0x20000000, LENGTH = 4M
-    CONSTANTS : ORIGIN = 0x21000000, LENGTH = 16M
+    VECTORS : ORIGIN = vectors_origin, LENGTH = 1K
+    CODE : ORIGIN = code_origin, LENGTH = 4M - 1K
+    RAM : ORIGIN = ram_origin, LENGTH = 4M
+    CONSTANTS : ORIGIN = constants_origin, LENGTH = 16M
 }
 SECTIONS
 {
-    .text : { KEEP(*(.vectors)) *(.text*) } > CODE
+    .vectors : { KEEP(*(.vectors)) } > VECTORS
+    .text : { *(.text*) } > CODE
     .rodata : { *(.rodata*) } > CONSTANTS
     .data : { *(.data*) } > RAM
     .bss : { *(.bss*) *(COMMON) } > RAM

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -26,14 +26,16 @@ from qir_backends.c.schedule import Layer
 
 
 class Dot(LinearKernel):
-    """The scratch space holds the panel, a row of padded or unpacked inputs, and then the tile's
-    sums or, if it finishes the layer itself, its results and residuals where they are packed."""
+    """The scratch space holds each group's panel, a row of padded or unpacked inputs, and then
+    the tile's sums or, if it finishes the layer itself, its packed results and residuals."""
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
-        demand(self.op.group_count == 1 and self.source.node.type.dtype.hi < 2**15)
         filters, _, width, channels = self.weights.shape
-        stride, gap = self.window.strides[1] * channels, self.window.dilations[1] * channels
+        self.groups, pitch = self.op.group_count, self.source.grid[2]
+        each = filters // self.groups
+        demand((self.groups == 1 or each > 1) and self.source.node.type.dtype.hi < 2**15)
+        stride, gap = self.window.strides[1] * pitch, self.window.dilations[1] * pitch
         runs = 1 if gap == channels else width
         element = element_of(self.source)
         self.widening = Widening(element, runs, width * channels // runs, gap, stride, unroll)
@@ -50,9 +52,9 @@ class Dot(LinearKernel):
         outputs = min(max(self.pixels // layer.pool_window[1], 1), self.extent.x)
         self.pixels = min(self.pixels, outputs * layer.pool_window[1])
         self.tile = Tile(1, outputs, filters)
-        self.paired = in_blocks(filters, 2)
+        self.paired = np.add.outer(np.arange(0, filters, each), in_blocks(each, 2)).ravel()
         even, odd = (self.scaling(self.paired[i::2], format.scales[i]) for i in (0, 1))
-        shape = (self.steps, self.filters, format, unroll)
+        shape = (self.steps, max(each, 2), self.filters, format, unroll)
         self.dot = DotTile(*shape, Element(4, True))
         if even and odd and filters > 1:
             residual = element_of(self.other) if self.other else None
@@ -69,7 +71,7 @@ class Dot(LinearKernel):
 
     @property
     def panel_bytes(self) -> int:
-        return 4 * self.pixels * self.steps
+        return 4 * self.pixels * self.steps * self.groups
 
     @property
     def _sums_offset(self) -> int:
@@ -88,7 +90,7 @@ class Dot(LinearKernel):
 
     def write(self, code: Code) -> None:
         stream, weight_bytes = self.stream()
-        self.constants = code.constant(stream)
+        self.constants, self.group_words = code.constant(stream), stream.size // self.groups
         code.weight_bytes += weight_bytes
         super().write(code)
 
@@ -121,18 +123,34 @@ class Dot(LinearKernel):
                 pixels, y = min(self.pixels, width - first), linear(("y", rows), ("py", 1))
                 self._widen(code, y, linear(("x", columns), offset=first), pixels)
                 to = linear(("py", width * self.filters), offset=first * self.filters)
-                call(code, self.dot.routine(pixels), "scratch", self.constants, f"sums + {to}", "0")
+                self._multiply(code, pixels, f"sums + {to}", "0")
         self.finish_tile(code, tile, f"sums[{{pixel}} * {self.filters} + j]", self.sums.offset)
 
     def compute_finished(self, code: Code, pixels: int, out: str, other: str) -> None:
         """Store a tile's results at `out`, given its residuals at `other`."""
         self._widen(code, "y", "x", pixels)
-        call(code, self.dot.routine(pixels), "scratch", self.constants, out, other)
+        self._multiply(code, pixels, out, other)
+
+    def _multiply(self, code: Code, pixels: int, out: str, other: str) -> None:
+        with self._each_group(code) as g:
+            first = linear((g, self.dot.filters))
+            panel = f"scratch + {linear((g, 4 * pixels * self.steps))}"
+            stream = f"{self.constants} + {linear((g, self.group_words))}"
+            other += f" + {first}" * bool(self.dot.other)
+            call(code, self.dot.routine(pixels), panel, stream, f"{out} + {first}", other)
+
+    @contextmanager
+    def _each_group(self, code: Code) -> Iterator[str]:
+        with code.loop("g", self.groups) if self.groups > 1 else nullcontext():
+            yield "g" if self.groups > 1 else "0"
 
     def _widen(self, code: Code, y: str, x: str, pixels: int) -> None:
-        with self.window_rows(code, y, x, pixels):
-            panel = linear(("ky", 4 * pixels * len(self.widening.order)))
-            call(code, self.widening.routine(pixels), f"scratch + {panel}", "row")
+        with self.window_rows(code, y, x, pixels), self._each_group(code) as g:
+            panel = 4 * pixels * self.steps
+            to = linear((g, panel), ("ky", panel // self.weights.shape[1]))
+            first = linear((g, self._pixel_bytes // self.groups))
+            row = f"(const uint8_t *)row + {first}"
+            call(code, self.widening.routine(pixels), f"scratch + {to}", row)
 
     @contextmanager
     def window_rows(self, code: Code, y: str, x: str, pixels: int) -> Iterator[None]:

@@ -35,6 +35,7 @@ class DotTile:
 
     steps: int
     filters: int  # if odd, the last pair starts with the filter before it
+    pitch: int  # elements from one pixel's results to the next one's
     format: Format
     unroll: int
     out: Element
@@ -107,7 +108,7 @@ class DotTile:
         lines = [f"ldr{double} {pointers}"]
         for index, totals in enumerate(sums):
             for pixel, total in enumerate(totals):
-                place, result = pixel * self.filters + index, total
+                place, result = pixel * self.pitch + index, total
                 if self.scalings:
                     lines += self._scaled(self.scalings[index], total, pixel, place)
                     result = "r9"
@@ -132,4 +133,4 @@ class DotTile:
         if self.other:
             lines.append(f"{self.other.load} {total}, [{_PANEL}, #{place * self.other.size}]")
             lines += scaling.accumulate(1, total, record, record[3])
-        return lines + scaling.finish("r9", record[-1], total)
+        return lines + scaling.finish("r9", record[-1])

@@ -22,13 +22,37 @@ _SECONDS = 900
 
 @dataclass(frozen=True)
 class Core:
+    """A processor on one of Arm's MPS boards, and the addresses that QEMU gives that board."""
+
     cpu: str  # as the compiler names it
-    board: str  # as QEMU names it
+    board: str
+    vectors: int = 0
+    code: int = 0x400  # 4 MB, less the vectors
+    ram: int = 0x2000_0000  # 4 MB
+    constants: int = 0x2100_0000  # 16 MB
+    counters: int = 0x4002_8000  # the FPGA's registers
+    megahertz: int = 25  # of its finest counter
+    flags: tuple[str, ...] = ()
 
 
-M4 = Core("cortex-m4", "mps2-an386")
 # QEMU has no ARMv6-M board with enough memory, and a Cortex-M3 runs the same instructions.
 M0 = Core("cortex-m0plus", "mps2-an385")
+M4 = Core("cortex-m4", "mps2-an386")
+M7 = Core("cortex-m7", "mps2-an500", constants=0x6000_0000)
+M33 = Core(
+    "cortex-m33", "mps2-an505", 0x1000_0000, 0x1000_0400, 0x3800_0000, 0x8000_0000, 0x5030_2000, 20
+)
+M55 = Core(
+    "cortex-m55",
+    "mps3-an547",
+    0,
+    0x6000_0000,
+    0x2100_0000,
+    0x6100_0000,
+    0x5930_2000,
+    20,
+    ("-mfloat-abi=hard",),
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +80,7 @@ class Firmware:
         self, source: Path, entry: str, core: Core, flags: Sequence[str], compiler: str = GCC
     ) -> None:
         self._folder, self._entry, self._core = source.parent, entry, core
-        self._machine = [f"-mcpu={core.cpu}", "-mthumb"]
+        self._machine = [f"-mcpu={core.cpu}", "-mthumb", *core.flags]
         self._machine += [flag for flag in flags if flag.startswith("-m")]
         _tool(
             compiler, *self._machine, "-c", source.name, "-o", "model.o", *flags, cwd=self._folder
@@ -81,6 +105,7 @@ class Firmware:
         guarded = size + 2 * len(_GUARD)
         macros = {"MODEL_RUN": self._entry, "STEPS": steps}
         macros |= {"ARENA_BYTES": guarded, "GUARD_BYTES": len(_GUARD)}
+        macros |= {"COUNTERS": self._core.counters, "MEGAHERTZ": self._core.megahertz}
         defines = (f"-D{name}={value}" for name, value in macros.items())
         self._link("firmware.elf", "-O2", *defines, str(_HERE / "harness.c"))
         runs = []
@@ -103,7 +128,9 @@ class Firmware:
         _tool("qemu-system-arm", *options.split(), "-kernel", "firmware.elf", cwd=self._folder)
 
     def _link(self, result: str, *arguments: str) -> None:
-        layout = ("-nostartfiles", "-Wl,--gc-sections", "-T", str(_HERE / "board.ld"))
+        regions = ("vectors", "code", "ram", "constants")
+        origins = (f"-Wl,--defsym={name}_origin={getattr(self._core, name)}" for name in regions)
+        layout = ("-nostartfiles", "-Wl,--gc-sections", *origins, "-T", str(_HERE / "board.ld"))
         _tool(GCC, *self._machine, *arguments, "model.o", *layout, "-o", result, cwd=self._folder)
 
 

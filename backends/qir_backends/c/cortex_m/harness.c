@@ -1,7 +1,8 @@
 /* Bare-metal firmware that runs a model once under QEMU. It reads the arena from `before.bin`,
  * and writes it to `after.bin`, followed by the stack's depth and the instruction counts.
  *
- * The build defines MODEL_RUN, ARENA_BYTES (guards included), GUARD_BYTES and STEPS. */
+ * The build defines MODEL_RUN, ARENA_BYTES (guards included), GUARD_BYTES and STEPS, and the
+ * board's COUNTERS and MEGAHERTZ. */
 #include <stdint.h>
 
 enum { SYS_OPEN = 1, SYS_PRINT = 4, SYS_WRITE = 5, SYS_READ = 6, SYS_EXIT = 0x18 };
@@ -9,8 +10,8 @@ enum { READ_BINARY = 1, WRITE_BINARY = 5, EXIT_OK = 0x20026, EXIT_FAULT = 0x2002
 enum { STACK_WORDS = 1 << 16, PAINT = 0x5aa5c33c };
 
 #define REGISTER(address) (*(volatile uint32_t *)(address))
-#define TICKS REGISTER(0x40028018)      /* 25 MHz; an instruction takes 3.2 ticks */
-#define HUNDREDTHS REGISTER(0x40028014) /* 100 Hz; tells how often TICKS has wrapped */
+#define TICKS REGISTER(COUNTERS + 0x18u)      /* at MEGAHERTZ; an instruction takes 128 ns */
+#define HUNDREDTHS REGISTER(COUNTERS + 0x14u) /* 100 Hz; tells how often TICKS has wrapped */
 
 void MODEL_RUN(void *arena);
 extern uint32_t stack_top;
@@ -35,7 +36,10 @@ static void exchange(uint32_t operation, const char *file, uint32_t mode, uint32
     host(operation, transfer);
 }
 
-static uint64_t instructions(uint64_t ticks) { return (ticks * 5 + 8) / 16; }
+static uint64_t instructions(uint64_t ticks)
+{
+    return (ticks * 125 + 8 * MEGAHERTZ) / (16 * MEGAHERTZ);
+}
 
 /* A profiled model calls this before each kernel: the time up to the next call is that step's. */
 void harness_enter(int step)
@@ -73,7 +77,7 @@ static void reset(void)
 
     for (deepest = sp - STACK_WORDS; *deepest == PAINT && deepest < sp;) deepest++;
     state.stack_bytes = 4 * (sp - deepest);
-    const uint64_t wraps = ((uint64_t)hundredths * 250000 - ticks + (1u << 31)) >> 32;
+    const uint64_t wraps = ((uint64_t)hundredths * 10000 * MEGAHERTZ - ticks + (1u << 31)) >> 32;
     state.total = instructions((wraps << 32) + ticks);
     exchange(SYS_WRITE, "after.bin", WRITE_BINARY, sizeof state);
     host(SYS_EXIT, (void *)EXIT_OK);

@@ -18,7 +18,7 @@ from qir_backends.c.cortex_m.runs import packer, reader
 from qir_backends.c.cortex_m.scaling import Operand, Scaling, fit_scaling
 from qir_backends.c.kernel import Declined, Tile, demand
 from qir_backends.c.portable.elementwise import ScalarKernel, tap
-from qir_backends.c.portable.linear import filters_of, is_depthwise
+from qir_backends.c.portable.linear import filters_of
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
@@ -61,7 +61,6 @@ class LinearKernel(ScalarKernel):
         head = layer.head
         if not head or not isinstance(head.op, ops.Linear) or head.op.product_shift:
             raise Declined
-        demand(head.op.group_count == 1 or is_depthwise(head))
         self.head, self.op, self.unroll = head, head.op, unroll
         self.window = head.op if isinstance(head.op, ops.Conv) else ops.Conv()
         self.source = layer.buffers[head.inputs[0]]
@@ -77,8 +76,10 @@ class LinearKernel(ScalarKernel):
         """Each filter's sum of products with inputs that are `zeros` above their values."""
         bounds = self.source.node.bounds.with_zero()
         rising, falling = (f(self.weights, 0).sum((1, 2)) for f in (np.maximum, np.minimum))
+        groups = self.op.group_count
         lo, zero, hi = (
-            (zeros + end).reshape(self.op.group_count, -1) for end in (bounds.lo, 0, bounds.hi)
+            (zeros + end).reshape(groups, -1).repeat(len(rising) // groups, 0)
+            for end in (bounds.lo, 0, bounds.hi)
         )
         least, most = ((rising * a + falling * b).sum(1) for a, b in ((lo, hi), (hi, lo)))
         offset = ((rising + falling) * zero).sum(1) - self.op.bias(self.head)

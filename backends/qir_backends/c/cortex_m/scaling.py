@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
-from qir.ir import Array, Node, Trait
+from qir.ir import I32, Array, Node, Trait
 from qir.ops import Rescale
 from qir_backends.c.cortex_m.assembly import Lines, add
 from qir_backends.c.rescaling import Rescaling
@@ -30,6 +31,41 @@ class Operand:
     scale: int = 0
 
 
+class Saturation(NamedTuple):
+    """Clamping to stored limits. SSAT and USAT know only ranges of `2**bits` values: for others,
+    one USAT ends at `hi`, and a second starts at `lo`."""
+
+    lo: int
+    hi: int
+
+    @property
+    def bits(self) -> int:
+        return (self.hi - self.lo).bit_length()
+
+    @property
+    def is_signed(self) -> bool:
+        return self.lo == -self.hi - 1 and self.hi & (self.hi + 1) == 0
+
+    @property
+    def fits(self) -> bool:
+        return I32.holds(self.lo, self.hi) and (self.is_signed or self.bits < 31)
+
+    @property
+    def origin(self) -> int:
+        """What must have been taken off the operand."""
+        return 0 if self.is_signed else self.hi + 1 - 2**self.bits
+
+    def lines(self, register: str, shift: int) -> Lines:
+        source = register + (f", asr #{shift}" if shift else "")
+        lines = [f"{'s' if self.is_signed else 'u'}sat {register}, #{self.bits}, {source}"]
+        if self.is_signed:
+            return lines
+        if self.origin < self.lo:
+            lines += add(register, register, self.origin - self.lo)
+            lines.append(f"usat {register}, #{self.bits}, {register}")
+        return lines + add(register, register, self.lo)
+
+
 @dataclass(frozen=True)
 class Scaling:
     """The code for some channels, and a record of words for each of them: the addend's low and
@@ -38,30 +74,17 @@ class Scaling:
     records: Array
     lifts: tuple[int, ...]
     shift: int | None
-    limits: tuple[int, int]
+    saturation: Saturation
 
     def accumulate(self, operand: int, value: str, record: Sequence[str], multiplier: str) -> Lines:
         """Add an operand to the sum in the first two registers of `record`."""
         lift = [f"lsl {value}, {value}, #{self.lifts[operand]}"] if self.lifts[operand] else []
         return [*lift, f"smlal {record[0]}, {record[1]}, {value}, {multiplier}"]
 
-    def finish(self, high: str, shift: str, spare: str) -> Lines:
+    def finish(self, high: str, shift: str) -> Lines:
         """Turn the sum's `high` word into the stored result. `shift` is read if it varies."""
         lines = [f"asr {high}, {high}, {shift}"] if self.shift is None else []
-        source = high + (f", asr #{self.shift}" if self.shift else "")
-        lo, hi = self.limits
-        span = hi - lo
-        if _is_signed_range(lo, hi):
-            return [*lines, f"ssat {high}, #{span.bit_length()}, {source}"]
-        lines.append(f"usat {high}, #{span.bit_length()}, {source}")
-        if span & (span + 1):
-            lines += [f"movw {spare}, #{span}", f"cmp {high}, {spare}"]
-            lines += ["it gt", f"movgt {high}, {spare}"]
-        return lines + add(high, high, lo)
-
-
-def _is_signed_range(lo: int, hi: int) -> bool:
-    return lo == -hi - 1 and hi & (hi + 1) == 0
+        return lines + self.saturation.lines(high, self.shift or 0)
 
 
 def fit_scaling(node: Node, operands: Sequence[Operand], channels: Array) -> Scaling | None:
@@ -73,18 +96,18 @@ def fit_scaling(node: Node, operands: Sequence[Operand], channels: Array) -> Sca
         node = replace(node, op=op, inputs=(node,), known_bounds=node.bounds)
     if not isinstance(op, Rescale) or op.rounding not in ("half_up", "floor"):
         return None
-    lo, hi = op.stored_limits(node)
+    saturation = Saturation(*op.stored_limits(node))
     attributes = (op.shift, op.bias, node.type.zero, *op.multipliers)
     if any(a.size not in (1, a.shape[-1:] and a.shape[-1]) for a in attributes):
         return None
-    if node.type.dtype.bits > 32 or (hi - lo >= 2**16 and not _is_signed_range(lo, hi)):
+    if node.type.dtype.bits > 32 or not saturation.fits:
         return None
 
     def each(array: Array) -> Array:
         return np.broadcast_to(np.ravel(array), node.type.channels)[channels].astype(object)
 
     offsets = [x.offset for x in sorted(operands, key=lambda x: x.position)]
-    rule = Rescaling.of(node, offsets, node.type.zero - (0 if _is_signed_range(lo, hi) else lo))
+    rule = Rescaling.of(node, offsets, node.type.zero - saturation.origin)
     multipliers = [each(rule.multipliers[x.position]) for x in operands]
     shift, addend = each(rule.shift), each(rule.bias)
     magnitudes = [each(x.magnitude) for x in operands]
@@ -113,7 +136,7 @@ def fit_scaling(node: Node, operands: Sequence[Operand], channels: Array) -> Sca
     words += [_scaled(m, total - bits) for m, bits in zip(multipliers, spent, strict=True)]
     words += [] if shared else [total - 32]
     records = (np.stack(words, 1) & 0xFFFFFFFF).astype(np.uint32)
-    return Scaling(records, found, int(total[0]) - 32 if shared else None, (lo, hi))
+    return Scaling(records, found, int(total[0]) - 32 if shared else None, saturation)
 
 
 def _bits(values: Array) -> Array:

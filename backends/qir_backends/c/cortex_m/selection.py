@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from qir import Trait
 from qir_backends.c.buffers import Buffer
+from qir_backends.c.cortex_m.chain import Chain
 from qir_backends.c.cortex_m.depthwise import SlidingDepthwise, TapsDepthwise
 from qir_backends.c.cortex_m.dot import Dot
 from qir_backends.c.cortex_m.layers import LinearKernel
@@ -38,8 +39,9 @@ TUNINGS: dict[Favor, Tuning] = {
 
 
 def kernels_for(layer: Layer, tuning: Tuning) -> list[Kernel]:
-    if pool := first_fit(layer, WordMaxPool, WordReduction):
-        return [pool]
+    others = WordMaxPool, WordReduction, partial(Chain, unroll=tuning.unroll)
+    if other := first_fit(layer, *others):
+        return [other]
     weighted = [partial(kernel, unroll=tuning.unroll) for kernel in tuning.kernels]
     whole = first_fit(layer, *weighted)
     if whole and (whole.finishes or isinstance(whole, Lookup)):
@@ -47,7 +49,7 @@ def kernels_for(layer: Layer, tuning: Tuning) -> list[Kernel]:
     for front, rest in _cuts(layer, bare=not whole):
         layer.buffers[front.result] = Buffer(front.result)
         if (kernel := first_fit(front, *weighted)) and kernel.finishes:
-            return [kernel, portable_kernel(rest)]
+            return [kernel, first_fit(rest, *others) or portable_kernel(rest)]
         del layer.buffers[front.result]
     return [whole or portable_kernel(layer)]
 

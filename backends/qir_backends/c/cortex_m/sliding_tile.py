@@ -112,7 +112,7 @@ class SlidingTile:
         lines += [f"ldm sp, {{{', '.join(record)}}}"]
         lines += self.scaling.accumulate(0, total, record, _SPARE)
         lines += [f"ldr {_PAIR}, {slot(_SHIFT)}"] * (self.scaling.shift is None)
-        lines += [*self.scaling.finish(_SINGLE, _PAIR, _SPARE), f"ldr {_SPARE}, {slot(_OUT)}"]
+        lines += [*self.scaling.finish(_SINGLE, _PAIR), f"ldr {_SPARE}, {slot(_OUT)}"]
         offset = (index - moved) * self.channels * self.out.size
         return [*lines, f"{self.out.store} {_SINGLE}, [{_SPARE}, #{offset}]"]
 

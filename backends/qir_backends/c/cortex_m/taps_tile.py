@@ -44,7 +44,7 @@ class TapsTile:
         for index, total in enumerate(_SUMS):
             lines.append(transfer("ld", _STREAM, record))
             lines += self.scaling.accumulate(0, total, record, record[2])
-            lines += self.scaling.finish("r9", record[-1], total)
+            lines += self.scaling.finish("r9", record[-1])
             lines.append(f"{self.out.store} r9, [lr, #{index * self.out.size}]")
         last = int(self.order[-WIDTH])
         lines += [f"movw lr, #{last}", f"cmp {_CHANNEL}, lr", f"add {_CHANNEL}, #{WIDTH}"]

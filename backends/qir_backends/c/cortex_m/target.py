@@ -1,4 +1,4 @@
-"""The targets `cortex-m4` and `cortex-m0`."""
+"""The Cortex-M targets."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from qir.errors import PipelineError
 from qir.ir import Graph
 from qir_backends.c.cortex_m import limits
 from qir_backends.c.cortex_m.bench import bench
-from qir_backends.c.cortex_m.emulator import M0, M4, Core
+from qir_backends.c.cortex_m.emulator import M0, M4, M7, M33, Core
 from qir_backends.c.cortex_m.selection import TUNINGS, Favor, kernels_for
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.program import Program
@@ -52,7 +52,7 @@ class CortexM0(CortexM):
 
 @dataclass(frozen=True)
 class CortexM4(CortexM):
-    """Cortex-M4, M7 and M33: kernels on the DSP instructions, for GCC or Clang."""
+    """Kernels on the DSP instructions, for GCC or Clang."""
 
     name = "cortex-m4"
     core = M4
@@ -65,3 +65,19 @@ class CortexM4(CortexM):
 
     def kernels(self, schedule: Schedule) -> list[Kernel]:
         return [k for layer in schedule.layers for k in kernels_for(layer, TUNINGS[self.favor])]
+
+
+@dataclass(frozen=True)
+class CortexM7(CortexM4):
+    """The kernels of `cortex-m4`, measured as they are compiled for a Cortex-M7."""
+
+    name = "cortex-m7"
+    core = M7
+
+
+@dataclass(frozen=True)
+class CortexM33(CortexM4):
+    """The kernels of `cortex-m4`, for a Cortex-M33 that has the DSP extension."""
+
+    name = "cortex-m33"
+    core = M33

@@ -35,7 +35,7 @@ class Winograd(Dot):
         filters, height, width, channels = self.weights.shape
         self.element = element_of(self.source)
         demand((width, self.window.strides[1], self.window.dilations[1]) == (3, 1, 1))
-        demand(isinstance(self.format, Bytes) and self.element.size == 1)
+        demand(self.groups == 1 and isinstance(self.format, Bytes) and self.element.size == 1)
         demand(min(filters, channels) >= _FEWEST_CHANNELS and self.extent.x % OUTPUTS == 0)
         reach = MAX_OFFSET // (TERMS - 1)  # of a term's place from the first one's
         self.quads = min(MAX_PIXELS, self.extent.x // OUTPUTS, reach // (4 * filters))
@@ -48,7 +48,7 @@ class Winograd(Dot):
         self.tile = Tile(1, OUTPUTS * self.quads, filters)
         self.pixels, self.steps = self.tile.x, height * round_up(channels, 4) // 2
         demand(4 * self.quads * self.steps < 2**16)
-        self.dot = DotTile(self.steps, filters, Format(), unroll, Element(4, True))
+        self.dot = DotTile(self.steps, filters, filters, Format(), unroll, Element(4, True))
 
     @property
     def panel_bytes(self) -> int:

@@ -74,7 +74,7 @@ def output_transform(
         if other:
             lines.append(f"{other.load} {total}, [r3, #{pixel * filters * other.size}]")
             lines += scaling.accumulate(1, total, record, record[3])
-        lines += scaling.finish("r9", record[-1], total)
+        lines += scaling.finish("r9", record[-1])
         lines.append(f"{out.store} r9, [r2, #{pixel * filters * out.size}]")
     lines += [
         "adds r0, #4",

@@ -75,9 +75,9 @@ def _binary(node: Node, out: Element, *operands: str) -> str:
 lowers(Copy, to="c")(lambda node, out, x: x)
 
 
-def tap(code: Code, node: Node, at: Position, value: str) -> None:
-    """Show a value to the macro `QIR_TAP`, if the user defines it."""
-    zero = node.type.zero
+def tap(code: Code, node: Node, at: Position, value: str, offset: Array = _NO_OFFSET) -> None:
+    """Show a value, which is `offset` too high, to the macro `QIR_TAP` if the user defines it."""
+    zero = node.type.zero - offset
     if zero.size > 1:  # an array that only taps use must not take flash without them
         flat = ", ".join(map(str, zero.ravel().tolist()))
         value = f"{value} + ((const int64_t[]){{{flat}}})[{at.within(zero.shape).flat}]"
@@ -86,7 +86,7 @@ def tap(code: Code, node: Node, at: Position, value: str) -> None:
     code.line(f"QIR_TAP({string(node.name)}, {at.flat}, (int64_t){value});")
 
 
-def _clamp(code: Code, value: str, known: Bounds, limits: Bounds, at: Position) -> None:
+def clamp(code: Code, value: str, known: Bounds, limits: Bounds, at: Position) -> None:
     for needed, beyond, limit in (
         (known.lo < limits.lo, "<", limits.lo),
         (known.hi > limits.hi, ">", limits.hi),
@@ -106,7 +106,7 @@ def _rescale(node: Node[ops.Rescale], out: Element, *values: str) -> str:
         rule = narrow
         if (i := rule.clamped) is not None:
             operands[i] = code.variable("int32_t", operands[i])
-            _clamp(code, operands[i], node.inputs[i].bounds, rule.operands[i], at)
+            clamp(code, operands[i], node.inputs[i].bounds, rule.operands[i], at)
     bits = 32 if narrow else 64
     type, cast = f"int{bits}_t", "(uint32_t)" if narrow else "(int64_t)"
     terms = [
@@ -124,7 +124,7 @@ def _rescale(node: Node[ops.Rescale], out: Element, *values: str) -> str:
         code.line(f"{total} -= {tie} && {down};")
         shifted = replace(shifted, lo=shifted.lo - 1)
     code.line(f"{total} >>= {shift};")
-    _clamp(code, total, shifted, rule.limits, at)
+    clamp(code, total, shifted, rule.limits, at)
     return total
 
 
@@ -166,7 +166,7 @@ def _table(node: Node[ops.Table], out: Element, x: str) -> str:
     (code, at), op = out, node.op
     known, ends = node.inputs[0].bounds, Bounds(np.array(op.start), np.array(op.start + op.span))
     x = code.variable(arithmetic_type(known, ends), x)
-    _clamp(code, x, known, ends, at)
+    clamp(code, x, known, ends, at)
     position = code.variable("int32_t", f"(int32_t)({x} - {literal(op.start)})")
     entries = f"(int32_t){code.constant(narrowed(op.entries))}[{_channel_row(op.entries, at)} + "
     below = f"{entries}({position} >> {op.shift})]"

@@ -1,0 +1,157 @@
+"""Layers of elementwise nodes, such as hard-swish and tables, on the DSP instructions.
+
+A row is computed a channel at a time, so that the channel's constants stay in registers. Each
+variable holds a node's value plus an offset, which the next rescale takes off in its bias.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qir import ops
+from qir.ir import I32, Array, Bounds, Node, constant_values
+from qir_backends.c.code import Code, wrapped
+from qir_backends.c.cortex_m.layers import NEEDS_DSP
+from qir_backends.c.cortex_m.scaling import Operand, Saturation, fit_scaling
+from qir_backends.c.kernel import Tile, demand
+from qir_backends.c.portable.elementwise import Element, ScalarKernel, clamp, tap
+from qir_backends.c.position import Position, linear
+from qir_backends.c.rescaling import Rescaling
+from qir_backends.c.schedule import Layer
+
+_ZERO = np.zeros((), np.int64)
+_FEWEST_COLUMNS = 4  # that repay loading a channel's constants once for all of them
+
+
+class Held(NamedTuple):
+    """A variable that holds a value plus `offset`."""
+
+    name: str
+    offset: Array
+
+    def value(self, code: Code, at: Position) -> str:
+        return code.variable("const int32_t", code.plus(self.name, -self.offset, at))
+
+
+class Chain(ScalarKernel):
+    def __init__(self, layer: Layer, unroll: int) -> None:
+        super().__init__(layer)
+        tensors = {x for node in layer.chain for x in (node, *node.inputs)}
+        demand(
+            not layer.head and any(isinstance(x.op, ops.Rescale | ops.Table) for x in layer.chain)
+        )
+        demand(all(x.type.zero.ndim <= 1 and _stored_bounds(x).signed_bits <= 32 for x in tensors))
+        demand(all(x.bounds.signed_bits <= 32 for x in tensors))
+        if self.extent.x >= _FEWEST_COLUMNS:
+            self.order, self.tile = "ycx", Tile(1, min(unroll // 6, _FEWEST_COLUMNS), 1)
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        code.helper(NEEDS_DSP)
+        for column in range(tile.x):
+            at, held = self.at.moved(columns=column), dict[Node, Held]()
+            for node in self.layer.chain:
+                held |= {x: self._load(code, x, at) for x in node.inputs if x not in held}
+                held[node] = _apply(code, node, [held[x] for x in node.inputs], at)
+                if node is not self.layer.result:
+                    tap(code, node, at, *held[node])
+            name, offset = held[self.layer.result]
+            lift = self.layer.result.type.zero - offset
+            code.line(self.layer.output.store(at, code.plus(name, lift, at)))
+
+    def _load(self, code: Code, node: Node, at: Position) -> Held:
+        at = at.within(node.shape)
+        if node.is_constant:
+            return Held(code.variable("int32_t", code.element(constant_values(node), at)), _ZERO)
+        return Held(code.variable("int32_t", self.stored(code, node, at)), node.type.zero)
+
+
+def _stored_bounds(node: Node, offset: Array | None = None) -> Bounds:
+    offset = node.type.zero if offset is None else offset
+    return node.bounds.exact() + Bounds(offset, offset)
+
+
+def _apply(code: Code, node: Node, operands: list[Held], at: Position) -> Held:
+    op = node.op
+    if isinstance(op, ops.Rescale) and op.rounding in ("half_up", "floor"):
+        if held := _narrow_rescale(code, node, operands, at) or _rescale(code, node, operands, at):
+            return held
+    elif isinstance(op, ops.Table) and (held := _table(code, node, op, operands[0], at)):
+        return held
+    lowering = op.lowering("c")
+    assert lowering
+    values = (x.value(code, at.within(y.shape)) for x, y in zip(operands, node.inputs, strict=True))
+    return Held(code.variable("int32_t", lowering(node, Element(code, at), *values)), _ZERO)
+
+
+def _narrow_rescale(code: Code, node: Node, operands: list[Held], at: Position) -> Held | None:
+    """One MLA for each operand, if the total fits 32 bits at a shift that all channels share."""
+    assert isinstance(node.op, ops.Rescale)
+    saturation, zero = Saturation(*node.op.stored_limits(node)), node.type.zero
+    rule = Rescaling.of(node, [x.offset for x in operands], zero - saturation.origin)
+    shift = int(rule.shift.max())
+    up = shift - rule.shift
+    multipliers = [m << up for m in rule.multipliers]
+    rule = replace(rule, multipliers=multipliers, bias=rule.bias << up, shift=rule.shift + up)
+    if shift > 31 or not saturation.fits or not I32.holds(rule.total.least, rule.total.greatest):
+        return None
+    terms = [
+        f"(uint32_t){x.name} * (uint32_t){code.element(wrapped(m), at)}"
+        for x, m in zip(operands, multipliers, strict=True)
+    ]
+    terms.append(f"(uint32_t){code.element(wrapped(rule.bias), at)}")
+    total = code.variable("int32_t", f"(int32_t)({' + '.join(terms)})")
+    shifted, limits = rule.shifted, rule.limits
+    if (shifted.lo >= limits.lo).all() and (shifted.hi <= limits.hi).all():
+        code.line(f"{total} >>= {shift};")
+        return Held(total, zero - saturation.origin)
+    _saturate(code, saturation, total, shift)
+    return Held(total, zero)
+
+
+def _rescale(code: Code, node: Node, operands: list[Held], at: Position) -> Held | None:
+    """One SMLAL for each operand, as at the end of a tile."""
+    terms = []
+    for position, (x, held) in enumerate(zip(node.inputs, operands, strict=True)):
+        bounds = _stored_bounds(x, held.offset)
+        terms.append(Operand(position, held.offset, np.maximum(-bounds.lo, bounds.hi)))
+    if not (scaling := fit_scaling(node, terms, np.arange(node.type.channels))):
+        return None
+    words = scaling.records.view(np.int32).T
+    low, high = (code.variable("int32_t", code.element(word, at)) for word in words[:2])
+    for x, lift, multiplier in zip(operands, scaling.lifts, words[2:], strict=False):
+        factors = f'"r"({linear((x.name, 1 << lift))}), "r"({code.element(multiplier, at)})'
+        code.line(f'__asm__("smlal %0, %1, %2, %3" : "+r"({low}), "+r"({high}) : {factors});')
+    if scaling.shift is None:
+        code.line(f"{high} >>= {code.element(words[-1], at)};")
+    _saturate(code, scaling.saturation, high, scaling.shift or 0)
+    return Held(high, node.type.zero)
+
+
+def _saturate(code: Code, saturation: Saturation, variable: str, shift: int) -> None:
+    text = "\\n".join(saturation.lines("%0", shift))
+    code.line(f'__asm__("{text}" : "+r"({variable}));')
+
+
+def _table(code: Code, node: Node, op: ops.Table, x: Held, at: Position) -> Held | None:
+    """One word holds two neighbouring entries, and SMLAD takes their weighted mean."""
+    entries = np.atleast_2d(op.entries)
+    offset = np.asarray(-(2**15) - entries.min() if entries.max() >= 2**15 else 0)
+    position = _stored_bounds(node.inputs[0], np.asarray(-op.start))
+    if not 0 < op.shift <= 14 or position.signed_bits > 32:
+        return None
+    if Bounds.spanning(entries + offset).signed_bits > 16:
+        return None
+    place = code.variable("int32_t", code.plus(x.name, -op.start - x.offset, at))
+    clamp(code, place, position, Bounds(_ZERO, np.asarray(op.span)), at)
+    table = code.constant(np.pad(entries + offset, [(0, 0), (0, 1)]).astype(np.int16))
+    row = linear((at.c, (entries.shape[1] + 1) * (len(entries) > 1)))
+    pair = code.variable("int32_t", "0")
+    code.line(f"memcpy(&{pair}, {table} + {row} + ({place} >> {op.shift}), 4);")
+    # The halves are `2**shift - fraction` and `fraction`.
+    weights = f"({place} & {(1 << op.shift) - 1}) * 65535 + {1 << op.shift}"
+    operands = f'"+r"({pair}) : "r"({weights}), "r"({1 << op.shift - 1})'
+    code.line(f'__asm__("smlad %0, %0, %1, %2" : {operands});')
+    return Held(code.variable("int32_t", f"{pair} >> {op.shift}"), offset)
