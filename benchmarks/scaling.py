@@ -21,7 +21,6 @@ from benchmarks.models import MODELS
 from qir.cli.terminal import table
 from qir.ir import BIPOLAR, DType, Graph
 from qir.ops import Add, BatchNorm, Dense, Quantize, Relu
-from qir.pipeline.config import presets
 from qir.plugins.registry import Registry
 
 WIDTH = 8
@@ -104,7 +103,10 @@ def pass_seconds(
     """Each pass and preset, on the first of `graphs` that it is meant for."""
     floating, few_bit = graphs[0], graphs[-1]
     prepared = {"compact": (few_bit, "fold"), "fold": (few_bit, ""), "fixpoint": (few_bit, "fold")}
-    for name, cls in [*Registry().classes("pass").items(), *dict.fromkeys(presets()).items()]:
+    for name, cls in [
+        *Registry().classes("pass").items(),
+        *dict.fromkeys(Registry().classes("preset")).items(),
+    ]:
         if only and name not in only:
             continue
         first = "" if cls is None or qir.Stage.FLOAT in cls.needs else "calibrate"

@@ -4,12 +4,13 @@ import inspect
 import textwrap
 from argparse import Namespace
 from dataclasses import MISSING
+from pathlib import Path
 from typing import Any
 
 from qir.cli.session import registry_of
 from qir.errors import PipelineError, unknown
 from qir.options import Option, describe, options_of
-from qir.pipeline.config import presets, read_config
+from qir.pipeline.config import read_config
 from qir.pipeline.syntax import spell
 from qir.plugins.components import Pass
 from qir.plugins.registry import HOOKS, Registry
@@ -23,10 +24,9 @@ def run(args: Namespace) -> None:
 
 
 def _overview(registry: Registry) -> list[str]:
-    listed = [_entry(name, read_config(path).description) for name, path in presets().items()]
-    sections = {"Presets": listed}
+    sections = {}
     for kind, (hook, _) in HOOKS.items():
-        sections[hook.removeprefix("qir_").title()] = [
+        sections[hook.removeprefix("qir_").replace("_", " ").capitalize()] = [
             _entry(f"{_signature(cls)}  [{registry.provider(cls)}]", _doc(cls).split("\n\n")[0])
             for cls in registry.classes(kind).values()
             if kind != "op" or registry.outside_provider(cls)
@@ -42,14 +42,14 @@ def _describe(name: str, registry: Registry) -> list[str]:
         for kind in HOOKS
         if name in registry.classes(kind)
     ]
-    if path := presets().get(name):
-        found.insert(0, f"# preset {name}\n{path.read_text('utf-8').strip()}")
     if not found:
-        raise PipelineError(unknown("pass", name, [*known, *presets()]))
+        raise PipelineError(unknown("pass", name, known))
     return found
 
 
 def _component(kind: str, cls: Any, registry: Registry) -> str:
+    if isinstance(cls, Path):
+        return f"# preset {cls.stem}\n{cls.read_text('utf-8-sig').strip()}"
     lines = [f"{kind} {cls.name}  [{registry.provider(cls)}]", "", _doc(cls)]
     if issubclass(cls, Pass):
         leaves = f", and leaves it {cls.leaves}" if cls.leaves else ""
@@ -61,6 +61,8 @@ def _component(kind: str, cls: Any, registry: Registry) -> str:
 
 
 def _signature(cls: Any) -> str:
+    if isinstance(cls, Path):
+        return cls.stem
     options = ", ".join(map(_option, options_of(cls).values()))
     return f"{cls.name}({options})" if options else str(cls.name)
 
@@ -69,7 +71,9 @@ def _option(option: Option) -> str:
     return f"{option.name}={'...' if option.default is MISSING else spell(option.default)}"
 
 
-def _doc(cls: type) -> str:
+def _doc(cls: type | Path) -> str:
+    if isinstance(cls, Path):
+        return read_config(cls).description
     doc = inspect.cleandoc(cls.__doc__ or "")
     return "" if doc.startswith(f"{cls.__name__}(") else doc  # `dataclass` makes one up
 

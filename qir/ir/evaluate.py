@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qir.errors import GraphError
 from qir.ir.arrays import Array
 from qir.ir.graph import ancestry
 from qir.ir.node import Form, Kernel, Node
@@ -16,8 +17,8 @@ Precision = type[np.floating[Any]]
 def kernel_of(node: Node, precision: Precision = np.float32) -> Kernel:
     """The function from the values of `node`'s operands to its own, as batches."""
     if not node.is_float and node.op.form is not Form.QUANTIZER:
-        return node.op.kernel(node)
-    function = node.op.compute if node.is_float else node.op.kernel(node)
+        return _integer_kernel(node)
+    function = node.op.compute if node.is_float else _integer_kernel(node)
     types = [operand.type for operand in node.inputs]
 
     def on_reals(*operands: Array) -> Array:
@@ -25,6 +26,24 @@ def kernel_of(node: Node, precision: Precision = np.float32) -> Kernel:
             return function(*(t.real(x, precision) for t, x in zip(types, operands, strict=True)))
 
     return on_reals
+
+
+def _integer_kernel(node: Node) -> Kernel:
+    """The op's kernel. That of a plugin is held to the bounds that it claims."""
+    kernel = node.op.kernel(node)
+    if node.op.is_built_in():
+        return kernel
+
+    def checked(*operands: Array) -> Array:
+        values, claimed = kernel(*operands), node.bounds
+        if (outside := (values < claimed.lo) | (values > claimed.hi)).any():
+            raise GraphError(
+                f"{node}: it gave {values[outside][0]}, outside the range that its `bounds` "
+                "method states, so the generated code could overflow"
+            )
+        return values
+
+    return checked
 
 
 def input_values(nodes: Iterable[Node], reals: Mapping[str, Array]) -> dict[Node, Array]:

@@ -109,6 +109,10 @@ class Op:
         return alike and not node.has(Trait.MOVES) and last not in self.mixed_axes(node)
 
     @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("qir.")
+
+    @classmethod
     def lowering(cls, consumer: str) -> Callable[..., Any] | None:
         """What this op, or else its nearest base class, means to `consumer`."""
         for base in cls.__mro__:
@@ -129,11 +133,17 @@ class Op:
         """The function that gives the values of `node`, which has an integer type."""
         if self.form is Form.SELECT:
             return self.compute
-        wide = working_type(node.bounds, *(operand.bounds for operand in node.inputs))
+        # Of a plugin's op, nothing says that its partial results stay within its bounds.
+        reach = (node.bounds, *(operand.bounds for operand in node.inputs))
+        wide = working_type(*reach) if self.is_built_in() else np.int64
         return lambda *operands: self.compute(*(x.astype(wide, copy=False) for x in operands))
 
     def bounds(self, node: Node) -> Bounds:
-        """The range of an integer `node`. By default, all that its type can store."""
+        """The range of an integer `node`, whatever its operands are within their own `bounds`.
+
+        By default it is all that the type can store. That is true only of an op that copies or
+        saturates, so the verifier refuses it for one that does arithmetic.
+        """
         zero = node.type.zero.astype(object)
         return Bounds(np.asarray(node.type.dtype.lo - zero), np.asarray(node.type.dtype.hi - zero))
 

@@ -1,9 +1,13 @@
 """The verifier, which runs on every loaded graph and after every pass."""
 
+import numpy as np
+
 from qir.errors import GraphError
+from qir.ir.arrays import Array
 from qir.ir.bounds import Bounds
+from qir.ir.evaluate import constant_values, kernel_of
 from qir.ir.graph import Graph
-from qir.ir.node import Form, Node, require
+from qir.ir.node import Form, Node, Op, require
 from qir.ir.types import BIPOLAR
 
 
@@ -25,6 +29,8 @@ def verify_node(node: Node) -> None:
         node.op.check(node)
         if not node.is_float:
             _check_range(node)
+            if not node.op.is_built_in() and node.op.form in (Form.EXACT, Form.INTEGER):
+                _check_claim(node)
     except GraphError as error:
         named = str(error).startswith(f"{node}: ")
         raise GraphError(str(error) if named else f"{node}: {error}") from None
@@ -54,3 +60,21 @@ def _check_range(node: Node) -> None:
         node.type.dtype.holds(stored.least, stored.greatest),
         f"it can reach {stored.least} to {stored.greatest}, which does not fit {node.type.dtype}",
     )
+
+
+def _check_claim(node: Node) -> None:
+    """The proof rests on the `bounds` of a plugin's op: they must exist, and survive a trial."""
+    require(
+        type(node.op).bounds is not Op.bounds,
+        "an op that computes on integers needs a `bounds` method, to prove that it cannot overflow",
+    )
+    random = np.random.default_rng(0)
+
+    def extremes(x: Node) -> Array:
+        if x.is_constant:
+            return np.asarray(constant_values(x))[None]
+        # Four samples: every element at its least, at its greatest, and two mixtures of those.
+        chance = np.reshape([0, 1, 0.5, 0.5], (4, *(1,) * len(x.shape)))
+        return np.where(random.random((4, *x.shape)) < chance, x.bounds.hi, x.bounds.lo)
+
+    kernel_of(node)(*map(extremes, node.inputs))

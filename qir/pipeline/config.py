@@ -18,7 +18,6 @@ from qir.source import Mistake, Source
 
 VERSION = 1
 MAX_BYTES = 1 << 22
-_PRESETS = Path(__file__).parent.parent / "presets"
 
 # Keys that stand in for the keyword arguments of `qir.compile` with the same names.
 _SETTINGS: dict[str, Any] = {
@@ -50,10 +49,6 @@ class Config:
     rules: list[LayerRule] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     description: str = ""
-
-
-def presets() -> dict[str, Path]:
-    return dict(sorted((path.stem, path) for path in _PRESETS.glob("*.toml")))
 
 
 def read_config(path: Path) -> Config:

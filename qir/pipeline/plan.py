@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from qir.errors import PipelineError, QirError, unknown
 from qir.ir import Stage
 from qir.options import Option, coerce, options_of, require_all
-from qir.pipeline.config import Config, LayerRule, presets, read_config
+from qir.pipeline.config import Config, LayerRule, read_config
 from qir.pipeline.context import Override
 from qir.pipeline.syntax import Argument, Call, Span, parse_calls, spell
 from qir.plugins.components import Component, Pass
@@ -93,8 +93,9 @@ def spell_component(component: Component) -> str:
 
 
 class _Planner:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, within: tuple[Path, ...] = ()) -> None:
         self._registry = registry
+        self._within = within  # the presets that are being expanded
 
     def item(self, item: str | Pass | Step) -> list[Step]:
         if isinstance(item, str):
@@ -104,19 +105,22 @@ class _Planner:
         return [Step(item) if isinstance(item, Pass) else item]
 
     def steps(self, calls: Iterable[Call]) -> list[Step]:
-        steps, known = [], presets()
+        steps = []
         for call in calls:
-            if call.name in known:
-                steps += self._preset(call, read_config(known[call.name]))
+            if isinstance(found := self._find("pass", call), Path):
+                steps += self._preset(call, found)
             else:
-                steps.append(Step(self.component("pass", call, known), call.at))
+                steps.append(Step(self.component("pass", call), call.at))
         return steps
 
-    def component(self, kind: str, call: Call, others: Iterable[str] = ()) -> Any:
+    def _find(self, kind: str, call: Call) -> Any:
         try:
-            cls = self._registry.find(kind, call.name, others)
+            return self._registry.find(kind, call.name)
         except PipelineError as error:
             raise call.at.error(error) from None
+
+    def component(self, kind: str, call: Call) -> Any:
+        cls = self._find(kind, call)
         values = self._values(call, options_of(cls))
         try:
             require_all(cls, values)
@@ -139,9 +143,15 @@ class _Planner:
             ruled.append(replace(step, overrides=step.overrides + overrides, expects=expects))
         return ruled
 
-    def _preset(self, call: Call, config: Config) -> list[Step]:
+    def _preset(self, call: Call, path: Path) -> list[Step]:
         """A preset's steps. An option of the preset goes to each of its passes that has it."""
-        steps = self.ruled(self.steps(config.calls or ()), config.rules, by_user=False)
+        if path in self._within:
+            raise call.at.error(f"the preset {call.name} names itself")
+        config, inner = read_config(path), _Planner(self._registry, (*self._within, path))
+        if config.settings:
+            keys = ", ".join(config.settings)
+            raise call.at.error(f"a preset holds only passes and layers, but {path} sets {keys}")
+        steps = self.ruled(inner.steps(config.calls or ()), config.rules, by_user=False)
         offered = {n: o for step in steps for n, o in options_of(step.action).items()}
         values = self._values(call, offered)
         for i, step in enumerate(steps):

@@ -20,21 +20,29 @@ def run_pipeline(
 ) -> Graph:
     """The result of `pipeline` on a copy of `graph`."""
     steps = plan(pipeline, context.registry, graph.stage)
-    graph = graph.copy()
+    graph, hook = graph.copy(), context.registry.hook
     done: list[str] = []
     for step in steps:
         check_stage(step, graph.stage, f"{done[-1]} left it" if done else "the model is")
         _check_overrides(step, graph)
+        action, own = step.action, replace(context, overrides=step.overrides + context.overrides)
+        hook.qir_before_pass(action=action, graph=graph, context=own)
         started = time.perf_counter()
-        graph = _run(step, graph, replace(context, overrides=step.overrides + context.overrides))
+        graph = _run(step, graph, own)
         try:
             verify(graph)
+            if action.leaves and graph.stage is not action.leaves:
+                raise GraphError(
+                    f"it promises the {action.leaves} stage, and left the {graph.stage}"
+                )
         except GraphError as error:
             after = f" (after {', '.join(done)})" if done else ""
-            raise GraphError(f"pass {step.action.name}{after} broke the graph: {error}") from error
-        done.append(step.action.name)
+            raise GraphError(f"pass {action.name}{after} broke the graph: {error}") from error
+        done.append(action.name)
+        seconds = time.perf_counter() - started
+        hook.qir_after_pass(action=action, graph=graph, context=own, seconds=seconds)
         if observe:
-            observe(step.action, graph, time.perf_counter() - started)
+            observe(action, graph, seconds)
     return graph
 
 

@@ -1,4 +1,9 @@
-"""The hooks. Each returns classes, and every plugin's answer counts."""
+"""The hooks. Every plugin's answer counts: none stops the others from being called.
+
+They are called through pluggy, so `tryfirst`, `trylast` and `wrapper` work. Where the order of
+answers matters, as for two frontends that read one suffix, the first wins, and qir's own come
+before all but a plugin's `tryfirst`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,10 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from qir.ir import Op
+    from pathlib import Path
+
+    from qir.ir import Graph, Op
+    from qir.pipeline.context import Context
     from qir.plugins.components import Backend, Component, Frontend, Pass, SourceOp, Target
 
 hookspec = pluggy.HookspecMarker("qir")
@@ -18,6 +26,11 @@ hookimpl = pluggy.HookimplMarker("qir")
 @hookspec
 def qir_passes() -> Iterable[type[Pass]] | None:
     """Passes that pipelines can name."""
+
+
+@hookspec
+def qir_presets() -> Iterable[Path] | None:
+    """Pipeline files that pipelines can name, as they do passes, by the stem of the file's name."""
 
 
 @hookspec
@@ -53,3 +66,13 @@ def qir_calibrators() -> Iterable[type[Component]] | None:
 @hookspec
 def qir_strategies() -> Iterable[type[Component]] | None:
     """Ways to choose widths, for the `by` option of `mixed`."""
+
+
+@hookspec
+def qir_before_pass(action: Pass, graph: Graph, context: Context) -> None:
+    """Called before each pass runs, in nested pipelines too. It must not change `graph`."""
+
+
+@hookspec
+def qir_after_pass(action: Pass, graph: Graph, context: Context, seconds: float) -> None:
+    """Called with the verified result of each pass. It must not change `graph`."""

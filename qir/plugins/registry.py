@@ -1,30 +1,27 @@
-"""Finds plugins, and the classes that they provide."""
+"""What the plugins provide, by kind and name."""
 
 from __future__ import annotations
 
 import os
-import sys
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import EntryPoint, entry_points
-from importlib.util import module_from_spec, spec_from_file_location
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-from zlib import crc32
 
 import pluggy
 
 from qir.errors import PipelineError, PluginError, PluginWarning, unknown
-from qir.files import protect
 from qir.ir import Op
 from qir.ops import BUILT_IN
 from qir.plugins import hookspecs
 from qir.plugins.components import Backend, Component, Frontend, Pass, SourceOp, Target
+from qir.plugins.discovery import Provider, installed, load_file
+from qir.plugins.hookspecs import hookimpl
 
 # For each kind of thing that plugins provide: its hook, and the class that it derives from.
 HOOKS: dict[str, tuple[str, type]] = {
+    "preset": ("qir_presets", Path),
     "pass": ("qir_passes", Pass),
     "op": ("qir_ops", Op),
     "source op": ("qir_source_ops", SourceOp),
@@ -34,24 +31,20 @@ HOOKS: dict[str, tuple[str, type]] = {
     "calibrator": ("qir_calibrators", Component),
     "strategy": ("qir_strategies", Component),
 }
+_BASES = dict(HOOKS.values())
+_QIR = Provider("qir")
 
 
-@dataclass(frozen=True)
-class Provider:
-    """A package or a file that holds plugins."""
+class _Core:
+    """What the core itself provides, through the hooks that plugins use."""
 
-    name: str
-    version: str = ""
+    @hookimpl
+    def qir_ops(self) -> Iterable[type[Op]]:
+        return BUILT_IN
 
-    @property
-    def is_built_in(self) -> bool:
-        return self.name == "qir"
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.version}".strip()
-
-
-_CORE = Provider("qir")
+    @hookimpl
+    def qir_presets(self) -> Iterable[Path]:
+        return sorted((Path(__file__).parent.parent / "presets").glob("*.toml"), key=_name_of)
 
 
 class Registry:
@@ -64,12 +57,14 @@ class Registry:
     def __init__(self, plugins: Iterable[Any] = (), blocked: Iterable[str] = ()) -> None:
         self._manager = pluggy.PluginManager("qir")
         self._manager.add_hookspecs(hookspecs)
-        self._plugins: dict[str, Provider] = {}
-        self._providers: dict[type, Provider] = {}
-        self._classes: dict[str, dict[str, Any]] = {}
+        self.hook = self._manager.hook
+        self._plugins: list[Any] = []
+        self._providers: dict[Any, Provider] = {}
+        self._provided: dict[str, dict[str, Any]] = {}
         self._clashes: dict[tuple[str, str], str] = {}
+        self._register(_Core(), _QIR)
         blocked = set(blocked)
-        for provider, entry in _installed():
+        for provider, entry in installed():
             if not {provider.name, entry.name} & blocked:
                 try:
                     self._register(entry.load(), provider)
@@ -79,25 +74,26 @@ class Registry:
             self._add(plugin)
 
     def classes(self, kind: str) -> Mapping[str, Any]:
-        """Every class of a kind in `HOOKS`, by name."""
-        if kind not in self._classes:
-            claims: dict[str, list[type]] = {}
-            for provider, cls in self._answers(kind):
-                if cls not in claims.setdefault(cls.name, []):
-                    claims[cls.name].append(cls)
-                    self._providers[cls] = provider
-            settled = {name: self._settle(kind, name, rivals) for name, rivals in claims.items()}
-            self._classes[kind] = {name: cls for name, cls in settled.items() if cls}
-        return self._classes[kind]
+        """Every class of a kind in `HOOKS`, or the file of every preset, in pluggy's order."""
+        if kind not in self._provided:
+            claims: dict[str, dict[Any, None]] = {}
+            for answer in getattr(self.hook, HOOKS[kind][0])():
+                for item in answer:
+                    claims.setdefault(_name_of(item), {})[item] = None
+            settled = {name: self._settle(kind, name, [*rivals]) for name, rivals in claims.items()}
+            self._provided[kind] = {name: item for name, item in settled.items() if item}
+        return self._provided[kind]
 
-    def find(self, kind: str, name: str, others: Iterable[str] = ()) -> Any:
-        """The class called `name`. `others` are further names to suggest."""
-        classes = self.classes(kind)
-        if name in classes:
-            return classes[name]
-        if (kind, name) in self._clashes:
-            raise PluginError(self._clashes[kind, name])
-        raise PipelineError(unknown(kind, name, [*classes, *others]))
+    def find(self, kind: str, name: str) -> Any:
+        """What is called `name`. Where a pass is wanted, that can be a preset."""
+        kinds = ("pass", "preset") if kind == "pass" else (kind,)
+        found = [self.classes(each)[name] for each in kinds if name in self.classes(each)]
+        if found:
+            return min(found, key=lambda item: not self.provider(item).is_built_in)
+        for each in kinds:
+            if (each, name) in self._clashes:
+                raise PluginError(self._clashes[each, name])
+        raise PipelineError(unknown(kind, name, [x for each in kinds for x in self.classes(each)]))
 
     def create(self, kind: str, text: str) -> Any:
         """The component that `text`, as `name` or `name(option=value)`, stands for."""
@@ -106,12 +102,12 @@ class Registry:
 
         return create(kind, Span.of(text, f"the {kind}"), self)
 
-    def provider(self, cls: type) -> Provider:
-        return self._providers[cls]
+    def provider(self, item: Any) -> Provider:
+        return self._providers.get(item, Provider("a hook wrapper"))
 
-    def outside_provider(self, cls: type) -> Provider | None:
-        """The plugin that `cls` came from, unless it is built in or was never registered."""
-        provider = self._providers.get(cls, _CORE)
+    def outside_provider(self, item: Any) -> Provider | None:
+        """The plugin that `item` came from, unless it is built in or was never registered."""
+        provider = self._providers.get(item, _QIR)
         return None if provider.is_built_in else provider
 
     def _add(self, plugin: Any) -> None:
@@ -119,55 +115,60 @@ class Registry:
         is_file = isinstance(plugin, str | os.PathLike)
         name = str(plugin) if is_file else getattr(plugin, "__name__", type(plugin).__name__)
         try:
-            self._register(_load_file(Path(plugin)) if is_file else plugin, Provider(name))
+            self._register(load_file(Path(plugin)) if is_file else plugin, Provider(name))
         except (Exception, SystemExit) as error:
             raise PluginError(f"plugin {name} cannot be loaded: {_reason(error)}") from error
 
     def _register(self, plugin: Any, provider: Provider) -> None:
-        if self._manager.is_registered(plugin):
+        if any(plugin is known for known in self._plugins):
             return
+        hooks = {}
+        for name in dir(plugin):
+            if options := self._manager.parse_hookimpl_opts(plugin, name):
+                function, hook = getattr(plugin, name), options.get("specname") or name
+                if hook not in vars(self.hook):
+                    raise PluginError(unknown("hook", hook, vars(self.hook)))
+                if hook in _BASES and not (options.get("wrapper") or options.get("hookwrapper")):
+                    # pluggy calls the newest first, but qir's own are the defaults.
+                    first = options.get("tryfirst") or provider.is_built_in
+                    mark = hookimpl(specname=hook, tryfirst=first, trylast=options["trylast"])
+                    function = mark(self._guarded(function, hook, provider))
+                hooks[name] = function
+        if not hooks:
+            raise PluginError("it has no function marked with @qir.hookimpl")
         key = str(len(self._plugins))  # entry points need not have distinct names
-        self._plugins[key] = provider
+        self._plugins.append(plugin)
         try:
-            self._manager.register(plugin, key)
-            hooks = [hook.name for hook in self._manager.get_hookcallers(plugin) or ()]
-            known = [hook for hook, _ in HOOKS.values()]
-            if not hooks:
-                raise PluginError("it has no function marked with @qir.hookimpl")
-            if strange := [hook for hook in hooks if hook not in known]:
-                raise PluginError(unknown("hook", strange[0], known))
+            self._manager.register(SimpleNamespace(**hooks), key)
         except Exception:
             self._manager.unregister(name=key)
             raise
 
-    def _answers(self, kind: str) -> list[tuple[Provider, Any]]:
-        """Calls each plugin by itself, so that one that fails does not silence the others."""
-        hook, base = HOOKS[kind]
-        answers = [(_CORE, op) for op in BUILT_IN if kind == "op"]
-        for implementation in getattr(self._manager.hook, hook).get_hookimpls():
-            provider = self._plugins[implementation.plugin_name]
+    def _guarded(
+        self, function: Callable[[], Any], hook: str, provider: Provider
+    ) -> Callable[[], list[Any]]:
+        """`function`, noting who provides what. Its failure does not silence the other plugins."""
+
+        def answer() -> list[Any]:
             try:
-                classes = list(implementation.function() or ())
-                for cls in classes:
-                    named = isinstance(getattr(cls, "name", None), str)
-                    if not (isinstance(cls, type) and issubclass(cls, base) and named):
-                        raise PluginError(
-                            f"{hook} must return subclasses of {base.__name__} that have a name, "
-                            f"not {cls!r}"
-                        )
-                answers += [(provider, cls) for cls in classes]
+                items = [_checked(item, hook) for item in function() or ()]
             except Exception as error:
                 if provider.is_built_in:
                     raise
                 _left_out(provider, error)
-        return answers
+                return []
+            for item in items:
+                self._providers.setdefault(item, provider)
+            return items
 
-    def _settle(self, kind: str, name: str, rivals: list[type]) -> type | None:
+        return answer
+
+    def _settle(self, kind: str, name: str, rivals: list[Any]) -> Any:
         if len(rivals) == 1:
             return rivals[0]
-        providers = " and ".join(str(self._providers[cls]) for cls in rivals)
-        clash = f"{kind} {name!r} is provided by both {providers}"
-        if own := [cls for cls in rivals if self._providers[cls].is_built_in]:
+        providers = sorted(map(self.provider, rivals), key=lambda x: (not x.is_built_in, x.name))
+        clash = f"{kind} {name!r} is provided by both {' and '.join(map(str, providers))}"
+        if own := [item for item in rivals if self.provider(item).is_built_in]:
             warnings.warn(f"{clash}; using qir's own", PluginWarning, stacklevel=1)
             return own[0]
         self._clashes[kind, name] = f"{clash}; leave one out with --block-plugin"
@@ -175,31 +176,22 @@ class Registry:
         return None
 
 
-@cache
-def _installed() -> list[tuple[Provider, EntryPoint]]:
-    found = []
-    for entry in entry_points(group="qir"):
-        about = entry.dist.metadata if entry.dist else None
-        provider = Provider(about["Name"], about["Version"]) if about else Provider(entry.name)
-        found.append((provider, entry))
-    return sorted(found, key=lambda pair: (not pair[0].is_built_in, pair[0].name))
+def _name_of(item: Any) -> str:
+    return item.stem if isinstance(item, Path) else str(item.name)
 
 
-def _load_file(path: Path) -> Any:
-    """Import a file once, so that its classes are the same ones in every registry."""
-    protect(path, "a plugin")
-    name = f"qir_plugin_{crc32(bytes(path.resolve()) + path.read_bytes()):08x}"
-    if name not in sys.modules:
-        spec = spec_from_file_location(name, path)
-        if spec is None or spec.loader is None:
-            raise PluginError("a plugin is a .py file")
-        sys.modules[name] = module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+def _checked(item: Any, hook: str) -> Any:
+    base = _BASES[hook]
+    if base is Path:
+        if not Path(item).is_file():
+            raise PluginError(f"{hook} must return paths of pipeline files, and {item} is missing")
+        return Path(item)
+    named = isinstance(getattr(item, "name", None), str)
+    if not (isinstance(item, type) and issubclass(item, base) and named):
+        raise PluginError(
+            f"{hook} must return subclasses of {base.__name__} that have a name, not {item!r}"
+        )
+    return item
 
 
 def _reason(error: BaseException) -> str:

@@ -9,8 +9,7 @@ import pytest
 import qir
 from qir.errors import PipelineError
 from qir.ir import DType
-from qir.pipeline import config
-from qir.pipeline.config import format_config, presets, read_config
+from qir.pipeline.config import format_config, read_config
 from qir.pipeline.context import Override
 from qir.pipeline.plan import plan, spell_component
 from qir.plugins.registry import Registry
@@ -70,6 +69,12 @@ def qir_passes():
     return [Probe, Search, Finish, Break]
 
 
+@qir.hookimpl
+def qir_presets():
+    return PRESETS
+
+
+PRESETS = []
 PLUGINS = [sys.modules[__name__]]
 
 
@@ -196,7 +201,7 @@ def test_a_preset_takes_options_and_yields_to_the_users_overrides(tmp_path, monk
     (folder := tmp_path / "presets").mkdir()
     preset = 'passes = ["probe(flag=true)", "prune"]\n[[layers]]\nname = "y"\nbits = 2\nrate = 3'
     (folder / "tiny.toml").write_text(preset)
-    monkeypatch.setattr(config, "_PRESETS", folder)
+    monkeypatch.setitem(globals(), "PRESETS", [folder / "tiny.toml"])
     run_file(tmp_path, 'passes = "tiny(bits=5), probe"\n[[layers]]\nname = "y"\nbits = 7')
     assert seen == [
         (Probe(5, flag=True), {"y": {"bits": 7, "rate": 3.0}}),
@@ -205,8 +210,9 @@ def test_a_preset_takes_options_and_yields_to_the_users_overrides(tmp_path, monk
 
 
 def test_every_preset_is_described_and_ends_in_integers():
-    assert {"int8", "int8-fast", "int8-portable", "w4a8", "w4a4", "pow2"} <= presets().keys()
-    for name, path in presets().items():
+    presets = Registry().classes("preset")
+    assert {"int8", "int8-fast", "int8-portable", "w4a8", "w4a4", "pow2"} <= presets.keys()
+    for name, path in presets.items():
         assert read_config(path).description
         steps = plan(name, Registry(), qir.Stage.FLOAT)
         assert qir.Stage.INTEGER in [step.action.leaves for step in steps]

@@ -7,7 +7,7 @@ import pytest
 
 import qir
 from qir.errors import PluginError, PluginWarning
-from qir.plugins import registry
+from qir.plugins import discovery
 from qir.testing import assert_same_results, check_pass, graph_of
 from tests.product.conftest import ROOT
 
@@ -45,9 +45,9 @@ def install(tmp_path, monkeypatch):
         (about / "entry_points.txt").write_text(f"[qir]\nplugin = {name}\n")
         names.append(name)
 
-    registry._installed.cache_clear()
+    discovery.installed.cache_clear()
     yield install
-    registry._installed.cache_clear()
+    discovery.installed.cache_clear()
     for name in names:
         sys.modules.pop(name, None)
 
