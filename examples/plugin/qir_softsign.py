@@ -8,8 +8,7 @@ from typing import Literal
 import numpy as np
 
 import qir
-from qir.ir import Array, Node
-from qir.ir.evaluate import constant_reals
+from qir.ir import Array, Node, constant_reals
 from qir.ops import Abs, Add, Div, Pointwise
 
 
@@ -40,18 +39,15 @@ class FuseSoftsign(qir.Pass):
     needs = (qir.Stage.FLOAT,)
 
     def run(self, graph: qir.Graph, context: qir.Context) -> None:
-        for node in graph.nodes:
-            if isinstance(node.op, Div) and (softness := _softness(*node.inputs)):
-                graph.update(node, Softsign(softness), node.inputs[:1])
+        qir.rewrite(graph, fuse)
 
 
-def _softness(x: Node, divisor: Node) -> float | None:
-    """`c`, if `divisor` is `c + |x|` for a positive number `c`."""
-    if isinstance(divisor.op, Add):
-        for a, c in (divisor.inputs, divisor.inputs[::-1]):
-            if isinstance(a.op, Abs) and a.inputs == (x,) and c.is_constant and not c.shape:
-                return max(float(constant_reals(c)), 0) or None
-    return None
+@qir.rule(qir.Layer(Div, "x", qir.Layer(Add, "c", qir.Layer(Abs, "x"))))
+def fuse(graph: qir.Graph, match: qir.Match) -> Node | None:
+    c = match["c"]
+    if not c.is_constant or c.shape or constant_reals(c) <= 0:
+        return None
+    return graph.add(Softsign(float(constant_reals(c))), match["x"])
 
 
 @dataclass(frozen=True)

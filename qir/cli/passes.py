@@ -9,6 +9,7 @@ from typing import Any
 
 from qir.cli.session import registry_of
 from qir.errors import PipelineError, unknown
+from qir.ir import Op
 from qir.options import Option, describe, options_of
 from qir.pipeline.config import read_config
 from qir.pipeline.syntax import spell
@@ -51,6 +52,8 @@ def _component(kind: str, cls: Any, registry: Registry) -> str:
     if isinstance(cls, Path):
         return f"# preset {cls.stem}\n{cls.read_text('utf-8-sig').strip()}"
     lines = [f"{kind} {cls.name}  [{registry.provider(cls)}]", "", _doc(cls)]
+    if issubclass(cls, Op):
+        lines += ["", f"Written {cls.name}({cls.operands}), with any options after the operands."]
     if issubclass(cls, Pass):
         leaves = f", and leaves it {cls.leaves}" if cls.leaves else ""
         lines += ["", f"Takes a graph at the {' or '.join(cls.needs)} stage{leaves}."]

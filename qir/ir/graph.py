@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from qir.errors import GraphError, unknown
 from qir.ir.arrays import Shape, frozen
+from qir.ir.display import html_table
 from qir.ir.node import Form, Node, Op, require
 from qir.ir.sources import Constant, Input
 from qir.ir.traits import Role
@@ -93,6 +94,7 @@ class Graph:
         return MappingProxyType(self._named)
 
     def readers(self, node: Node) -> list[Node]:
+        """The nodes that take `node` as an operand."""
         return list(self._edges.successors(node))
 
     def is_output(self, node: Node) -> bool:
@@ -102,6 +104,13 @@ class Graph:
         """The one node that reads `node`, unless anything else, an output too, sees it."""
         readers = self._edges.succ[node]
         return next(iter(readers)) if len(readers) == 1 and not self.is_output(node) else None
+
+    def __repr__(self) -> str:
+        layers = sum(bool(node.variables) for node in self.live_nodes)
+        return f"<graph {self.name!r}: {layers} layers, {self.stage} stage>"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self).strip("<>"), self.live_nodes, self._outputs)
 
     # Building
 
@@ -160,6 +169,7 @@ class Graph:
         zero: ArrayLike = 0,
         range: tuple[float, float] | None = None,
     ) -> Node:
+        """Add an input. `shape` is that of one sample."""
         return self.add(Input(shape, range), name=name, dtype=dtype, step=step, zero=zero)
 
     def constant(
@@ -170,6 +180,7 @@ class Graph:
         step: ArrayLike = 1.0,
         zero: ArrayLike = 0,
     ) -> Node:
+        """Add a constant. An integer one is given as it is stored, zero point included."""
         array = np.asarray(stored)
         if not dtype.is_float and array.size:
             fits = dtype.holds(int(array.min()), int(array.max()))
@@ -228,6 +239,7 @@ class Graph:
         node.role = role or node.role
 
     def rename(self, node: Node, name: str) -> None:
+        """Give `node` another name, with a suffix if that is taken."""
         del self._named[node.name]
         node.name = self._fresh(name)
         self._named[node.name] = node

@@ -67,6 +67,7 @@ class Op:
     """
 
     name: ClassVar[str]
+    operands: ClassVar[str] = "x"  # their order, for the op's help
     letter: ClassVar[str] = "X"  # for layer patterns; empty for a change of layout
     form: ClassVar[Form] = Form.REAL
     traits: ClassVar[Trait] = Trait.NONE

@@ -20,6 +20,7 @@ class Input(Op):
     """
 
     name = "input"
+    operands = ""
     letter = ""
     form = Form.SOURCE
 
@@ -49,6 +50,7 @@ class Constant(Op):
     """An immutable array, as it is stored."""
 
     name = "const"
+    operands = ""
     letter = ""
     form = Form.SOURCE
 

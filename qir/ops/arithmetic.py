@@ -37,6 +37,7 @@ def _constant(node: Node) -> Floats:
 class Binary(Op):
     """Its letter is S (scale or shift) if an operand is constant, and otherwise E."""
 
+    operands = "a, b"
     form = Form.EXACT
     traits = Trait.ELEMENTWISE
     # The further traits that it has if one operand is constant, and the other gives the shape.

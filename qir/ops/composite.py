@@ -14,9 +14,10 @@ from qir.ops.movement import Take, checked_axis
 
 @dataclass(frozen=True, eq=False)
 class BatchNorm(Op):
-    """`batch_norm(x, gamma, beta, mean, variance)`, over the last axis."""
+    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axis."""
 
     name = "batch_norm"
+    operands = "x, gamma, beta, mean, variance"
     letter = "B"
     traits = Trait.ELEMENTWISE | Trait.AFFINE | Trait.MONOTONE
 

@@ -22,6 +22,7 @@ class Rescale(Saturating):
     """
 
     name = "rescale"
+    operands = "x, ..."
     letter = "R"
     form = Form.INTEGER
     traits = Trait.ELEMENTWISE

@@ -24,6 +24,7 @@ class Linear(Op):
     as hardware with a narrow accumulator does.
     """
 
+    operands = "x, weights[, bias]"
     form = Form.EXACT
     traits = Trait.WEIGHTED
 

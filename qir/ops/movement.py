@@ -238,6 +238,7 @@ class Concat(Op):
     """Join tensors along `axis`. Each integer operand keeps its own step and zero point."""
 
     name = "concat"
+    operands = "x, ..."
     letter = "J"
     form = Form.SELECT
     traits = Trait.MOVES

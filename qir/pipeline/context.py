@@ -44,6 +44,7 @@ class Reporter:
     def progress(
         self, items: Iterable[T], description: str, total: int | None = None
     ) -> Iterable[T]:
+        """`items`, with a progress bar if someone is watching."""
         return items
 
     def note(self, text: str) -> None:
@@ -56,7 +57,7 @@ class Reporter:
 
 @dataclass(frozen=True)
 class Context:
-    """Vary it with `dataclasses.replace`."""
+    """What a pass can use besides its graph. Vary it with `dataclasses.replace`."""
 
     registry: Registry
     target: Target
@@ -73,6 +74,7 @@ class Context:
     loss: Callable[..., Any] | None = None
 
     def calibration(self, needed_by: str, graph: Graph) -> Dataset:
+        """The calibration samples, or an error that says which pass needs them."""
         if self.calib is None:
             shapes = " and ".join(f"[{', '.join(map(str, ('N', *x.shape)))}]" for x in graph.inputs)
             raise DataError(
@@ -82,6 +84,7 @@ class Context:
         return self.calib
 
     def build(self, graph: Graph, backend: str = "numpy", threads: int = 1) -> Runner:
+        """A function that runs `graph` on a backend."""
         runner: Runner = self.registry.create("backend", backend).build(graph, self.target, threads)
         return runner
 

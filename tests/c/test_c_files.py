@@ -105,6 +105,10 @@ class Reversed(Op):
     def kernel(self, node):
         return lambda x: x.reshape(len(x), -1)[:, ::-1].reshape(x.shape)
 
+    def bounds(self, node):
+        x = node.inputs[0].bounds
+        return qir.Bounds(x.lo.min(), x.hi.max())
+
 
 @dataclass(frozen=True, eq=False)
 class Squared(Op):
@@ -113,6 +117,9 @@ class Squared(Op):
 
     def kernel(self, node):
         return lambda x: x.astype(np.int32) ** 2
+
+    def bounds(self, node):
+        return node.inputs[0].bounds.exact() * node.inputs[0].bounds.exact()
 
     def decompose(self, graph, node):
         return graph.add(ops.Mul(), *node.inputs * 2, dtype=I32)

@@ -124,3 +124,11 @@ def test_an_integer_op_cannot_read_floats():
 def test_a_huge_tensor_is_refused():
     with pytest.raises(GraphError, match="limits"):
         Graph().input("x", (10**6, 10**6))
+
+
+def test_a_graph_displays_in_a_notebook_with_its_names_as_text():
+    graph = Graph("<b>")
+    graph.set_outputs({"y": graph.add(ops.Relu(), graph.input("<script>", (2,)))})
+    html = graph._repr_html_()
+    assert "&lt;script&gt;" in html and "<script>" not in html and "<b>" not in html
+    assert "1 layers, float stage" in html and "f32[2]" in html

@@ -52,7 +52,7 @@ def _row(op):
     letter = op.letter
     if issubclass(op, Binary):
         letter = "E, or A" if op.name in ("maximum", "minimum") else "E, or S"
-    return f"| `{op.name}` | {letter} | {op.form.name.lower()} | {attributes} | {meaning} |"
+    return f"| `{op.name}({op.operands})` | {letter} | {op.form.name.lower()} | {attributes} | {meaning} |"
 
 
 def _onnx_ops(domain):
