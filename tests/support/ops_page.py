@@ -52,7 +52,8 @@ def _row(op):
     letter = op.letter
     if issubclass(op, Binary):
         letter = "E, or A" if op.name in ("maximum", "minimum") else "E, or S"
-    return f"| `{op.name}({op.operands})` | {letter} | {op.form.name.lower()} | {attributes} | {meaning} |"
+    call = f"{op.name}({op.operands})"
+    return f"| `{call}` | {letter} | {op.form.name.lower()} | {attributes} | {meaning} |"
 
 
 def _onnx_ops(domain):
