@@ -121,8 +121,8 @@ def _rescale(code: Code, node: Node, operands: list[Held], at: Position) -> Held
         return None
     words = scaling.records.view(np.int32).T
     low, high = (code.variable("int32_t", code.element(word, at)) for word in words[:2])
-    for x, lift, multiplier in zip(operands, scaling.lifts, words[2:], strict=False):
-        factors = f'"r"({linear((x.name, 1 << lift))}), "r"({code.element(multiplier, at)})'
+    for held, lift, multiplier in zip(operands, scaling.lifts, words[2:], strict=False):
+        factors = f'"r"({linear((held.name, 1 << lift))}), "r"({code.element(multiplier, at)})'
         code.line(f'__asm__("smlal %0, %1, %2, %3" : "+r"({low}), "+r"({high}) : {factors});')
     if scaling.shift is None:
         code.line(f"{high} >>= {code.element(words[-1], at)};")
