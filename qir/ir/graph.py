@@ -18,7 +18,7 @@ from qir.ir.arrays import Shape, frozen
 from qir.ir.display import html_table
 from qir.ir.node import Form, Node, Op, require
 from qir.ir.sources import Constant, Input
-from qir.ir.traits import Role
+from qir.ir.traits import Role, Trait
 from qir.ir.types import F32, I32, I64, DType, TensorType
 
 
@@ -72,11 +72,19 @@ class Graph:
         nodes = self.live_nodes
         if not any(node.is_float or node.op.form is Form.QUANTIZER for node in nodes):
             return Stage.INTEGER
-        # An integer input, such as raw pixels, does not make a model a quantized one.
-        if any(
-            not (node.is_float or isinstance(node.op, Input) or node.op.form is Form.SELECT)
-            for node in nodes
-        ):
+        # An integer input, such as raw pixels or tokens, does not make a model a quantized one,
+        # and nor does exact arithmetic on it.
+        exact = set(self._inputs)
+        for node in nodes:
+            if node.is_float or node.op.form is Form.QUANTIZER or node.has(Trait.WEIGHTED):
+                continue
+            if node.op.form is Form.SELECT:
+                exact.add(node)
+            elif (
+                node.variables and exact.issuperset(node.variables) and (node.type.step == 1).all()
+            ):
+                exact.update([node, *node.inputs])
+        if any(not node.is_float and node not in exact for node in nodes):
             return Stage.QUANTIZED
         return Stage.FLOAT
 

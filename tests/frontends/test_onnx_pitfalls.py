@@ -1,8 +1,5 @@
 """Cases that importers are known to get wrong, and what exporters really write."""
 
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -193,17 +190,6 @@ def test_older_opsets(tmp_path, opset):
     y = m.Softmax(m.Clip(y, "", 1.0), axis=2)
     y = m.Unsqueeze(y, axes=[1]) if opset < 13 else m.Unsqueeze(y, [1])
     checked_import(m.save(tmp_path, m.ReduceMean(y, axes=[3])), m.random(2, 2, 3, 4))
-
-
-def test_a_plain_model_loads_without_the_onnx_package_and_leaves_it_usable(tmp_path):
-    m = Model()
-    path = m.save(tmp_path, m.MatMul(m.input("n", 4), m.random(4, 3)))
-    code = (
-        "import sys, qir; graph = qir.load(sys.argv[1]); assert 'onnx' not in sys.modules; "
-        "import onnx; from qir_frontends.onnx import schema; "
-        "assert isinstance(onnx.load(sys.argv[1]), schema.ModelProto); qir.save(graph, sys.argv[1])"
-    )
-    subprocess.run([sys.executable, "-c", code, path], check=True)
 
 
 def test_ten_thousand_layers_need_no_recursion(tmp_path):

@@ -19,7 +19,7 @@ ALL_DATA = {
     *("Xor", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
 }
 # These only make constants, so a test of one alone has no input.
-NO_DATA = {"Constant", "ConstantOfShape", "Range", "Mod"}
+NO_DATA = {"Constant", "ConstantOfShape", "Range"}
 
 
 def node_cases():

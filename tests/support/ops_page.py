@@ -9,9 +9,8 @@ from pathlib import Path
 import onnx
 
 from qir.ops import BUILT_IN, Binary
-from qir_frontends.onnx.constants import CONSTANT_ONLY
 from qir_frontends.onnx.ops import RULES as ONNX_RULES
-from qir_frontends.onnx.table import MICROSOFT, QONNX, STANDARD
+from qir_frontends.onnx.table import CHANNELS_LAST, MICROSOFT, QONNX, STANDARD
 from qir_frontends.pytorch.ops import RULES as TORCH_RULES
 from tests.support.onnx_node_cases import node_outcomes
 
@@ -27,6 +26,7 @@ REFUSALS = {
     "is empty": (None, "an input or output with no elements"),
     "a cast to": ({"Cast", "CastLike"}, "casts of a variable to 2 or 4 bits"),
     "a product over": ({"ReduceProd"}, "`ReduceProd` of a variable"),
+    "its divisor": ({"Mod"}, "`Mod` by zero or infinity"),
     "one constant number": ({"Pow"}, "`Pow` with several exponents"),
     "covered": ({"GatherND", "ScatterND"}, "`GatherND` and `ScatterND` beyond plain indexing"),
 }
@@ -78,7 +78,8 @@ def lists():
         "## Source ops",
         _wrapped(
             "Recurrent and attention layers are not covered yet, nor are 3-D convolution and "
-            "pooling. Weights, shapes, indices and scales must be constant. "
+            "pooling. Weights, shapes, indices and scales must be constant. Any standard "
+            "ONNX or `aten` op that is not random is covered where all its operands are constant. "
             "[Importing](importing.md) says what each op becomes."
         ),
         "### PyTorch",
@@ -86,9 +87,10 @@ def lists():
         _listed("`quantized_decomposed`", _torch_ops("quantized_decomposed")),
         "### ONNX",
         _listed("Standard, from opset 11 on", _onnx_ops(STANDARD)),
-        _listed("On constants only", {*CONSTANT_ONLY, "If"} - {*_onnx_ops(STANDARD)}),
+        _listed("Steered by constants or shapes", ["If", "Loop"]),
         _listed("`com.microsoft`", _onnx_ops(MICROSOFT)),
         _listed("QONNX", _onnx_ops(QONNX)),
+        _listed("QONNX, with channels last", _onnx_ops(CHANNELS_LAST)),
     ]
 
 

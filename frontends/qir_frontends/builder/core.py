@@ -17,7 +17,9 @@ from qir.ir import F32, DType, Graph, Node, Op, Shape
 from qir.ir.evaluate import constant_reals
 from qir.ir.types import MAX_ELEMENTS
 from qir_frontends.builder.idioms import recognise
+from qir_frontends.builder.integers import in_integers
 from qir_frontends.builder.layout import Walk, inverse, permuted
+from qir_frontends.builder.spans import Span, span
 from qir_frontends.builder.values import BatchLost, Const, Tensor, Value
 
 _LISTED_LAYERS = 8  # per kind of problem
@@ -46,6 +48,8 @@ class Builder:
     def __init__(self, name: str, batch: int, input_orders: dict[str, Shape]) -> None:
         self.graph = Graph(name)
         self.problems: dict[str, list[str]] = {}  # what is unsupported -> the layers that have it
+        self.spans: dict[Node, Span] = {}
+        self._exact: dict[Node, Node | None] = {}
         self._batch = batch
         self._drops_batch = False
         self._layer = ""
@@ -97,6 +101,16 @@ class Builder:
             return value
         axes = tuple(range(value.rank))
         return Tensor(self.constant(value), value.shape, Walk.over(value.shape, axes), axes)
+
+    def span(self, value: Value) -> Span:
+        """The least and the greatest that `value` can be."""
+        if isinstance(value, Const):
+            return float(value.array.min()), float(value.array.max())
+        return span(value.node, self.spans)
+
+    def exact(self, node: Node) -> Node | None:
+        """`node` in integer ops, if it follows exactly from integer inputs."""
+        return in_integers(self.graph, node, self._exact)
 
     def folded(self, value: Value) -> Value:
         """`value` as a constant, if it depends on no input."""

@@ -7,8 +7,9 @@ from qir.errors import UnsupportedError
 from qir.ir import DType, Node
 from qir.ir.arrays import broadcasts_to
 from qir_frontends.builder.core import Builder
-from qir_frontends.builder.elementwise import Operand, add, apply, clip, mul, sub
-from qir_frontends.builder.values import Const, Tensor, Value, checked_size, const
+from qir_frontends.builder.elementwise import Operand, add, apply, clip, div, mul, sub
+from qir_frontends.builder.overflow import wrap
+from qir_frontends.builder.values import Const, Tensor, Value, checked_size, const, fixed
 
 _BIT = DType("u", 1)
 
@@ -84,24 +85,67 @@ def _is_whole(node: Node) -> bool:
     return not (node.type.step % 1).any()
 
 
-def truncate(b: Builder, x: Value, *, signed: bool = True) -> Value:
-    """Round towards zero. Unless `signed`, `x` is known not to be negative."""
+def truncate(b: Builder, x: Value) -> Value:
+    """Round towards zero."""
     if isinstance(x, Const):
         return Const(np.asarray(np.trunc(x.array)), x.name)
     if _is_whole(x.node):
         return x
-    if not signed or (isinstance(x.node.op, ops.Clip) and x.node.op.lo >= 0):
+    if b.span(x)[0] >= 0:
         return apply(b, ops.Floor(), x)
     below = apply(b, ops.Floor(), clip(b, x, lo=0.0))
     return add(b, below, apply(b, ops.Ceil(), clip(b, x, hi=0.0)))
 
 
-def cast(b: Builder, x: Value, dtype: DType) -> Value:
-    """To an integer type, or to a truth value if that has one bit."""
+def quotient(b: Builder, x: Operand, y: Operand, *, truncated: bool = False) -> Value:
+    """`x / y`, rounded down or, if `truncated`, towards zero. Exact for integer inputs."""
+    ratio = div(b, x, y)
+    if isinstance(ratio, Tensor):
+        top, bottom = map(b.exact, ratio.node.inputs)
+        if top and bottom and (truncated or bottom.bounds.least > 0):
+            if (
+                not truncated and top.bounds.least < 0
+            ):  # lower negative ones, so that they round down
+                sign = b.emit(
+                    ops.IntThreshold(np.zeros(1, np.int64), base=-1), top, dtype=DType("i", 1)
+                )
+                slack = b.graph.add_exact(
+                    ops.Sub(), b.graph.add_exact(ops.Mul(), sign, bottom), sign
+                )
+                top = b.graph.add_exact(ops.Add(), top, slack)
+            return ratio.holding(b.graph.add_exact(ops.Div(), top, bottom, name=ratio.node.name))
+    return truncate(b, ratio) if truncated else apply(b, ops.Floor(), ratio)
+
+
+def remainder(b: Builder, left: Operand, right: Operand, *, truncated: bool = False) -> Value:
+    """As Python's `%`, with the sign of `right`; or, if `truncated`, as C's."""
+    x, y = const(left), fixed(const(right), "divisor")
     if isinstance(x, Const):
-        return Const(x.array.astype(bool if dtype == _BIT else dtype.storage), x.name)
-    if 1 < dtype.bits < 8:
-        raise UnsupportedError(f"a cast to {dtype} is covered for constants only")
+        checked_size(np.broadcast_shapes(x.shape, y.shape))
+        return Const(np.asarray((np.fmod if truncated else np.mod)(x.array, y.array)))
+    if not (np.isfinite(y.array) & (y.array != 0)).all():
+        raise UnsupportedError("its divisor must be finite and not zero")
+    return exactly(b, sub(b, x, mul(b, quotient(b, x, y, truncated=truncated), y)))
+
+
+def exactly(b: Builder, x: Value) -> Value:
+    """`x` in integer ops if it follows exactly from integer inputs, and otherwise as it is."""
+    return x.holding(b.exact(x.node) or x.node) if isinstance(x, Tensor) else x
+
+
+def cast(b: Builder, x: Value, dtype: DType, source: DType | None = None) -> Value:
+    """To an integer type, or to a truth value if that has one bit. `source` is the integer type
+    that `x` has, if any."""
+    if isinstance(x, Const):
+        array = x.array
+        if dtype == _BIT or dtype.bits >= 63:
+            return Const(array.astype(bool if dtype == _BIT else dtype.storage), x.name)
+        wrapped = (array.astype(np.int64) - dtype.lo) % 2**dtype.bits + dtype.lo
+        return Const(np.asarray(wrapped, dtype.storage), x.name)
+    if source and dtype.holds(source.lo, source.hi):
+        return x
     if dtype == _BIT:
         return x if x.node.type.dtype == _BIT else unequal(b, x, 0.0)
-    return truncate(b, x, signed=dtype.signed)
+    if dtype.bits < 8:
+        raise UnsupportedError(f"a cast to {dtype} is covered for constants only")
+    return wrap(b, x if source else b.tensor(truncate(b, x)), dtype)

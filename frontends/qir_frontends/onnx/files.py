@@ -2,15 +2,27 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.unknown_fields import UnknownFieldSet  # type: ignore[import-untyped]
+from onnx import (
+    AttributeProto,
+    ModelProto,
+    SparseTensorProto,
+    TensorProto,
+    checker,
+    defs,
+    helper,
+    inliner,
+    numpy_helper,
+)
 
 from qir.errors import ModelError, UnsupportedError
 from qir.files import WEIGHTS, protect
 from qir.ir import Array, DType
 from qir_frontends.builder.values import checked_size
-from qir_frontends.onnx.schema import ModelProto, TensorProto
 
 INTEGER_TYPES: dict[int, DType] = {
     number: DType.integer(int(name.partition("INT")[2]), signed=name[0] != "U")
@@ -39,15 +51,44 @@ def read_model(path: Path) -> ModelProto:
         raise ModelError("it is truncated, damaged or not ONNX; export or copy it again") from None
     if not model.graph.output or not model.opset_import:
         raise ModelError("it holds no complete ONNX graph; export or copy it again")
+    if standard_opset(model) > defs.onnx_opset_version():
+        raise UnsupportedError(
+            f"it is of opset {standard_opset(model)}, and the installed onnx package knows what "
+            f"ops mean up to {defs.onnx_opset_version()}; upgrade it, or export at an older opset"
+        )
     if model.functions:
         model = _inlined(model)
     return model
 
 
+def standard_opset(model: ModelProto) -> int:
+    versions = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
+    return int(versions.get("ai.onnx", defs.onnx_opset_version()))
+
+
+def check_fields(message: Any) -> None:
+    """A field from a later version of ONNX may change what a node or a tensor means."""
+    if unknown := UnknownFieldSet(message):
+        raise UnsupportedError(
+            f"it has a field, number {unknown[0].field_number}, that the installed onnx package "
+            "does not know; upgrade that"
+        )
+
+
+def read_attribute(attribute: AttributeProto, folder: Path) -> Any:
+    check_fields(attribute)
+    if attribute.ref_attr_name or attribute.type == AttributeProto.UNDEFINED:
+        raise ModelError(f"its attribute {attribute.name!r} has no value of a known type")
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, TensorProto | SparseTensorProto):
+        return read_tensor(value, folder)
+    if attribute.type == AttributeProto.STRINGS:
+        return [item.decode() for item in value]
+    return value.decode() if isinstance(value, bytes) else value
+
+
 def _inlined(model: ModelProto) -> ModelProto:
     """The model without its own functions, which some exporters write for each module."""
-    from onnx import checker, inliner
-
     bodies = {(f.domain, f.name): f.node for f in model.functions}
     sizes: dict[tuple[str, str], int] = {}
     for _ in range(_MAX_FUNCTION_DEPTH):
@@ -74,8 +115,13 @@ def check_numeric(element_type: int) -> None:
         raise UnsupportedError(f"elements of type {name} are not covered")
 
 
-def read_tensor(tensor: TensorProto, folder: Path) -> Array:
+def read_tensor(tensor: TensorProto | SparseTensorProto, folder: Path) -> Array:
     """Floats come as float32, and integers of under 8 bits in bytes."""
+    check_fields(tensor)
+    if isinstance(tensor, SparseTensorProto):
+        return _densified(tensor, folder)
+    if tensor.HasField("segment"):
+        raise UnsupportedError("tensors stored in segments are not covered")
     check_numeric(tensor.data_type)
     checked_size(tensor.dims)
     external = tensor.data_location == TensorProto.EXTERNAL
@@ -83,8 +129,6 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
     if data and tensor.data_type in _PLAIN_TYPES:
         array = np.frombuffer(data, _PLAIN_TYPES[tensor.data_type]).reshape(tuple(tensor.dims))
     else:
-        from onnx import numpy_helper
-
         if external:
             tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
         array = numpy_helper.to_array(tensor)
@@ -92,6 +136,14 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
         return array.astype(np.float32, copy=False)
     dtype = INTEGER_TYPES[tensor.data_type]
     return array.astype(dtype.storage) if 1 < dtype.bits < 8 else array
+
+
+def _densified(tensor: SparseTensorProto, folder: Path) -> Array:
+    values, places = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    dense = np.zeros(checked_size(tensor.dims), values.dtype)
+    # A place is either a flat index or a row of coordinates.
+    dense[tuple(places.T) if places.ndim == 2 else np.unravel_index(places, dense.shape)] = values
+    return dense
 
 
 def _external_bytes(tensor: TensorProto, folder: Path) -> bytes:

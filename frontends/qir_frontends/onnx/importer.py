@@ -1,40 +1,59 @@
 """Walk an ONNX graph, and hand each node to its rule."""
 
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
+
 import qir_frontends.onnx.ops  # noqa: F401  (fills the table)
 from qir.errors import ModelError, UnsupportedError, unknown
-from qir.ir import DType, Graph
+from qir.ir import I64, DType, Graph
 from qir.plugins.components import LoadOptions
 from qir.preprocessing import Preprocessing
-from qir_frontends.builder import Builder, Const, Tensor, Value, codes, lower, naming
-from qir_frontends.builder.values import fixed
-from qir_frontends.onnx.constants import CONSTANT_ONLY, evaluate
-from qir_frontends.onnx.files import INTEGER_TYPES, read_model, read_tensor
+from qir_frontends.builder import (
+    Builder,
+    Const,
+    Tensor,
+    Value,
+    codes,
+    lower,
+    movement,
+    naming,
+    overflow,
+)
+from qir_frontends.onnx.constants import can_evaluate, evaluate
+from qir_frontends.onnx.files import (
+    INTEGER_TYPES,
+    check_fields,
+    read_attribute,
+    read_model,
+    read_tensor,
+    standard_opset,
+)
 from qir_frontends.onnx.inputs import source_inputs
 from qir_frontends.onnx.schedule import schedule
-from qir_frontends.onnx.schema import (
-    AttributeProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    attribute_value,
-)
 from qir_frontends.onnx.table import Site, find_rule
 
 _TRUTHS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
+# The ops whose integer results can leave their type.
+_WRAPPING = {
+    *("Abs", "Add", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul", "Neg", "Pow", "Sub"),
+    *("ReduceL1", "ReduceSum", "ReduceSumSquare"),
+}
+_MAX_UNROLLED_NODES = 100_000
+_BIT = DType("u", 1)
+
+_Typed = tuple[Value, DType | None]  # a value, and its integer type if it has one
 
 
 def import_file(path: Path, options: LoadOptions) -> Graph:
     with naming(path):
         model = read_model(path)
         graph = model.graph
-        constants = {tensor.name for tensor in graph.initializer}
+        constants = _initializers(graph)
         declared = {x.name: x for x in graph.input if x.name not in constants}
         outputs = _outputs(graph, options.outputs)
         nodes, needed = schedule(graph, {*constants, *declared}, outputs.values())
@@ -55,6 +74,11 @@ def import_file(path: Path, options: LoadOptions) -> Graph:
         return result
 
 
+def _initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    return {tensor.name: tensor for tensor in graph.initializer} | sparse
+
+
 def _layer_name(node: NodeProto) -> str:
     return str(node.name or next(iter(node.output), node.op_type))
 
@@ -71,12 +95,21 @@ def _outputs(graph: GraphProto, cuts: Sequence[str]) -> dict[str, str]:
     return {str(name): values[name] for name in names}
 
 
+def _known(value: Value) -> int:
+    """The number that steers a branch or a loop."""
+    if isinstance(value, Tensor):
+        raise UnsupportedError(
+            "its condition or count depends on the data, and a program does the same work for "
+            "every input; if a setting decides it, fix that input with --constants"
+        )
+    return int(value.array.item())
+
+
 class _Walker:
     def __init__(self, b: Builder, model: ModelProto, folder: Path, needed: set[str]) -> None:
         self._b, self._folder, self._needed = b, folder, needed
-        versions = {entry.domain or "ai.onnx": entry.version for entry in model.opset_import}
-        self._opset = versions.get("ai.onnx", sys.maxsize)
-        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._opset, self._initializers = standard_opset(model), _initializers(model.graph)
+        self._unrolled = 0  # how many nodes loops have repeated
         self._values: dict[str, Value] = {}
         self._types: dict[str, DType | None] = {}  # None for floats
 
@@ -92,50 +125,95 @@ class _Walker:
                 array = read_tensor(tensor, self._folder)
             except (ModelError, ValueError) as error:
                 raise ModelError(f"tensor {name!r}: {error}") from None
-            self.define(name, Const(array), INTEGER_TYPES.get(tensor.data_type))
+            stored = tensor.values if isinstance(tensor, SparseTensorProto) else tensor
+            self.define(name, Const(array), INTEGER_TYPES.get(stored.data_type))
         return self._values.get(name)
 
     def walk(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
             with self._b.layer(_layer_name(node), str(node.op_type)):
-                if node.op_type == "If":
-                    self._branch(node)
+                check_fields(node)
+                attributes = {x.name: read_attribute(x, self._folder) for x in node.attribute}
+                standard = node.domain in ("", "ai.onnx")
+                if standard and node.op_type == "If":
+                    self._branch(node, **attributes)
+                elif standard and node.op_type == "Loop":
+                    self._loop(node, **attributes)
                 else:
-                    self._lower(node)
+                    self._lower(node, attributes)
 
-    def _attribute(self, attribute: AttributeProto) -> Any:
-        value = attribute_value(attribute)
-        return read_tensor(value, self._folder) if isinstance(value, TensorProto) else value
+    def _enter(self, graph: GraphProto, arguments: Sequence[_Typed] = ()) -> list[_Typed] | None:
+        """The results of a subgraph, unless it holds an unsupported node."""
+        self._initializers |= _initializers(graph)
+        for stale in _initializers(graph):  # another subgraph may have used the name
+            self._values.pop(stale, None)
+        for parameter, argument in zip(graph.input, arguments, strict=True):
+            self.define(parameter.name, *argument)
+        self.walk(graph.node)
+        return self._typed(output.name for output in graph.output)
 
-    def _branch(self, node: NodeProto) -> None:
-        """Exporters guard an op with an `If` on a shape, which is known here."""
-        if not (condition := self.value(node.input[0])):
+    def _typed(self, names: Iterable[str]) -> list[_Typed] | None:
+        found = [(self.value(name), self._types.get(name)) for name in names]
+        known = [(value, dtype) for value, dtype in found if value]
+        return known if len(known) == len(found) else None
+
+    def _branch(self, node: NodeProto, then_branch: GraphProto, else_branch: GraphProto) -> None:
+        """Take the branch that the condition picks. Exporters guard ops with tests of shapes."""
+        if condition := self.value(node.input[0]):
+            results = self._enter(then_branch if _known(condition) else else_branch)
+            for name, result in zip(node.output, results or (), strict=bool(results)):
+                self.define(name, *result)
+
+    def _loop(self, node: NodeProto, body: GraphProto) -> None:
+        """Repeat the body as often as its constant count and condition say."""
+        if self._typed(filter(None, node.input)) is None:
             return
-        name = "then_branch" if fixed(condition, "condition").array.all() else "else_branch"
-        branch = {attribute.name: attribute.g for attribute in node.attribute}[name]
-        self._initializers.update((tensor.name, tensor) for tensor in branch.initializer)
-        self.walk(branch.node)
-        for outer, inner in zip(node.output, branch.output, strict=True):
-            if value := self.value(inner.name):
-                self.define(outer, value, self._types[inner.name])
+        limit, condition = (self.value(name) for name in node.input[:2])
+        count, carried = _known(limit) if limit else np.inf, self._typed(node.input[2:]) or []
+        steps: list[list[_Typed]] = []  # what each pass adds to the stacked outputs
+        while len(steps) < count and (not condition or _known(condition)):
+            self._unrolled += len(body.node) + 1
+            if self._unrolled > _MAX_UNROLLED_NODES:
+                raise UnsupportedError(f"it repeats past the limit of {_MAX_UNROLLED_NODES} nodes")
+            index, going = Const(np.array(len(steps))), Const(np.array(True))
+            results = self._enter(body, [(index, I64), (going, _BIT), *carried])
+            if results is None or self._b.problems:
+                return
+            condition = results[0][0]
+            carried, added = results[1 : 1 + len(carried)], results[1 + len(carried) :]
+            steps.append(added)
+        for column in zip(*steps, strict=True):
+            parts = [movement.unsqueeze(codes.as_numbers(self._b, x), [0]) for x, _ in column]
+            carried.append((movement.concat(self._b, parts, 0), column[0][1]))
+        for name, result in zip(node.output, carried, strict=True):
+            self.define(name, *result)
 
-    def _lower(self, node: NodeProto) -> None:
+    def _lower(self, node: NodeProto, attributes: Mapping[str, Any]) -> None:
         operands = {name: self.value(name) for name in node.input if name}
         arrays = {name: x.array for name, x in operands.items() if isinstance(x, Const)}
-        if node.op_type in CONSTANT_ONLY and len(arrays) == len(operands):
-            return self._finish(node, evaluate(node, arrays, self._opset))
+        try:
+            self._apply_rule(node, operands, attributes)
+        except UnsupportedError:
+            if len(arrays) < len(operands) or not can_evaluate(node, self._opset):
+                raise
+            self._finish(node, evaluate(node, arrays, self._opset))
+
+    def _apply_rule(
+        self, node: NodeProto, operands: Mapping[str, Value | None], attributes: Mapping[str, Any]
+    ) -> None:
         rule = find_rule(str(node.domain), str(node.op_type))
-        attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         rule.check(attributes)
         if not all(operands.values()):
-            return None
+            return  # it follows an unsupported node
         inputs = [operands.get(name) for name in node.input]
         if not rule.keeps_codes:
             inputs = [x and codes.as_numbers(self._b, x) for x in inputs]
         types = [self._types.get(name) for name in node.input]
         site = Site(self._b, self._opset, len(node.output), inputs, types)
         result = rule.function(site, *inputs, **attributes)
-        return self._finish(node, result if isinstance(result, Sequence) else [result])
+        if node.op_type in _WRAPPING and types[0] and isinstance(result, Tensor):
+            result = overflow.wrap(self._b, result, types[0])
+        self._finish(node, result if isinstance(result, Sequence) else [result])
 
     def _finish(self, node: NodeProto, results: Sequence[Value]) -> None:
         if extra := [name for name in node.output[len(results) :] if name in self._needed]:
@@ -155,11 +233,11 @@ class _Walker:
             same = self._types.get(next(iter(node.input), ""))
             if kind == "f" or (same and same.storage == value.array.dtype):
                 return None if kind == "f" else same
-            return DType("u", 1) if kind == "b" else DType.integer(bits, signed=kind == "i")
+            return _BIT if kind == "b" else DType.integer(bits, signed=kind == "i")
         if value.coded:
             return value.node.type.dtype
         if node.op_type in _TRUTHS:
-            return DType("u", 1)
+            return _BIT
         if node.op_type in ("ConvInteger", "MatMulInteger"):
             return DType("i", 32)
         if node.op_type in ("DequantizeLinear", "QGemm"):

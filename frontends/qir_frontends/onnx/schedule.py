@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from onnx import AttributeProto, GraphProto, NodeProto
+
 from qir.errors import ModelError
-from qir_frontends.onnx.schema import AttributeProto, GraphProto, NodeProto
 
 
 def reads(node: NodeProto) -> Iterator[str]:

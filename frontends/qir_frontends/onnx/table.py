@@ -12,9 +12,15 @@ from qir.ir import DType
 from qir_frontends.builder import Builder, Value
 from qir_frontends.builder.layers import Window
 
-STANDARD, MICROSOFT, QONNX = "ai.onnx", "com.microsoft", "qonnx"
+STANDARD, MICROSOFT, QONNX = "ai.onnx", "com.microsoft", "qonnx.custom_op.general"
+CHANNELS_LAST = "qonnx.custom_op.channels_last"
 
-_DOMAINS = {"": STANDARD, "onnx.brevitas": QONNX, "finn.custom_op.general": QONNX}
+_DOMAINS = {
+    "": STANDARD,
+    "onnx.brevitas": QONNX,
+    "finn.custom_op.general": QONNX,
+    "finn.custom_op.channels_last": CHANNELS_LAST,
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ def rule(
 
 
 def find_rule(domain: str, name: str) -> Rule:
-    domain = QONNX if domain.startswith("qonnx.") else _DOMAINS.get(domain, domain)
+    domain = _DOMAINS.get(domain, domain)
     if found := RULES.get((domain, name)):
         return found
     raise UnsupportedError("no such op is covered" + (f" in {domain}" * (domain != STANDARD)))

@@ -23,6 +23,8 @@ _REMEDY = (
     "load it in your own code and pass the module to qir.load(module, example_inputs), or save "
     "it with torch.export.save(torch.export.export(module.eval(), example_inputs), 'model.pt2')"
 )
+_SCHEMA = 8  # PyTorch raises this major version when a field changes its meaning
+_STRIDED = 7  # the layout of an ordinary tensor
 _MAX_JSON_BYTES = 2**28
 _TYPE_NAMES = {
     **dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32"), 1)),
@@ -102,15 +104,22 @@ class _Reader:
                 "it holds pickles, as checkpoints and .pt2 files from before torch 2.9 do, and "
                 f"those can run code when they are read; {_REMEDY}"
             )
-        module = self._json("models/model.json")["graph_module"]
+        model = self._json("models/model.json")
+        if (version := model["schema_version"]["major"]) != _SCHEMA:
+            raise UnsupportedError(f"its schema has version {version}, not {_SCHEMA}; {_REMEDY}")
+        if "byteorder" in self._members and self._bytes("byteorder", 8) != b"little":
+            raise UnsupportedError(f"it was written on a big-endian machine; {_REMEDY}")
+        module = model["graph_module"]
         graph, signature = module["graph"], module["signature"]
         results = self._add_calls(graph, "")
         values = []
         for spec, result in zip(signature["output_specs"], results, strict=True):
             kind, details = _only(spec)
-            if kind == "buffer_mutation":
-                name = details["buffer_name"]
-                raise UnsupportedError(f"it keeps state in {name!r}; export it after eval()")
+            if kind in ("buffer_mutation", "parameter_mutation"):
+                key = kind.replace("mutation", "name")
+                given = (x for _, x in map(_only, signature["input_specs"]) if key in x)
+                stored = next(x["arg"]["name"] for x in given if x[key] == details[key])
+                self._program.assign(stored, result)
             if kind == "user_output":
                 values.append(result.name if isinstance(result, Ref) else None)
         _, structure = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
@@ -153,6 +162,8 @@ class _Reader:
         if entry["use_pickle"]:
             raise ModelError(f"{name!r} is a pickle, which can run code when it is read; {_REMEDY}")
         meta = entry["tensor_meta"]
+        if meta["layout"] != _STRIDED:
+            raise UnsupportedError(f"{name!r} is not a dense tensor; export it after to_dense()")
         kind = _type_name(meta["dtype"])
         is_float = element_type(kind).is_float
         shape = checked_size([int(length["as_int"]) for length in meta["sizes"]])

@@ -3,19 +3,37 @@
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from qir.errors import ModelError, UnsupportedError, unknown
-from qir.ir import Graph
+from qir.ir import DType, Graph
 from qir.plugins.components import LoadOptions
-from qir_frontends.builder import Builder, Const, SourceInput, Tensor, Value, codes, logic, lower
+from qir_frontends.builder import (
+    Builder,
+    Const,
+    SourceInput,
+    Tensor,
+    Value,
+    codes,
+    logic,
+    lower,
+    overflow,
+)
+from qir_frontends.pytorch.constants import can_evaluate, evaluate
 from qir_frontends.pytorch.memory import CASTS, MAYBE_VIEWS, SAME, VIEWS, Memory
 from qir_frontends.pytorch.ops import RULES
 from qir_frontends.pytorch.program import Call, Program, Ref, element_type
+from qir_frontends.pytorch.state import with_state
 
 _WEIGHTED = ("aten.conv", "aten.linear", "aten.addmm")
+_CONVERSIONS = {*CASTS, "aten._to_copy"}
+# The ops whose integer results can leave their type.
+_WRAPPING = {
+    f"aten.{op}"
+    for op in ("abs", "add", "matmul", "mm", "mul", "neg", "pow", "rsub", "square", "sub", "sum")
+}
 _SHARING = SAME | VIEWS | MAYBE_VIEWS | CASTS
 
 
@@ -23,27 +41,40 @@ def import_program(name: str, program: Program, options: LoadOptions) -> Graph:
     layers = _layer_names(program)
     cuts = _cuts(program, layers, options.outputs)
     outputs = {} if cuts else program.outputs
-    calls, needed = _needed_calls(program, outputs.values(), set(cuts.values()))
+    calls, needed, written = _needed_calls(program, outputs.values(), set(cuts.values()))
     sources = [x for x in _sized(program, options.dims) if x.name in needed or not cuts]
 
-    def body(b: Builder, inputs: list[Tensor]) -> dict[str, Value | None]:
-        walker = _Walker(b, program, needed)
-        for source, x in zip(sources, inputs, strict=True):
-            walker.memory[source.name] = x
-        first = {}  # each value as it was made, before any later op changed it in place
-        for call in calls:
-            with b.layer(layers[call.name], call.op):
-                walker.lower(call)
-                first.update({x: walker.memory[x] for x in call.results if x in cuts.values()})
-        found = {key: first.get(value) for key, value in cuts.items()}
-        for key, value in outputs.items():
-            with b.layer(key, "output"):
-                found[key] = walker.memory[value]
-        if not b.problems and (odd := [k for k, x in found.items() if not isinstance(x, Value)]):
-            raise ModelError(f"its output {odd[0]!r} is no tensor")
-        return {key: x and codes.as_numbers(b, x) for key, x in found.items()}
+    def attempt(
+        stored: Mapping[str, Const], states: Collection[str]
+    ) -> tuple[Graph, dict[str, Value]]:
+        left: dict[str, Value] = {}
 
-    return lower(name, sources, body)
+        def body(b: Builder, inputs: list[Tensor]) -> dict[str, Value | None]:
+            walker = _Walker(b, program, needed)
+            names = [*stored, *(x.name for x in sources), *states]
+            for key, value in zip(names, [*stored.values(), *inputs], strict=True):
+                walker.memory[key] = value
+            first = {}  # each value as it was made, before any later op changed it in place
+            for call in calls:
+                with b.layer(layers[call.name], call.op):
+                    walker.lower(call)
+                    first.update({x: walker.memory[x] for x in call.results if x in cuts.values()})
+            found = {key: first.get(value) for key, value in cuts.items()}
+            for key, result in outputs.items():
+                with b.layer(key, "output"):
+                    found[key] = walker.memory[result]
+            for key in written:
+                with b.layer(stored[key].name, "buffer"):
+                    left[key] = walker.memory[key]
+            odd = [key for key, x in found.items() if not isinstance(x, Value)]
+            if odd and not b.problems:
+                raise ModelError(f"its output {odd[0]!r} is no tensor")
+            return {key: x and codes.as_numbers(b, x) for key, x in found.items()}
+
+        held = [SourceInput(stored[key].name, stored[key].shape) for key in states]
+        return lower(name, [*sources, *held], body), left
+
+    return with_state(attempt, program.constants)
 
 
 def _sized(program: Program, dims: Mapping[str, int]) -> list[SourceInput]:
@@ -103,22 +134,30 @@ def _base(call: Call) -> str | None:
 
 
 def _needed_calls(
-    program: Program, outputs: Iterable[str], cuts: set[str]
-) -> tuple[list[Call], set[str]]:
-    """The calls that matter to the outputs at the end, or to the cuts where they are made."""
+    program: Program, outputs: Collection[str], cuts: set[str]
+) -> tuple[list[Call], set[str], list[str]]:
+    """The calls that matter to the outputs at the end, or to the cuts where they are made; the
+    values that they read; and the stored tensors among those that the program also writes."""
     owners: dict[str, str] = {}
     for call in program.calls:
         if base := _base(call):
             owners.update(dict.fromkeys(call.results, owners.get(base, base)))
-    needed, calls = set(outputs), []
-    read = {owners.get(name, name) for name in needed}
-    for call in reversed(program.calls):
-        changes = call.in_place and (base := _base(call)) and owners.get(base, base) in read
-        if changes or any(name in needed or name in cuts for name in call.results):
-            calls.append(call)
-            needed.update(call.reads)
-            read.update(owners.get(name, name) for name in call.reads)
-    return calls[::-1], needed
+    writes = {
+        x.name: owners.get(base, base) for x in program.calls if x.in_place and (base := _base(x))
+    }
+    changing = [x for x in program.constants if x in writes.values() and "lifted_tensor" not in x]
+    written: list[str] = []
+    while True:  # what a call leaves in a stored tensor matters if the next call reads that
+        needed, calls = {*outputs, *written}, []
+        read = {owners.get(name, name) for name in needed}
+        for call in reversed(program.calls):
+            if writes.get(call.name) in read or any(x in needed or x in cuts for x in call.results):
+                calls.append(call)
+                needed.update(call.reads)
+                read.update(owners.get(name, name) for name in call.reads)
+        if len(written) == len(found := [name for name in changing if name in read]):
+            return calls[::-1], needed, written
+        written = found
 
 
 @functools.cache
@@ -126,51 +165,58 @@ def _signature(op: str) -> inspect.Signature:
     return inspect.signature(RULES[op])
 
 
+def _rule(op: str, call: Call) -> Callable[..., Any]:
+    if op not in RULES:
+        raise UnsupportedError("no such op is covered")
+    try:
+        _signature(op).bind(None, *call.args, **call.kwargs)
+    except TypeError as error:
+        raise UnsupportedError(f"this form of it is not covered ({error})") from None
+    return RULES[op]
+
+
 class _Walker:
     def __init__(self, b: Builder, program: Program, needed: set[str]) -> None:
         self._b, self._program, self._needed, self.memory = b, program, needed, Memory(b)
-        for name, constant in program.constants.items():
-            self.memory[name] = constant
 
     def lower(self, call: Call) -> None:
         op, base, memory = call.op, _base(call), self.memory
         if call.in_place:
             op = op.replace(".__i", ".__") if op.endswith("__") else op[:-1]
-        if op not in RULES:
-            raise UnsupportedError("no such op is covered")
-        try:
-            _signature(op).bind(self._b, *call.args, **call.kwargs)
-        except TypeError as error:
-            raise UnsupportedError(f"this form of it is not covered ({error})") from None
-        if any(memory[name] is None for name in call.reads):
-            return  # it follows an unsupported call
+        operands = [memory[name] for name in call.reads]
+        if any(x is None for x in operands):  # it follows an unsupported call
+            _rule(op, call)
+            return
         args = [self._resolved(argument, op) for argument in call.args]
         kwargs = {key: self._resolved(argument, op) for key, argument in call.kwargs.items()}
 
         def run(*args: Any) -> list[Any]:
-            result = RULES[op](self._b, *args, **kwargs)
-            return result if isinstance(result, list) else [result]
+            try:
+                result = _rule(op, call)(self._b, *args, **kwargs)
+                results = result if isinstance(result, list) else [result]
+                if not self._needed.isdisjoint(call.results[len(results) :]):
+                    raise UnsupportedError("only its first result is covered")
+                return results
+            except UnsupportedError:
+                if any(isinstance(x, Tensor) for x in operands) or not can_evaluate(op):
+                    raise
+                return evaluate(op, args, kwargs)
 
         results = run(*args)
-        if not self._needed.isdisjoint(call.results[len(results) :]):
-            raise UnsupportedError("only its first result is covered")
+        given = self._program.types.get(next(call.reads, ""), "float32")
+        source = element_type(given) if op in _CONVERSIONS and "float" not in given else None
         for i, (name, result) in enumerate(zip(call.results, results, strict=False)):
-            value = self._typed(name, result, op)
+            value = self._typed(name, result, op, source)
             kept_type = self._program.types.get(name) == self._program.types.get(base or "")
             if base and (op in SAME or (op in CASTS and kept_type)):
                 memory.share(name, base)
             elif base and call.in_place and op not in VIEWS:
-                owner = memory.overwrite(base, value)
-                if isinstance(value, Tensor) and self._is_state(owner):
-                    raise UnsupportedError("it keeps state in a buffer from one call to the next")
+                memory.overwrite(base, value)
                 memory.share(name, base)
             else:
                 memory[name] = value
                 if base and op not in CASTS:
                     memory.add_view(name, base, lambda x, i=i: run(x, *args[1:])[i], op in VIEWS)  # type: ignore[misc]
-
-    def _is_state(self, name: str) -> bool:
-        return name in self._program.constants and "lifted_tensor" not in name
 
     def _resolved(self, argument: Any, op: str) -> Any:
         if isinstance(argument, list):
@@ -180,17 +226,21 @@ class _Walker:
             return codes.as_numbers(self._b, value)
         return value
 
-    def _typed(self, name: str, value: Any, op: str) -> Any:
-        """`value` in the element type that the program gives it."""
+    def _typed(self, name: str, value: Any, op: str, source: DType | None) -> Any:
+        """`value` in the element type that the program gives it. `source` is the integer type
+        of the op's first operand, if it is a conversion from one."""
         if not isinstance(value, Value) or name not in self._program.types:
             return value
         value, dtype = self._b.folded(value), element_type(self._program.types[name])
         if isinstance(value, Const) and dtype.is_float:
             return value if value.dtype else Const(value.array.astype("f", copy=False), value.name)
         is_truth = self._program.types[name] == "bool"
-        if ("bitwise" in op or op.endswith("__")) and not is_truth:
+        if ("bitwise" in op or op.endswith("__")) and not is_truth and isinstance(value, Tensor):
             raise UnsupportedError("it is covered for truth values only")
-        converts = op in (*CASTS, "aten._to_copy", "aten.copy") or (is_truth and op == "aten.add")
+        converts = op in (*_CONVERSIONS, "aten.copy") or (is_truth and op == "aten.add")
         if not dtype.is_float and (converts or isinstance(value, Const)):
-            return logic.cast(self._b, value, dtype)
-        return value
+            return logic.cast(self._b, value, dtype, source)
+        wraps = op in _WRAPPING and not dtype.is_float and not is_truth
+        return (
+            overflow.wrap(self._b, value, dtype) if wraps and isinstance(value, Tensor) else value
+        )

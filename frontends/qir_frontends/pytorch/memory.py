@@ -70,8 +70,8 @@ class Memory:
         self._views[name] = _View(base, derive, certain)
         self._derived.setdefault(base, []).append(name)
 
-    def overwrite(self, name: str, value: Any) -> str:
-        """Change a tensor in place, and return the name of the one that owns the memory."""
+    def overwrite(self, name: str, value: Any) -> None:
+        """Change a tensor in place, and with it all that share its memory."""
         name = self._same.get(name, name)
         changed = {name: value}
         while view := self._views.get(name):
@@ -85,7 +85,6 @@ class Memory:
             self._values.pop(stale := pending.pop(), None)
             pending.extend(self._derived.get(stale, ()))
         self._values.update(changed)
-        return name
 
     def _written_back(self, view: _View, value: Value | None) -> Any:
         """The base of `view`, if that is all of it, or a run along one axis, in the same order."""

@@ -15,11 +15,12 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves
 
 from qir.errors import ModelError, UnsupportedError
 from qir_frontends.builder import Const, SourceInput
 from qir_frontends.pytorch.program import WRAPPERS, Call, Program, Ref, element_type
-from qir_frontends.pytorch.tracing import Assistant
+from qir_frontends.pytorch.tracing import Assistant, buffers_restored
 
 _NEEDS_DATA = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
@@ -44,8 +45,9 @@ def capture(source: torch.nn.Module | ExportedProgram, examples: Any) -> Program
     results = zip(signature.output_specs, _add_calls(program, exported.graph_module), strict=True)
     values = []
     for spec, result in results:
-        if spec.kind is OutputKind.BUFFER_MUTATION:
-            raise UnsupportedError(f"it keeps state in {spec.target!r}; export it after eval()")
+        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
+            given = (x.arg.name for x in signature.input_specs if x.target == spec.target)
+            program.assign(next(given), result)
         if spec.kind is OutputKind.USER_OUTPUT:
             values.append(result.name if isinstance(result, Ref) else None)
     structure = exported.call_spec.out_spec
@@ -65,17 +67,42 @@ def _export(module: torch.nn.Module, examples: Any) -> ExportedProgram:
     try:
         twin = _for_inference(module)
         assistant = Assistant(twin)
-        with contextlib.suppress(*_NEEDS_DATA), _quiet():
-            return torch.export.export(twin, args, kwargs)
-        assistant.rehearse(args, kwargs)
-        with _quiet():
-            return torch.export.export(twin, args, kwargs)
+        try:
+            with _quiet():
+                exported = torch.export.export(twin, args, kwargs)
+        except _NEEDS_DATA:
+            assistant.rehearse(args, kwargs)
+            with _quiet():
+                exported = torch.export.export(twin, args, kwargs)
+        assigned = assistant.assigned
+        repeats = not assigned or _repeats_itself(_for_inference(module), assigned, args, kwargs)
     except Exception as error:  # the module's own code runs here, and may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
             f"torch.export cannot trace it ({type(error).__name__}: {reason}); check that the "
             "example inputs fit, and that its control flow does not depend on the data"
         ) from error
+    if not repeats:
+        raise UnsupportedError(
+            f"it keeps state in {', '.join(map(repr, sorted(assigned)))}, which a trace "
+            "cannot follow; hold state in buffers that keep their shape, made with register_buffer"
+        )
+    return exported
+
+
+def _repeats_itself(module: torch.nn.Module, assigned: set[str], args: Any, kwargs: Any) -> bool:
+    """Whether what a call leaves in plain attributes, such as a cache, changes no later result."""
+    results = []
+    for _ in range(3):
+        with torch.no_grad(), buffers_restored(module, assigned):
+            given, named = copy.deepcopy((args, kwargs))
+            leaves = tree_leaves(module(*given, **named))
+            results.append([x.clone() for x in leaves if isinstance(x, torch.Tensor)])
+    return all(
+        a.shape == b.shape and torch.allclose(a, b, equal_nan=True)
+        for later in results[1:]
+        for a, b in zip(results[0], later, strict=True)
+    )
 
 
 @contextlib.contextmanager

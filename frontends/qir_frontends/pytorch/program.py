@@ -11,7 +11,7 @@ from qir_frontends.builder import Const, SourceInput
 # Blocks such as `torch.no_grad()`: at inference they are just their bodies.
 WRAPPERS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
 
-_TYPES = {
+TYPES = {
     **dict.fromkeys(("float16", "bfloat16", "float32", "float64"), F32),
     **{f"int{bits}": DType("i", bits) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": DType("u", bits) for bits in (8, 16, 32)},
@@ -20,9 +20,9 @@ _TYPES = {
 
 
 def element_type(name: str) -> DType:
-    if name not in _TYPES:
+    if name not in TYPES:
         raise UnsupportedError(f"elements of type {name} are not covered")
-    return _TYPES[name]
+    return TYPES[name]
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,10 @@ class Program:
             self.calls.append(replace(call, name=result, results=[result]))
             call = replace(call, op="aten.copy_", args=[out, Ref(result)], kwargs={})
         self.calls.append(call)
+
+    def assign(self, name: str, value: Any) -> None:
+        """Write `value` to the stored tensor `name` when the program ends."""
+        self.calls.append(Call(f"{name}.update", "aten.copy_", [Ref(name), value], {}, [""]))
 
     def alias(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Bind `names`, as on entering or leaving a block."""

@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 
 from qir import ops
-from qir.errors import UnsupportedError
 from qir.ir import Op
 from qir_frontends.builder import (
     Builder,
@@ -86,11 +85,9 @@ for _name, _function in _PLAIN.items():
 
 @rule("Div")
 def _div(site: Site, x: Value, y: Value) -> Value:
-    quotient = div(site.b, x, y)
-    whole = site.types[0]
-    if whole and isinstance(quotient, Tensor):
-        return logic.truncate(site.b, quotient, signed=whole.signed)
-    return quotient
+    if site.types[0] and not (isinstance(x, Const) and isinstance(y, Const)):
+        return logic.quotient(site.b, x, y, truncated=True)
+    return div(site.b, x, y)
 
 
 @rule("Clip", keeps_codes=True)
@@ -160,9 +157,7 @@ def _shrink(site: Site, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> V
 
 @rule("Mod")
 def _mod(site: Site, x: Value, y: Value, *, fmod: int = 0) -> Value:
-    if isinstance(x, Const) and isinstance(y, Const):
-        return Const(np.asarray((np.fmod if fmod else np.mod)(x.array, y.array)))
-    raise UnsupportedError("it is covered for constants only")
+    return logic.remainder(site.b, x, y, truncated=bool(fmod))
 
 
 def _reduction(
@@ -180,7 +175,10 @@ def _reduction(
         axes = integers(given, "axes") if given else axes
         if not axes and not noop_with_empty_axes:
             axes = range(x.rank)
-        return function(site.b, x, axes, bool(keepdims))
+        y = function(site.b, x, axes, bool(keepdims))
+        # A mean or a norm of integers drops its fraction.
+        inexact = isinstance(y, Tensor) and isinstance(y.node.op, ops.Mean | ops.Power)
+        return logic.truncate(site.b, y) if inexact and site.types[0] else y
 
     return lower
 

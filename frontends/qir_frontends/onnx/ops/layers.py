@@ -167,6 +167,8 @@ def _batch_norm(
     spatial: Literal[1] = 1,
     training_mode: Literal[0] = 0,
 ) -> Value:
+    if site.outputs > 1:  # how opsets before 14 say so
+        raise UnsupportedError("it is in training mode; export the model in inference mode")
     return layers.batch_norm(site.b, x, statistics, epsilon)
 
 

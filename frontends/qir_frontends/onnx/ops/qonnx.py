@@ -1,15 +1,19 @@
-"""QONNX's quantizers, as Brevitas, QKeras and FINN export them."""
+"""QONNX's quantizers and channels-last layers, as Brevitas, QKeras and FINN export them."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+import qir_frontends.onnx.ops.layers  # noqa: F401  (enters the ops that are wrapped here)
 from qir.errors import UnsupportedError
 from qir.ir import Array
 from qir.ir.rounding import Rounding
-from qir_frontends.builder import Value, quantizers
+from qir_frontends.builder import Value, movement, quantizers
 from qir_frontends.builder.elementwise import scaled
 from qir_frontends.builder.quantizers import Levels
 from qir_frontends.builder.values import fixed
-from qir_frontends.onnx.table import QONNX, Site, rule
+from qir_frontends.onnx.table import CHANNELS_LAST, QONNX, RULES, STANDARD, Site, rule
 
 _ROUNDINGS: dict[str, Rounding] = {
     "ROUND": "half_even",
@@ -93,9 +97,27 @@ def _multi_threshold(
     out_dtype: str = "",
     out_scale: float = 1.0,
     out_bias: float = 0.0,
-    data_layout: str = "NCHW",
+    data_layout: str = "",
 ) -> Value:
+    # With no layout, qonnx takes three axes for channels last and any others for channels first.
     layout = data_layout or ("NWC" if x.rank == 3 else "NC")
     axis = min(layout.index("C"), x.rank - 1) if "C" in layout else 1
     counts = quantizers.count_thresholds(site.b, x, fixed(thresholds, "thresholds").array, axis)
     return scaled(site.b, counts, out_scale, out_bias)
+
+
+def _with_channels_last(name: str, *names: str, domain: str = CHANNELS_LAST) -> None:
+    """Enter the standard op `name`, for images and filters whose channels are the last axis."""
+    standard = RULES[STANDARD, name]
+
+    @rule(*names or [name], domain=domain, attributes=standard.attributes)
+    def lower(site: Site, *inputs: Value, **attributes: Any) -> Value:
+        moved = 2 if name == "Conv" else 1
+        images = [movement.move_axis(site.b, x, -1, 1) for x in inputs[:moved]]
+        y = standard.function(site, *images, *inputs[moved:], **attributes)
+        return movement.move_axis(site.b, y[0] if isinstance(y, Sequence) else y, 1, -1)
+
+
+for _name in ("BatchNormalization", "Conv", "MaxPool"):
+    _with_channels_last(_name)
+_with_channels_last("MaxPool", "MaxPoolNHWC", domain=QONNX)

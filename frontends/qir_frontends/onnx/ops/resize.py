@@ -56,9 +56,11 @@ def _resize(
 ) -> Value:
     b, source, alignment = site.b, x, coordinate_transformation_mode
     if site.opset < 11:
-        scales, alignment, nearest_mode = scales or roi, "asymmetric", "floor"
+        scales, alignment = scales or roi, "asymmetric"
     axes = [checked_axis(axis, x.rank) for axis in axes or range(x.rank)]
     targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    if [size for size, _ in targets] == [x.shape[k] for k in axes] and site.opset < 11:
+        return x  # as in ONNX Runtime, whatever the scales
     inside = np.ones((1,) * x.rank, np.float32)
     for i, (axis, (size, scale)) in enumerate(zip(axes, targets, strict=True)):
         length = x.shape[axis]
@@ -74,6 +76,8 @@ def _resize(
             precision = np.float32 if mode == "nearest" else np.float64
             at = resize.positions(alignment, length, size, scale, precision)
         if mode == "nearest":
+            if site.opset < 11:  # the spec is silent, and this is ONNX Runtime's choice
+                nearest_mode = "ceil" if size < length else "floor"
             x = resize.nearest(b, x, axis, at, nearest_mode)
         else:
             stretch = max(1 / (scale or size / length), 1) if antialias else 1

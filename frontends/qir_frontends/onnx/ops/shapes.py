@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+from onnx import TensorProto
 
 from qir.errors import UnsupportedError
 from qir.ir import Array, DType
 from qir_frontends.builder import Const, Tensor, Value, codes, logic, movement
 from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
 from qir_frontends.onnx.files import INTEGER_TYPES, check_numeric
-from qir_frontends.onnx.schema import TensorProto
 from qir_frontends.onnx.table import Site, rule
 
 
@@ -20,6 +20,7 @@ def _constant(
     site: Site,
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: Any = None,
     value_floats: Any = None,
     value_int: Any = None,
@@ -27,7 +28,8 @@ def _constant(
 ) -> Value:
     floats = [np.array(x, np.float32) for x in (value_float, value_floats) if x is not None]
     whole = [np.array(x, np.int64) for x in (value_int, value_ints) if x is not None]
-    return Const(value if value is not None else (floats + whole)[0])
+    (given,) = (x for x in (value, sparse_value, *floats, *whole) if x is not None)
+    return Const(given)
 
 
 @rule("ConstantOfShape")
@@ -76,9 +78,7 @@ def _cast_like(
 def _converted(site: Site, x: Value, dtype: DType | None) -> Value:
     if isinstance(x, Const) and dtype is None and x.dtype is None:
         return Const(x.array.astype(np.float32), x.name)
-    if dtype is None or (isinstance(x, Tensor) and site.types[0] and dtype.bits > 1):
-        return x
-    return logic.cast(site.b, x, dtype)
+    return x if dtype is None else logic.cast(site.b, x, dtype, site.types[0])
 
 
 @rule("Reshape", keeps_codes=True)

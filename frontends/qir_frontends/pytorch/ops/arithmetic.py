@@ -13,6 +13,7 @@ from qir.ir import Op
 from qir_frontends.builder import Builder, Const, Value, elementwise, logic, movement, reductions
 from qir_frontends.builder.elementwise import Operand, add, apply, clip, div, mul, scaled, sub
 from qir_frontends.builder.logic import greater, where
+from qir_frontends.builder.spans import EXACT
 from qir_frontends.builder.values import const
 from qir_frontends.pytorch.table import rule
 
@@ -41,7 +42,9 @@ _POINTWISE: dict[str, Op] = {
 def _real(x: Operand) -> Value:
     value = const(x)
     if isinstance(value, Const) and value.array.dtype.kind != "f":
-        return Const(value.array.astype(np.float32), value.name)
+        # Indices and sizes can be past what float32 holds exactly.
+        exact = np.abs(value.array.astype(np.float64)).max(initial=0) <= EXACT
+        return Const(value.array.astype(np.float32 if exact else np.float64), value.name)
     return value
 
 
@@ -84,6 +87,8 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "threshold": lambda b, x, limit, value: where(b, greater(b, x, limit), x, value),
     "sign sgn": logic.sign,
     "trunc": logic.truncate,
+    "remainder": logic.remainder,
+    "fmod": lambda b, x, y: logic.remainder(b, x, y, truncated=True),
     "gt greater": greater,
     "ge greater_equal": lambda b, x, y: greater(b, x, y, strict=False),
     "lt less": lambda b, x, y: greater(b, y, x),
@@ -116,10 +121,9 @@ rule("logical_xor", "bitwise_xor", "__xor__")(_on_truths(logic.unequal))
 
 @rule("div", "divide", "true_divide")
 def _div(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
-    quotient = div(b, _real(x), _real(y))
-    if rounding_mode == "floor":
-        return apply(b, ops.Floor(), quotient)
-    return logic.truncate(b, quotient) if rounding_mode else quotient
+    if rounding_mode:
+        return logic.quotient(b, _real(x), _real(y), truncated=rounding_mode == "trunc")
+    return div(b, _real(x), _real(y))
 
 
 rule("floor_divide")(lambda b, x, y: _div(b, x, y, "floor"))

@@ -40,6 +40,12 @@ def _fill(b: Builder, x: Value, value: Any, *options: Any, **named: Any) -> Valu
     return expand(b, const(value), x.shape)
 
 
+def _view(b: Builder, x: Value, shape: Sequence[int] | str) -> Value:
+    if isinstance(shape, str):
+        raise UnsupportedError("reading a tensor's bits as another type is not covered")
+    return reshape(x, shape)
+
+
 def _one_axis(axes: int | Sequence[int]) -> Sequence[int]:
     return [axes] if isinstance(axes, int) else axes
 
@@ -85,7 +91,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "sym_size": lambda b, x, dim: x.shape[dim],
     "sym_numel": lambda b, x: math.prod(x.shape),
     "item _local_scalar_dense": lambda b, x: fixed(x, "operand").array.item(),
-    "view reshape _unsafe_view": lambda b, x, shape: reshape(x, shape),
+    "view reshape _unsafe_view": _view,
     "view_as reshape_as": lambda b, x, other: reshape(x, other.shape),
     "unsqueeze": lambda b, x, dim: movement.unsqueeze(x, [dim]),
     "permute": transpose,
@@ -118,7 +124,8 @@ for _names, _function in _PLAIN.items():
 @rule("arange")
 def _arange(b: Builder, *limits: float, **options: Any) -> Value:
     start, stop, step = (0, limits[0], 1) if len(limits) == 1 else (*limits, 1)[:3]
-    return Const(start + axis_indices(math.ceil((stop - start) / step)) * step)
+    (count,) = checked_size([math.ceil((stop - start) / step)])
+    return Const(start + np.arange(count) * step)
 
 
 @rule("flatten")
