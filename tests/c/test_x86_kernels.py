@@ -13,9 +13,9 @@ from tests.support.random_graphs import random_integer_graph
 
 
 def kinds(program):
-    """The name of each kernel, and of its product."""
+    """The name of each kernel, and of its product and that one's bases."""
     parts = (x for k in program.plan.kernels for x in (k, getattr(k, "product", None)))
-    return {type(part).__name__ for part in parts}
+    return {kind.__name__ for part in parts for kind in type(part).__mro__}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -36,7 +36,7 @@ def test_winograd_on_the_largest_sums(x86, shape, filters, kind, size):
     net = Network(0)
     graph = net.finish(net.conv(net.input(shape, zero=3), filters, kind=kind))
     kernel = check_native(graph, x86, threads=2).program.plan.kernels[-1]
-    if size == 4 or not x86.isa.is_512:  # there the smaller transform gains nothing
+    if size == 4 or x86.name == "avx2":  # there the smaller transform gains nothing
         assert kernel.size == size
 
 

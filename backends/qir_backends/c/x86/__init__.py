@@ -1,1 +1,1 @@
-"""Kernels for x86 processors, written once for AVX2 and for AVX-512."""
+"""AVX2 and AVX-512, described to the vector generator."""

@@ -1,60 +1,16 @@
-"""Vector instructions, one to a statement.
-
-Each is inline assembly, with registers left to the compiler. Unlike intrinsics, that keeps
-accumulators in place under GCC, builds fast, and is spelled alike for both instruction sets.
-"""
+"""The vector operations in AVX2 and in AVX-512. Methods take operands in Intel's order."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from qir.ir import Array
-from qir.ir.arrays import collapsed
-from qir_backends.c.code import Code, literal, wrapped
-from qir_backends.c.position import Position
+from qir_backends.c.vector.simd import Memory, Operand, Operation, Shift, Simd
 
-
-@dataclass(frozen=True)
-class Isa:
-    bytes: int  # of a vector
-    registers: int
-    features: str  # as compilers name them
-
-    @property
-    def lanes(self) -> int:
-        """Of 32 bits, the width in which every result is computed."""
-        return self.bytes // 4
-
-    @property
-    def is_512(self) -> bool:
-        """Whether it has mask registers, byte permutes and dot products that accumulate."""
-        return self.bytes == 64
-
-    @property
-    def prelude(self) -> str:
-        return _PRELUDE.format(isa=self, register="v" if self.is_512 else "x")
-
-
-AVX2 = Isa(32, 16, "avx2")
-AVX512 = Isa(64, 32, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2")
-
-_PRELUDE = """\
-#undef QIR_LAYER
-#define QIR_LAYER static QIR_SEPARATE __attribute__((target("{isa.features}"))) QIR_FUNCTION void
-
-typedef int32_t V __attribute__((vector_size({isa.bytes})));
-typedef int32_t UnalignedV __attribute__((vector_size({isa.bytes}), aligned(1), may_alias));
-typedef uint32_t UnsignedV __attribute__((vector_size({isa.bytes})));
-typedef uint16_t WordV __attribute__((vector_size({isa.bytes})));
-typedef uint32_t Key __attribute__((may_alias));
-#define KEY(p) (*(const Key *)(p))
-#define AT(p) (*(UnalignedV *)(p))
-#define BYTES(p, n) (*(uint8_t (*)[n])(p))
-#define R "{register}"
+MACROS = """\
 #define OP1(m, r, a) V r; __asm__(m " %1, %0" : "=" R(r) : R(a))
 #define OP2(m, r, a, b) V r; __asm__(m " %2, %1, %0" : "=" R(r) : R(a), R(b))
 #define OP2M(m, r, a, p, n) V r; __asm__ volatile(m : "=" R(r) : R(a), "m"(BYTES(p, n)))
@@ -63,29 +19,28 @@ typedef uint32_t Key __attribute__((may_alias));
 #define LOAD(m, r, p, n) V r; __asm__ volatile(m " %1, %0" : "=" R(r) : "m"(BYTES(p, n)))
 #define STORE(m, p, n, a) __asm__ volatile(m ", %0" : "=m"(BYTES(p, n)) : R(a))"""
 
-_SUFFIXES = {1: "b", 2: "w", 4: "d", 8: "q"}
+_SUFFIXES = {8: "b", 16: "w", 32: "d", 64: "q"}
+_SHIFTS = {"shift_left": "vpsll", "shift_right": "vpsra", "shift_right_unsigned": "vpsrl"}
+_MNEMONICS = {  # with a place for the lanes' suffix
+    "add": "vpadd{}",
+    "sub": "vpsub{}",
+    "mul": "vpmull{}",
+    "mul_halves": "vpmuldq",
+    "max": "vpmaxs{}",
+    "min": "vpmins{}",
+    "min_unsigned": "vpminu{}",
+    "greater": "vpcmpgt{}",
+    "and": "vpand",
+    "or": "vpor",
+    "xor": "vpxor",
+    **{name: mnemonic + "v{}" for name, mnemonic in _SHIFTS.items()},
+}
 
 
-class Memory(NamedTuple):
-    """A last operand that its instruction loads. With AVX-512, 4 bytes are broadcast."""
+class X86Simd(Simd):
+    """What the two spell alike."""
 
-    pointer: str
-    size: int
-
-
-Operand: TypeAlias = str | Memory
-
-
-class Simd:
-    """Writes instructions. Operands are C expressions of type `V`, in Intel's order."""
-
-    def __init__(self, code: Code, isa: Isa) -> None:
-        self.code, self.isa = code, isa
-
-    def op(
-        self, mnemonic: str, a: str, b: Operand | None = None, immediate: int | None = None
-    ) -> str:
-        text = mnemonic if immediate is None else f"{mnemonic} ${immediate},"
+    def instruction(self, text: str, a: str, b: Operand | None = None) -> str:
         result = self.code.name()
         if b is None:
             self.code.line(f'OP1("{text}", {result}, {a});')
@@ -93,9 +48,8 @@ class Simd:
             self._write("OP2", text, result, a, b)
         return result
 
-    def into(self, mnemonic: str, result: str, a: str, b: Operand) -> None:
-        """An instruction that overwrites `result`, and stays where it is written."""
-        self._write("INTO", mnemonic, result, a, b)
+    def instruction_into(self, text: str, result: str, a: str, b: Operand) -> None:
+        self._write("INTO", text, result, a, b)
 
     def _write(self, macro: str, text: str, result: str, a: str, b: Operand) -> None:
         if isinstance(b, Memory):
@@ -103,127 +57,173 @@ class Simd:
             macro, b = f"{macro}M", f"{b.pointer}, {b.size}"
         self.code.line(f'{macro}("{text}", {result}, {a}, {b});')
 
-    def opaque(self, value: str, type: str = "const uint8_t *") -> str:
-        """A variable that the compiler knows nothing of. It then reaches memory at fixed distances
-        from it, rather than keep a pointer for each place."""
-        name = self.code.variable(type, value)
-        self.code.line(f'__asm__ volatile("" : "+r"({name}));')
-        return name
-
-    def copy(self, value: str) -> str:
-        return self.code.variable("V", value)
-
-    def load(self, pointer: str, mnemonic: str = "vmovups", size: int = 0) -> str:
-        """A load that stays where it is written: hoisted, it would only be spilled."""
+    def _load(self, mnemonic: str, pointer: str, size: int) -> str:
         result = self.code.name()
-        self.code.line(f'LOAD("{mnemonic}", {result}, {pointer}, {size or self.isa.bytes});')
+        self.code.line(f'LOAD("{mnemonic}", {result}, {pointer}, {size});')
         return result
 
-    def widened(self, pointer: str, dtype: np.dtype[np.generic], lane_bytes: int = 4) -> str:
-        """Load elements of `dtype` into wider lanes."""
-        if dtype.itemsize == lane_bytes:
+    def _store(self, text: str, pointer: str, size: int, value: str) -> None:
+        self.code.line(f'STORE("{text}", {pointer}, {size}, {value});')
+
+    def spelling(self, operation: Operation, bits: int) -> str:
+        return _MNEMONICS[operation].format(_SUFFIXES[bits])
+
+    def shift(self, operation: Shift, a: str, count: int, bits: int = 32) -> str:
+        return self.instruction(f"{_SHIFTS[operation]}{_SUFFIXES[bits]} ${count},", a)
+
+    def load(self, pointer: str, size: int = 0) -> str:
+        return self._load("vmovups", pointer, self.isa.bytes)
+
+    def broadcast(self, pointer: str, bits: int = 32) -> str:
+        return self._load(f"vpbroadcast{_SUFFIXES[bits]}", pointer, bits // 8)
+
+    def widened(self, pointer: str, dtype: np.dtype[Any], bits: int = 32) -> str:
+        if (own := 8 * dtype.itemsize) == bits:
             return self.load(pointer)
-        kind = "s" if dtype.kind == "i" else "z"
-        mnemonic = f"vpmov{kind}x{_SUFFIXES[dtype.itemsize]}{_SUFFIXES[lane_bytes]}"
-        return self.load(pointer, mnemonic, self.isa.bytes * dtype.itemsize // lane_bytes)
-
-    def paired(self, low: str, high: str) -> str:
-        """Load 16 unsigned bytes from each of two places, as words. It needs AVX-512."""
-        result = self.code.name()
-        text = "vmovups %1, %x0; vinserti32x4 $1, %2, %t0, %t0; vpmovzxbw %t0, %0"
-        operands = f'"=" R({result}) : "m"(BYTES({low}, 16)), "m"(BYTES({high}, 16))'
-        self.code.line(f'V {result}; __asm__ volatile("{text}" : {operands});')
-        return result
+        mnemonic = f"vpmov{'s' if dtype.kind == 'i' else 'z'}x{_SUFFIXES[own]}{_SUFFIXES[bits]}"
+        return self._load(mnemonic, pointer, self.isa.bytes * own // bits)
 
     def store(self, pointer: str, value: str) -> None:
-        self.code.line(f'STORE("vmovups %1", {pointer}, {self.isa.bytes}, {value});')
+        self._store("vmovups %1", pointer, self.isa.bytes, value)
 
-    def add_to_memory(self, mnemonic: str, pointer: str, value: str) -> None:
-        self.store(pointer, self.op(mnemonic, value, Memory(pointer, self.isa.bytes)))
+    def narrow(self, vectors: Sequence[str], dtype: np.dtype[Any], *, interleaved: bool) -> str:
+        a, b, c, d = [*vectors, *[vectors[-1]] * 3][:4]
+        sign = "u" if dtype.kind == "u" else "s"
+        if dtype.itemsize == 2:
+            packed = self.instruction(f"vpack{sign}sdw", a, b)
+        else:
+            low = self.instruction("vpackssdw", a, b)
+            high = self.instruction("vpackssdw", c, d) if len(vectors) > 2 else low
+            packed = self.instruction(f"vpack{sign}swb", low, high)
+        # Packing works within each 128 bits, and leaves there four lanes of each vector.
+        size = dtype.itemsize
+        if interleaved:
+            order = np.arange(16, dtype=np.uint8).reshape(-1, 4, size)
+            return self.instruction("vpshufb", packed, self.pattern(order.swapaxes(0, 1).ravel()))
+        lanes = np.arange(self.isa.lanes, dtype=np.int32).reshape(-1, 4 // size, size)
+        return self.instruction("vpermd", self.pattern(lanes.swapaxes(0, 1).ravel()), packed)
+
+    def _gather(self, text: str, result: str, mask: str, table: str, index: str) -> str:
+        outputs = f'"+&" R({result}), "+&" {mask}'
+        self.code.line(f'__asm__("vpgatherdd {text}" : {outputs} : "r"({table}), R({index}));')
+        return result
+
+
+class Avx2Simd(X86Simd):
+    def store_part(self, pointer: str, value: str, start: int, size: int) -> None:
+        if size == 32:
+            self.store(pointer, value)
+        elif size == 16 and start % 16 == 0:
+            self._store("vextracti128 $1, %1" if start else "vmovups %x1", pointer, 16, value)
+        elif size == 8 and start % 8 == 0:
+            half = value if start < 16 else self.instruction("vperm2i128 $1,", value, value)
+            self._store(f"vmov{'h' if start % 16 else 'l'}ps %x1", pointer, 8, half)
+        else:
+            source = f"(const uint8_t *)&{self.copy(value)} + {start}"
+            self.code.line(f"memcpy({pointer}, {source}, {size});")
+
+    def select(self, a: str, b: str, mask: Array) -> str:
+        bits = np.packbits(np.resize(mask, 8) < 0, bitorder="little")
+        return self.instruction(f"vpblendd ${bits[0]},", a, b)
+
+    def gather(self, table: str, index: str) -> str:
+        result, mask = self.copy("{0}"), self.copy(self.splat(-1))
+        return self._gather("%1, (%2,%3,4), %0", result, f"R({mask})", table, index)
+
+    def load_table(self, pointer: str) -> str:
+        return self._load("vbroadcasti128", pointer, 16)
+
+    def shuffle(self, table: str, indices: str) -> str:
+        return self.instruction("vpshufb", table, indices)
+
+    def add_weighted_bytes(self, total: str, values: str, weights: str) -> None:
+        self.update(
+            "add", total, pairs_summed(self, self.instruction("vpmaddubsw", values, weights))
+        )
+
+
+def pairs_summed(simd: Simd, words: str) -> str:
+    """In each 32-bit lane, the sum of its two halves."""
+    return simd.instruction("vpmaddwd", words, simd.splat(0x10001))
+
+
+class Avx512Simd(X86Simd):
+    def spelling(self, operation: Operation, bits: int) -> str:
+        return super().spelling(operation, bits) + "d" * (operation in ("and", "or", "xor"))
 
     def store_part(self, pointer: str, value: str, start: int, size: int) -> None:
-        """Store `size` bytes of `value`, from byte `start` on."""
-        code = self.code
-        if size == self.isa.bytes:
+        if size == 64:
             self.store(pointer, value)
         elif size in (16, 32) and start % size == 0:
-            shape = {16: "32x4", 32: "64x4"}[size] if self.isa.is_512 else "128"
-            whole = f"vmovups %{'x' if size == 16 else 't'}1"
-            text = f"vextracti{shape} ${start // size}, %1" if start else whole
-            code.line(f'STORE("{text}", {pointer}, {size}, {value});')
-        elif self.isa.is_512:
+            shape, register = ("32x4", "x") if size == 16 else ("64x4", "t")
+            text = f"vextracti{shape} ${start // size}, %1" if start else f"vmovups %{register}1"
+            self._store(text, pointer, size, value)
+        else:
             mask = f'"Yk"((uint64_t){(2**size - 1) << start}u)'
             base = f'"r"((uintptr_t){pointer} - {start})'
             stored = f'"=m"(BYTES({pointer}, {size}))'
             text = "vmovdqu8 %1, (%2)%{%3%}"
-            code.line(f'__asm__ volatile("{text}" : {stored} : R({value}), {base}, {mask});')
-        elif size == 8 and start % 8 == 0:
-            half = value if start < 16 else self.op("vperm2i128", value, value, immediate=1)
-            code.line(f'STORE("vmov{"h" if start % 16 else "l"}ps %x1", {pointer}, 8, {half});')
-        else:
-            code.line(f"memcpy({pointer}, (const uint8_t *)&{self.copy(value)} + {start}, {size});")
-
-    def splat(self, value: int) -> str:
-        return f"((V){{0}} + {literal(int(wrapped(np.asarray(value, object))))})"
-
-    def pattern(self, array: Array) -> str:
-        """A constant vector that repeats the bytes of `array`."""
-        return f"AT({self.code.constant(np.resize(array, self.isa.bytes // array.itemsize))})"
-
-    def elements(self, array: ArrayLike, at: Position, bits: int = 32, first: int = 0) -> str:
-        """The elements from `at` on of integers that broadcast to its shape, modulo `2**bits`.
-
-        Of 64 bits, they are every other one, from the `first`.
-        """
-        values = collapsed(wrapped(array, bits))
-        if values.size == 1:
-            return self.splat(int(values.item())) if bits == 32 else self.pattern(values.ravel())
-        index = at.within(values.shape).flat
-        if values.shape[-1] == 1:
-            pointer = f"{self.code.constant(values)} + {index}"
-            return self.load(pointer, f"vpbroadcast{_SUFFIXES[bits // 8]}", bits // 8)
-        flat = np.append(values, np.zeros(self.isa.lanes + values.size % 2, values.dtype))
-        if bits == 32:
-            return self.load(f"{self.code.constant(flat)} + {index}")
-        halves = self.code.constant(np.concatenate([flat[::2], flat[1::2]]))
-        index = f"({index} + {first})"
-        return self.load(f"{halves} + ({index} & 1) * {flat.size // 2} + ({index} >> 1)")
-
-    def bitwise(self, name: str, a: str, b: str) -> str:
-        return self.op(f"vp{name}{'d' * self.isa.is_512}", a, b)
+            self.code.line(f'__asm__ volatile("{text}" : {stored} : R({value}), {base}, {mask});')
 
     def select(self, a: str, b: str, mask: Array) -> str:
-        """The lanes of `b` where `mask`, repeated, is -1, and those of `a` where it is 0."""
-        if not self.isa.is_512:
-            bits = np.packbits(np.resize(mask, 8) < 0, bitorder="little")
-            return self.op("vpblendd", a, b, immediate=int(bits[0]))
         result = self.copy(a)
-        self.into("vpternlogd $0xd8,", result, b, self.pattern(mask))
+        self.instruction_into("vpternlogd $0xd8,", result, b, self.pattern(mask))
         return result
 
-    def odd_from(self, even: str, odd: str) -> str:
-        """The even lanes of one vector and the odd lanes of another."""
-        return self.select(even, odd, np.array([0, -1], np.int32))
-
-    def count_down_if_greater(self, total: str, a: str, b: str, lane: str) -> None:
-        if not self.isa.is_512:
-            self.into(f"vpadd{lane}", total, total, self.op(f"vpcmpgt{lane}", a, b))
-            return
-        mask = self.code.name()
+    def count_down_if_greater(self, total: str, a: str, b: str, bits: int = 32) -> None:
+        mask, lane = self.code.name(), _SUFFIXES[bits]
         text = f"vpcmpgt{lane} %3, %2, %1; vpadd{lane} %4, %0, %0%{{%1%}}"
         operands = f'"+" R({total}), "=Yk"({mask}) : R({a}), R({b}), R({self.splat(-1)})'
         self.code.line(f'uint32_t {mask}; __asm__("{text}" : {operands});')
 
+    def _wide_maximum(self, a: str, b: str) -> str:
+        return self.op("max", a, b, 64)
+
     def gather(self, table: str, index: str) -> str:
-        result = self.copy("{0}")
-        if self.isa.is_512:
-            mask, operand, text = (
-                self.code.variable("uint16_t", "0xffff"),
-                '"Yk"',
-                "(%2,%3,4), %0%{%1%}",
-            )
-        else:
-            mask, operand, text = self.copy(self.splat(-1)), "R", "%1, (%2,%3,4), %0"
-        outputs = f'"+&" R({result}), "+&" {operand}({mask})'
-        self.code.line(f'__asm__("vpgatherdd {text}" : {outputs} : "r"({table}), R({index}));')
+        result, mask = self.copy("{0}"), self.code.variable("uint16_t", "0xffff")
+        return self._gather("(%2,%3,4), %0%{%1%}", result, f'"Yk"({mask})', table, index)
+
+    def load_table(self, pointer: str) -> str:
+        return self.load(pointer)
+
+    def shuffle(self, table: str, indices: str) -> str:
+        return self.instruction("vpermb", indices, table)
+
+    def add_weighted_bytes(self, total: str, values: str, weights: str) -> None:
+        self.instruction_into("vpdpbusd", total, values, weights)
+
+    def load_groups(self, pointer: str, size: int) -> str:
+        if size != 3:
+            return super().load_groups(pointer, size)
+        spread = np.add.outer(np.arange(16) * 3, np.arange(4)).astype(np.uint8)
+        return self.instruction("vpermb", self.pattern(spread.ravel()), self.load(pointer))
+
+    def funnel_shift(self, low: str, high: str, count: int) -> str:
+        return self.instruction(f"vpshrdd ${count},", low, high)
+
+    def narrow_top_bytes(self, vectors: Sequence[str], *, interleaved: bool) -> str:
+        a, b, c, d = [*vectors, *[vectors[-1]] * 3][:4]
+        tops = np.tile(np.arange(3, 128, 4, dtype=np.uint8), 2).reshape(4, 16)
+        from_second = np.repeat(np.array([0, 0, -1, -1], np.int8), 16).reshape(4, 16)
+        if interleaved:
+            tops, from_second = tops.T, from_second.T
+        halves = [self.copy(x) for x in (a, c)[: (len(vectors) + 1) // 2]]
+        for half, other in zip(halves, (b, d), strict=False):
+            self.instruction_into("vpermt2b", half, self.pattern(tops.ravel()), other)
+        return self.select(halves[0], halves[1], from_second.ravel()) if halves[1:] else halves[0]
+
+    def join_halves(self, a: str, b: str) -> str:
+        return self.select(a, b, np.repeat(np.array([0, -1], np.int32), 8))
+
+    def repeat_half(self, a: str, half: int) -> str:
+        return self.instruction(f"vshufi64x2 ${0xEE if half else 0x44},", a, a)
+
+    def load_half_twice(self, pointer: str) -> str:
+        return self._load("vbroadcasti64x4", pointer, 32)
+
+    def load_halves_widened(self, low: str, high: str) -> str:
+        result = self.code.name()
+        text = "vmovups %1, %x0; vinserti32x4 $1, %2, %t0, %t0; vpmovzxbw %t0, %0"
+        operands = f'"=" R({result}) : "m"(BYTES({low}, 16)), "m"(BYTES({high}, 16))'
+        self.code.line(f'V {result}; __asm__ volatile("{text}" : {operands});')
         return result

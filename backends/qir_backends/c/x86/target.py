@@ -3,50 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
-
-from qir import ops
-from qir.errors import UnsupportedError
-from qir.ir import Graph, Node
-from qir.plugins.components import WeightLimit
-from qir_backends.c.kernel import Kernel
-from qir_backends.c.schedule import Schedule
-from qir_backends.c.target import CTarget
-from qir_backends.c.x86.selection import adapt_inputs, choose_kernels
-from qir_backends.c.x86.simd import AVX2, AVX512, Isa
+from qir import WeightLimit, ops
+from qir.ir import Node
+from qir_backends.c.vector.target import VectorTarget
+from qir_backends.c.x86.isa import Avx2Isa, Avx512Isa
 
 
 @dataclass(frozen=True)
-class X86(CTarget):
-    isa: ClassVar[Isa]
-    alignment = 64
-
-    @property
-    def runs_here(self) -> bool:
-        return all(__cpu_features__.get(name.upper()) for name in self.isa.features.split(","))
-
+class X86(VectorTarget):
     @property
     def compiler_flags(self) -> tuple[str, ...]:
         return "-O3", *(f"-m{name}" for name in self.isa.features.split(","))
-
-    @property
-    def prelude(self) -> str:
-        return self.isa.prelude
-
-    def prepare(self, graph: Graph) -> None:
-        adapt_inputs(graph, self.isa)
-
-    def kernels(self, schedule: Schedule) -> list[Kernel]:
-        return choose_kernels(schedule, self.isa)
-
-    def on_host(self) -> CTarget:
-        if not self.runs_here:
-            raise UnsupportedError(
-                f"this processor cannot run code for {self.name}; use the target `host`"
-            )
-        return self
 
 
 @dataclass(frozen=True)
@@ -54,7 +22,8 @@ class Avx2(X86):
     """x86-64 with AVX2, for GCC or Clang. Rounding for it trades a little accuracy for speed."""
 
     name = "avx2"
-    isa = AVX2
+    isa = Avx2Isa()
+    extensions = ("AVX2", "X86_V3")
 
     def weight_limit(self, layer: Node) -> WeightLimit | None:
         """`vpmaddubsw` is exact if two neighbouring products always fit 16 bits."""
@@ -75,4 +44,5 @@ class Avx512(X86):
     """x86-64 with AVX-512 VNNI and VBMI (Ice Lake, Zen 4 and later), for GCC or Clang."""
 
     name = "avx512"
-    isa = AVX512
+    isa = Avx512Isa()
+    extensions = ("AVX512_ICL",)

@@ -8,16 +8,16 @@ import numpy as np
 
 from qir.ir import Array
 from qir_backends.c.code import Code, round_up
+from qir_backends.c.filters import Filters
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position, grid, linear
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.epilogue import Vector, Wide
-from qir_backends.c.x86.filters import FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES, Filters, Linear
-from qir_backends.c.x86.products import Bytes, Longs, Product
-from qir_backends.c.x86.simd import Simd
-from qir_backends.c.x86.sums import Stream, sum_tile
-from qir_backends.c.x86.tiling import Tiling, Work, best_tiling
-from qir_backends.c.x86.vector_kernel import Slot
+from qir_backends.c.vector.kernel import Slot
+from qir_backends.c.vector.products import Product
+from qir_backends.c.vector.simd import Simd, Vector, Wide
+from qir_backends.c.vector.sums import Stream, sum_tile
+from qir_backends.c.vector.tiling import Tiling, Work, best_tiling
+from qir_backends.c.vector.weighted import FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES, Weighted
 
 _FOLDED_STEPS = 4  # from here on, pairing pixels in a half-used vector repays its shuffles
 
@@ -54,11 +54,11 @@ def direct_tiling(
     )
 
 
-class Direct(Linear):
+class Direct(Weighted):
     """Broadcasts a few inputs at a time, and multiplies them with vectors of output channels."""
 
     def __init__(self, layer: Layer, product: Product, tiling: Tiling) -> None:
-        super().__init__(layer, product.isa, head_bits=64 if isinstance(product, Longs) else 32)
+        super().__init__(layer, product.isa, head_bits=max(product.sum_bits, 32))
         self.product, self.tile, self.block = product, tiling.tile, tiling.block
         self.taps = self.block[0] * self.block[1]
         self.skips = _skips_padding(self.filters, product) and not layer.pool
@@ -148,13 +148,13 @@ class Direct(Linear):
         for (y, x), totals in zip(self.pixels(tile), sums, strict=True):
             for c, total in zip(range(0, tile.c, lanes), totals, strict=False):
                 slot = Slot(y // rows, x // columns, c)
-                heads[slot] = _greater(simd, heads[slot], total) if slot in heads else total
+                heads[slot] = simd.maximum(heads[slot], total) if slot in heads else total
         return heads
 
     def _folds(self, tile: Tile) -> bool:
         lanes, is_long = self.isa.lanes, len(self._offsets) >= _FOLDED_STEPS
-        by_dot_products = self.isa.is_512 and isinstance(self.product, Bytes) and self.taps == 1
-        return by_dot_products and is_long and tile.c > lanes and 0 < tile.c % lanes <= lanes // 2
+        is_half_used = tile.c > lanes and 0 < tile.c % lanes <= lanes // 2
+        return self.product.pairs_pixels and self.taps == 1 and is_long and is_half_used
 
     def _taps_of(self, y: int, x: int) -> list[int | None]:
         down, across, _ = self.distances()
@@ -187,18 +187,6 @@ class Direct(Linear):
 
     def _start(self, simd: Simd, tile: Tile, at: Position, vector: int) -> Vector:
         at, exists = at.moved(channels=vector * self.isa.lanes), vector * self.isa.lanes < tile.c
-        if isinstance(self.product, Longs):
+        if self.product.sum_bits == 64:
             return Wide(*(simd.elements(self.bias, at, 64, half) for half in (0, 1)))
         return simd.elements(self.bias * exists, at)
-
-
-def _greater(simd: Simd, a: Vector, b: Vector) -> Vector:
-    if not isinstance(a, Wide):
-        return simd.op("vpmaxsd", a, str(b))
-    if simd.isa.is_512:
-        return Wide(*(simd.op("vpmaxsq", p, q) for p, q in zip(a, b, strict=True)))
-    halves = []
-    for p, q in zip(a, b, strict=True):
-        gain = simd.bitwise("and", simd.op("vpcmpgtq", q, p), simd.op("vpsubq", q, p))
-        halves.append(simd.op("vpaddq", p, gain))
-    return Wide(*halves)

@@ -10,9 +10,8 @@ from itertools import chain
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.x86.epilogue import Vector, Wide
-from qir_backends.c.x86.products import Product
-from qir_backends.c.x86.simd import Operand, Simd
+from qir_backends.c.vector.products import Product
+from qir_backends.c.vector.simd import Operand, Simd, Vector, Wide
 
 _UNROLLED = 128  # the most multiply instructions that are written out without a loop
 
@@ -75,7 +74,7 @@ class _Steps:
                 f"{self.weights} + {first + (tap * self.registers + r) * stream.register_bytes}"
             )
             if stream.folded and r == self.registers - 1:
-                return simd.load(pointer, "vbroadcasti64x4", 32)
+                return simd.load_half_twice(pointer)
             return product.load_weights(simd, pointer)
 
         before = ""
@@ -86,9 +85,7 @@ class _Steps:
                     if not (stream.folded and r == self.registers - 1):
                         self._add(total, x, weights(tap, r))
                     elif pixel % 2:
-                        both = simd.select(
-                            before, str(x), np.repeat(np.array([0, -1], np.int32), 8)
-                        )
+                        both = simd.join_halves(before, str(x))
                         self._add(totals[pixel - 1][r], both, weights(tap, r))
                     elif pixel == len(totals) - 1:
                         self._add(total, x, weights(tap, r))
@@ -118,7 +115,7 @@ def sum_tile(
     steps, starts = _Steps(simd, product, stream, registers), [start(v) for v in range(vectors)]
     flat = [half for first in starts for half in (first if isinstance(first, Wide) else [first])]
     if stream.folded:
-        flat[-1] = simd.op("vshufi64x2", flat[-1], flat[-1], immediate=0x44)
+        flat[-1] = simd.repeat_half(flat[-1], 0)
     totals = [[simd.copy(start) for start in flat] for _ in stream.pixels]
     if count * steps.taps * len(totals) * registers <= _UNROLLED and not stream.limits:
         for s in range(count):
@@ -133,7 +130,7 @@ def sum_tile(
             simd.code.line(f"while (++s < {stop});")
     if stream.folded:
         for even, odd in zip(totals[::2], totals[1::2], strict=False):
-            simd.code.line(f"{odd[-1]} = {simd.op('vshufi64x2', even[-1], even[-1], 0xEE)};")
+            simd.code.line(f"{odd[-1]} = {simd.repeat_half(even[-1], 1)};")
     if isinstance(starts[0], Wide):
         return [[Wide(*row[i : i + 2]) for i in range(0, len(row), 2)] for row in totals]
     return [list(row) for row in totals]

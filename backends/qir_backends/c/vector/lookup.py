@@ -1,8 +1,8 @@
 """Layers with weights of 1 or 2 bits and few levels of input: products become table lookups.
 
 For each few neighbouring inputs there is a table: their dot product with every combination of
-weights. The weights are then the indices of a byte shuffle, which takes 4 bits with AVX2 and 6
-with AVX-512. Tables are precomputed, whole or in parts, and a few inputs make the *key* of a part.
+weights. The weights are then the indices of a byte shuffle, which takes 4 or 6 bits at a time.
+Tables are precomputed, whole or in parts, and a few inputs make the *key* of a part.
 """
 
 from __future__ import annotations
@@ -14,18 +14,17 @@ from functools import cached_property
 
 import numpy as np
 
-from qir import ops
 from qir.ir import Array
 from qir_backends.c.code import Code, round_up, wrapped
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Copy, Layer
-from qir_backends.c.x86.direct import Direct
-from qir_backends.c.x86.epilogue import MOST_THRESHOLDS, Counting
-from qir_backends.c.x86.products import LONGEST_RUN, Bytes, Product
-from qir_backends.c.x86.simd import Memory, Operand, Simd
-from qir_backends.c.x86.sums import sum_in_runs
-from qir_backends.c.x86.tiling import Tiling
+from qir_backends.c.vector.direct import Direct
+from qir_backends.c.vector.products import LONGEST_RUN, Product
+from qir_backends.c.vector.simd import Memory, Operand, Simd
+from qir_backends.c.vector.staircases import Counting
+from qir_backends.c.vector.sums import sum_in_runs
+from qir_backends.c.vector.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class Lookups(Product):
     in_order: bool = False  # whether bytes follow the channels, or suit `kept_sums`
 
     input_type = np.uint8
-    addition = "vpaddb"
+    sum_bits = 8
+    shares_inputs = True
     kept_vectors = 2
     staggered = True
 
@@ -46,27 +46,27 @@ class Lookups(Product):
         return 1 if len(self.levels) <= 2 else 2
 
     @property
-    def table_bytes(self) -> int:
-        return 64 if self.isa.is_512 else 16
+    def cycles(self) -> float:  # type: ignore[override]
+        return self.isa.lookup_cycles
+
+    @property
+    def register_bytes(self) -> int:
+        return self.isa.bytes
 
     @property
     def depth(self) -> int:  # type: ignore[override]
-        return (self.table_bytes.bit_length() - 1) // self.bits
+        return (self.isa.table_bytes.bit_length() - 1) // self.bits
 
     @property
     def channels(self) -> int:
         return self.isa.bytes
 
     @property
-    def spare_registers(self) -> int:
-        return 1
-
-    @property
     def largest_entry(self) -> int:
         return self.depth * self.greatest * max(1, *map(abs, self.levels))
 
     @property
-    def run(self) -> int:
+    def run(self) -> int:  # type: ignore[override]
         return min(255 // self.largest_entry, LONGEST_RUN)
 
     def lift(self, weights: Array) -> Array:
@@ -76,25 +76,21 @@ class Lookups(Product):
     @property
     def key_inputs(self) -> int:
         """How many inputs make a key. The tables of a part then take at most 4 kB."""
-        most = (4096 // self.table_bytes).bit_length() - 1
+        most = (4096 // self.isa.table_bytes).bit_length() - 1
         fitting = (n for n in (4, 3, 2) if n * self.greatest.bit_length() <= most)
         return next((n for n in fitting if self.depth % n == 0), 1)
 
     @property
-    def input_loads(self) -> int:
+    def input_loads(self) -> int:  # type: ignore[override]
         return self.depth // self.key_inputs
-
-    @property
-    def shares_inputs(self) -> bool:
-        return True
 
     @cached_property
     def tables(self) -> Array:
         """[parts, keys, entries]."""
         field, count = self.greatest.bit_length(), self.key_inputs
         levels = np.resize(self.levels, 1 << self.bits)
-        keys, entries = np.arange(1 << field * count)[:, None], np.arange(self.table_bytes)
-        tables = np.zeros((self.input_loads, len(keys), self.table_bytes), np.int64)
+        keys, entries = np.arange(1 << field * count)[:, None], np.arange(self.isa.table_bytes)
+        tables = np.zeros((self.input_loads, len(keys), self.isa.table_bytes), np.int64)
         for k in range(self.depth):
             weights = levels[entries >> k * self.bits & len(levels) - 1]
             inputs = keys >> k % count * field & 2**field - 1
@@ -114,22 +110,21 @@ class Lookups(Product):
         tables, total = simd.code.constant(self.tables), ""
         for part in range(self.input_loads):
             place = f"{tables} + {part * self.tables[0].size} + KEY({pointer} + {4 * part})"
-            if total and self.isa.is_512:
-                total = simd.op("vpaddb", total, Memory(place, 64))
-                continue
-            table = simd.load(place) if self.isa.is_512 else simd.load(place, "vbroadcasti128", 16)
-            total = simd.op("vpaddb", total, table) if total else table
+            if not total:
+                total = simd.load_table(place)
+            elif self.isa.table_bytes == self.isa.bytes:
+                total = simd.op("add", total, Memory(place, self.isa.bytes), 8)
+            else:
+                total = simd.op("add", total, simd.load_table(place), 8)
         return total
 
     def multiply(self, simd: Simd, x: Operand, weights: str) -> str:
-        if self.isa.is_512:
-            return simd.op("vpermb", weights, x)
-        return simd.op("vpshufb", str(x), weights)
+        return simd.shuffle(str(x), weights)
 
     def keep(self, simd: Simd, narrow: str, kept: Sequence[str]) -> None:
         """The even bytes are added with the odd ones above them, which `kept_words` takes out."""
-        simd.add_to_memory("vpaddw", f"&{kept[0]}", narrow)
-        simd.add_to_memory("vpaddw", f"&{kept[1]}", simd.op("vpsrlw", narrow, immediate=8))
+        simd.add_to_memory(f"&{kept[0]}", narrow, 16)
+        simd.add_to_memory(f"&{kept[1]}", simd.shift("shift_right_unsigned", narrow, 8, 16), 16)
 
     def kept_words(self, kept: Sequence[str]) -> list[str]:
         """The 16-bit sums of the even bytes, and of the odd ones."""
@@ -178,7 +173,7 @@ class Lookup(Direct):
             code.loop("x", self.columns - left, -left, type="long"),
             code.loop("i", self.keys, step=self.isa.lanes, type="long"),
         ):
-            self._write_keys(Simd(code, self.isa))
+            self._write_keys(self.isa.simd(code))
         super().write(code)
 
     def _write_keys(self, simd: Simd) -> None:
@@ -186,48 +181,31 @@ class Lookup(Direct):
         the next pixel overwrites."""
         lookups, count = self.lookups, self.lookups.key_inputs
         at = Position(self.filters.source.shape, "y", "x", linear(("i", count)))
-        source = self.input.pointer(at)
-        if count == 3:
-            spread = np.add.outer(np.arange(16) * 3, np.arange(4)).astype(np.uint8)
-            inputs = simd.op("vpermb", simd.pattern(spread.ravel()), simd.load(source))
-        else:
-            inputs = simd.widened(source, np.dtype(f"u{count}"))
+        inputs = simd.load_groups(self.input.pointer(at), count)
         factors = np.zeros((self.keys + self.isa.lanes, 4), np.int8)
         channels = np.arange(self.input.grid[2])
         factors[channels // count, channels % count] = (
             1 << channels % count * lookups.greatest.bit_length()
         )
         keys = simd.copy("{0}")
-        Bytes(self.isa).accumulate(
-            simd, keys, inputs, simd.load(f"{simd.code.constant(factors)} + i * 4")
-        )
-        shift = lookups.table_bytes.bit_length() - 1
-        simd.store(f"{self.inputs_at(at)} + i * 4", simd.op("vpslld", keys, immediate=shift))
+        simd.add_weighted_bytes(keys, inputs, simd.load(f"{simd.code.constant(factors)} + i * 4"))
+        shift = self.isa.table_bytes.bit_length() - 1
+        simd.store(f"{self.inputs_at(at)} + i * 4", simd.shift("shift_left", keys, shift))
 
 
 class ThresholdedLookup(Lookup):
     """Pools and compares the sums in their 16 bits, which takes a third of the instructions."""
 
-    @staticmethod
-    def suits(layer: Layer, product: Lookups) -> bool:
-        if not layer.chain or not layer.head:
-            return False
-        op, weights = layer.chain[0].op, layer.head.inputs[1]
-        steps = math.prod(weights.shape[1:-1]) * -(-weights.shape[-1] // product.depth)
-        return (
-            isinstance(op, ops.Staircase)
-            and op.thresholds().shape[-1] <= MOST_THRESHOLDS
-            and all(isinstance(x.op, Copy) for x in layer.chain[1:])
-            and layer.output.dtype.itemsize == layer.output.interleave == 1
-            and layer.result.type.zero.ndim <= 1
-            and steps * product.largest_entry < 2**15 - 1
-        )
-
     def __init__(self, layer: Layer, product: Lookups, tiling: Tiling) -> None:
+        assert layer.head
+        weights = layer.head.inputs[1]
+        steps = math.prod(weights.shape[1:-1]) * -(-weights.shape[-1] // product.depth)
+        demand(steps * product.largest_entry < 2**15 - 1)
+        demand(layer.chain and all(isinstance(x.op, Copy) for x in layer.chain[1:]))
+        demand(layer.output.dtype.itemsize == layer.output.interleave == 1)
+        demand(layer.result.type.zero.ndim <= 1)
+        self.counting = Counting.of(layer.chain[0])
         super().__init__(layer, replace(product, in_order=True), tiling)
-        node = layer.chain[0]
-        assert isinstance(node.op, ops.Staircase)
-        self.counting = Counting.of(node, node.op)
 
     def compute_at(self, simd: Simd, tile: Tile, at: Position) -> None:
         size, output, (rows, columns) = self.isa.bytes, self.layer.output, self.layer.pool_window
@@ -241,7 +219,7 @@ class ThresholdedLookup(Lookup):
                 words = self.lookups.kept_words(row[r])
                 if place in sums:
                     words = [
-                        simd.op("vpmaxsw", a, b) for a, b in zip(sums[place], words, strict=True)
+                        simd.op("max", a, b, 16) for a, b in zip(sums[place], words, strict=True)
                     ]
                 sums[place] = words
             channel = at.moved(channels=r * size).c
@@ -254,18 +232,18 @@ class ThresholdedLookup(Lookup):
                 even, odd = (simd.copy("{0}") for _ in words)
                 for count, lanes, half in zip((even, odd), words, halves, strict=True):
                     for limit in half:
-                        simd.count_down_if_greater(count, limit, lanes, "w")
+                        simd.count_down_if_greater(count, limit, lanes, 16)
                 low, high = (
-                    simd.bitwise("and", even, simd.splat(0xFF00FF)),
-                    simd.op("vpsllw", odd, immediate=8),
+                    simd.op("and", even, simd.splat(0xFF00FF)),
+                    simd.shift("shift_left", odd, 8, 16),
                 )
-                levels = simd.bitwise("xor", simd.bitwise("or", low, high), flips)
-                levels = simd.op("vpaddb", levels, levels) if scale == 2 else levels
+                levels = simd.op("xor", simd.op("or", low, high), flips)
+                levels = simd.op("add", levels, levels, 8) if scale == 2 else levels
                 width = round_up(
                     min(tile.c - r * size, size), self.isa.lanes if output.spare else 1
                 )
                 simd.store_part(
-                    f"({target} + {place})", simd.op("vpaddb", levels, firsts), 0, width
+                    f"({target} + {place})", simd.op("add", levels, firsts, 8), 0, width
                 )
 
     def _load(self, simd: Simd, array: Array, channel: str, half: int | None = None) -> str:

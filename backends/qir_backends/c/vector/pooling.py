@@ -6,27 +6,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from qir import ops
-from qir.ir import Node
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.portable.pooling import window_taps
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.simd import Isa, Simd
-from qir_backends.c.x86.vector_kernel import Slot, VectorKernel
+from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.kernel import Slot, VectorKernel
+from qir_backends.c.vector.simd import Simd
 
 
 class Pooling(VectorKernel):
-    @staticmethod
-    def suits(node: Node) -> bool:
-        op, source = node.op, node.inputs[0]
-        of_image = isinstance(op, ops.Reduce) and len(node.shape) == 3 and 2 not in op.axes
-        narrow = source.type.dtype.storage.itemsize <= 2 and node.bounds.signed_bits <= 32
-        return (of_image or isinstance(op, ops.Pool)) and narrow and source.type.zero.ndim <= 1
-
     def __init__(self, layer: Layer, isa: Isa) -> None:
-        super().__init__(layer, isa)
         assert layer.head
-        self.head, self.source = layer.head, layer.head.inputs[0]
+        self.head, self.source = head, source = layer.head, layer.head.inputs[0]
+        op = head.op
+        of_image = isinstance(op, ops.Reduce) and len(head.shape) == 3 and 2 not in op.axes
+        demand(of_image or isinstance(op, ops.Pool))
+        demand(source.type.dtype.storage.itemsize <= 2 and head.bounds.signed_bits <= 32)
+        demand(source.type.zero.ndim <= 1)
+        super().__init__(layer, isa)
         columns = min(layer.output.interleave, self.extent.x)
         vectors = min(-(-self.extent.c // isa.lanes), 8 // columns)
         self.tile, self.order = Tile(1, columns, vectors * isa.lanes), "yxc"
@@ -45,13 +43,13 @@ class Pooling(VectorKernel):
             simd.code.line(f"{count}++;")
             for slot, total in totals.items():
                 lanes = simd.widened(f"{pixel} + {slot.c * buffer.dtype.itemsize}", buffer.dtype)
-                simd.into("vpmaxsd" if selects else "vpaddd", total, total, lanes)
+                simd.update("max" if selects else "add", total, lanes)
         simd.code.line(f"(void){count};")
         for slot, total in totals.items() if zero.any() else ():
             excess = simd.elements(zero, at.moved(*slot))
             if not selects:
-                excess = simd.op("vpmulld", excess, f"(V){{0}} + {count}")
-            simd.into("vpsubd", total, total, excess)
+                excess = simd.op("mul", excess, f"(V){{0}} + {count}")
+            simd.update("sub", total, excess)
         return totals
 
     @contextmanager

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from qir import ops
 from qir.ir import DType, Graph, Node, TensorType
-from qir_backends.c.kernel import Kernel
+from qir_backends.c.filters import FEW_CHANNELS, Filters
+from qir_backends.c.kernel import Kernel, first_fit
 from qir_backends.c.portable import portable_kernel
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view, needs_dense
-from qir_backends.c.x86.arithmetic import choose_products, zero_for
-from qir_backends.c.x86.depthwise import Depthwise
-from qir_backends.c.x86.direct import Direct, direct_tiling
-from qir_backends.c.x86.filters import FEW_CHANNELS, Filters, Linear
-from qir_backends.c.x86.lookup import Lookup, Lookups, ThresholdedLookup
-from qir_backends.c.x86.pooling import Pooling
-from qir_backends.c.x86.products import Product
-from qir_backends.c.x86.simd import Isa
-from qir_backends.c.x86.vector_kernel import VectorKernel
-from qir_backends.c.x86.winograd import Transformed, Winograd, winograd_plans
+from qir_backends.c.vector.arithmetic import choose_products, zero_for
+from qir_backends.c.vector.depthwise import Depthwise
+from qir_backends.c.vector.direct import Direct, direct_tiling
+from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.kernel import VectorKernel
+from qir_backends.c.vector.lookup import Lookup, Lookups, ThresholdedLookup
+from qir_backends.c.vector.pooling import Pooling
+from qir_backends.c.vector.products import Product
+from qir_backends.c.vector.weighted import Weighted
+from qir_backends.c.vector.winograd import Transformed, Winograd, winograd_plans
 
 
 def adapt_inputs(graph: Graph, isa: Isa) -> None:
@@ -69,12 +72,12 @@ def choose_kernels(schedule: Schedule, isa: Isa) -> list[Kernel]:
 
 def _other_kernel(layer: Layer, isa: Isa) -> Kernel | None:
     if layer.head:
-        return Pooling(layer, isa) if Pooling.suits(layer.head) else None
+        return first_fit(layer, partial(Pooling, isa=isa))
     kernel = VectorKernel(layer, isa)
     return kernel if kernel.epilogue and 2 * kernel.extent.c >= isa.lanes else None
 
 
-def _linear_kernel(layer: Layer, product: Product) -> Linear | None:
+def _linear_kernel(layer: Layer, product: Product) -> Weighted | None:
     assert layer.head
     filters = Filters(layer.head)
     if is_depthwise(layer.head):
@@ -84,6 +87,6 @@ def _linear_kernel(layer: Layer, product: Product) -> Linear | None:
         return Winograd(layer, min(plans, key=lambda plan: plan.cycles))
     tiling = direct_tiling(filters, product, layer.pool_window, layer.output.interleave)
     if tiling and isinstance(product, Lookups):
-        kind = ThresholdedLookup if ThresholdedLookup.suits(layer, product) else Lookup
-        return kind(layer, product, tiling)
+        thresholded = partial(ThresholdedLookup, product=product, tiling=tiling)
+        return first_fit(layer, thresholded) or Lookup(layer, product, tiling)
     return tiling and Direct(layer, product, tiling)

@@ -6,16 +6,14 @@ import numpy as np
 
 from qir import ops
 from qir.ir import Array, Bounds, Graph, Node
-from qir_backends.c.code import round_up
-from qir_backends.c.portable.linear import is_depthwise
-from qir_backends.c.x86.direct import direct_tiling
-from qir_backends.c.x86.filters import SECOND_LEVEL_BYTES, Filters
-from qir_backends.c.x86.lookup import Lookups
-from qir_backends.c.x86.products import LONGEST_RUN, ByteRuns, Bytes, Longs, Product, Words
-from qir_backends.c.x86.simd import Isa
-from qir_backends.c.x86.winograd import winograd_plans
+from qir_backends.c.filters import Filters
+from qir_backends.c.vector.direct import direct_tiling
+from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.lookup import Lookups
+from qir_backends.c.vector.products import SHORTEST_RUN, Product
+from qir_backends.c.vector.weighted import SECOND_LEVEL_BYTES
+from qir_backends.c.vector.winograd import winograd_plans
 
-_SHORTEST_RUN = 4  # steps; below this, widening the sums costs more than it saves
 _FEW_PIXELS = 16  # up to here, loading weights takes longer than multiplying with them
 _MOST_DEPTHWISE_TAPS = 81
 _CROWDING_BYTES = 6 * 2**20  # so much of one layer's weights would push others out of every cache
@@ -60,25 +58,28 @@ def _is_of_bytes(node: Node) -> bool:
 
 
 def _direct_product(filters: Filters, isa: Isa) -> Product | None:
-    node, source, depthwise = filters.node, filters.source, is_depthwise(filters.node)
+    node, source, depthwise = filters.node, filters.source, filters.is_depthwise
     assert isinstance(node.op, ops.Linear)
     huge = depthwise and filters.weights[0].size > _MOST_DEPTHWISE_TAPS
     if node.op.product_shift or source.type.zero.ndim > 1 or huge:
         return None
     weight_bits, spread = node.inputs[1].bounds.signed_bits, _spread(source)
     if node.bounds.signed_bits > 32 or weight_bits > 16 or spread >= 2**16:
-        return Longs(isa) if weight_bits <= 32 and spread < 2**32 and not depthwise else None
+        fits = weight_bits <= 32 and spread < 2**32 and not depthwise
+        return isa.long_product() if fits else None
     few = node.type.size // node.type.channels <= _FEW_PIXELS and not depthwise
-    words = Words(isa, byte_weights=few and weight_bits <= 8)
-    if not _is_of_bytes(node) or (depthwise and not isa.is_512):
+    words = isa.word_product(filters, byte_weights=few and weight_bits <= 8)
+    if not _is_of_bytes(node):
         return words
     greatest = (source.bounds.with_zero() + _exactly(zero_for(source, np.uint8))).greatest
-    if lookups := _lookups(filters, isa, greatest):
-        return lookups
-    if isa.is_512:
-        return Bytes(isa)
-    run = _longest_run(filters.segments, greatest) if filters.op.groups == 1 else 0
-    return ByteRuns(isa, run) if run >= _SHORTEST_RUN else Bytes(isa) if run else words
+    product = isa.byte_product(filters, greatest) or words
+    lookups = _lookups(filters, isa, greatest)
+    return lookups if lookups and _rate(lookups) > _rate(product) else product
+
+
+def _rate(product: Product) -> float:
+    """Multiply-accumulates a cycle."""
+    return product.depth * product.channels / product.cycles
 
 
 def _exactly(array: Array) -> Bounds:
@@ -104,27 +105,4 @@ def _lookups(filters: Filters, isa: Isa, greatest: int) -> Lookups | None:
     lookups = Lookups(isa, levels, max(greatest, 1))
     steps = weights[0, ..., 0].size * -(-weights.shape[3] // lookups.depth)
     is_exact = len(levels) <= 4 and steps * lookups.largest_entry < 2**16
-    return lookups if is_exact and lookups.run >= _SHORTEST_RUN else None
-
-
-def _longest_run(segments: Array, greatest: int) -> int:
-    """For how many steps 16 bits surely hold the sums of `vpmaddubsw`. 0 if not even for one."""
-    outputs, height, runs, length = segments.shape
-    padded = np.zeros((outputs, height, runs, round_up(length, 4)), np.int16)
-    padded[..., :length] = segments
-    steps = padded.reshape(outputs, -1, 2, 2)
-    limit = (2**15 - 1) // max(greatest, 1)
-    sides = [side[..., 0] + side[..., 1] for side in (steps.clip(0), (-steps).clip(0))]
-    if (largest := max(int(side.max()) for side in sides)) > limit:
-        return 0
-    count = steps.shape[1]
-    most = min(count, LONGEST_RUN)
-    best = min(limit // max(largest, 1), most)
-    if best > 1:  # that is the worst case, and real weights allow more
-        totals = [side.cumsum(1, dtype=np.int32) for side in sides]
-        for run in sorted({min(best * k // 2, most) for k in range(3, 9)}):
-            ends = [*range(run - 1, count - 1, run), count - 1]
-            if any(np.diff(total[:, ends], axis=1, prepend=0).max() > limit for total in totals):
-                break
-            best = run
-    return best
+    return lookups if is_exact and lookups.run >= SHORTEST_RUN else None

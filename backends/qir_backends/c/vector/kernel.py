@@ -1,20 +1,20 @@
-"""The base of the x86 kernels: from a tile of accumulators to stored results."""
+"""The base of the vector kernels: from a tile of accumulators to stored results."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-import numpy as np
-
 from qir_backends.c.code import Code
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Tile, first_fit
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.epilogue import Epilogue, NotInLanes, Vector, Wide
-from qir_backends.c.x86.simd import Isa, Simd
+from qir_backends.c.vector.epilogue import Epilogue
+from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.simd import Simd, Vector, Wide
 
 
 class Slot(NamedTuple):
@@ -34,11 +34,9 @@ class VectorKernel(ScalarKernel):
         super().__init__(layer)
         self.isa = isa
         self.overread_bytes = 8 * isa.bytes
-        try:
-            self.epilogue: Epilogue | None = Epilogue(layer, isa, head_bits=head_bits)
-        except NotInLanes:
-            self.epilogue = None
-        vectors = min(-(-self.extent.c // isa.lanes), 4 if isa.is_512 else 2)
+        # Without one, the heads go through memory to the portable code for one element.
+        self.epilogue = first_fit(layer, partial(Epilogue, isa=isa, head_bits=head_bits))
+        vectors = min(-(-self.extent.c // isa.lanes), isa.elementwise_vectors)
         self.tile = Tile(1, min(4 if vectors > 1 else 8, self.extent.x), vectors * isa.lanes)
         self.order = "ycx"
 
@@ -56,7 +54,7 @@ class VectorKernel(ScalarKernel):
         return [Slot(*place) for place in places]
 
     def compute(self, code: Code, tile: Tile) -> None:
-        simd = Simd(code, self.isa)
+        simd = self.isa.simd(code)
         at = Position(self.at.shape, *(simd.opaque(axis, "long") for axis in "yxc"))
         self.compute_at(simd, tile, at)
 
@@ -97,38 +95,12 @@ class VectorKernel(ScalarKernel):
             simd.store(f"{target} + {place}", self._packed(simd, vectors))
 
     def _packed(self, simd: Simd, vectors: list[str]) -> str:
-        """Narrow the lanes to the result's type, with saturation: one vector after another, or
-        interleaved."""
         dtype, interleaved = self.layer.output.dtype, self.layer.output.interleave > 1
         if dtype.itemsize == 4:
             return vectors[0]
-        a, b, c, d = (vectors + vectors[-1:] * 3)[:4]
         if self.epilogue and self.epilogue.in_top_bytes:
-            tops = np.tile(np.arange(3, 128, 4, dtype=np.uint8), 2).reshape(4, 16)
-            from_second = np.repeat(np.array([0, 0, -1, -1], np.int8), 16).reshape(4, 16)
-            if interleaved:
-                tops, from_second = tops.T, from_second.T
-            halves = [simd.copy(x) for x in (a, c)[: (len(vectors) + 1) // 2]]
-            for half, other in zip(halves, (b, d), strict=False):
-                simd.into("vpermt2b", half, simd.pattern(tops.ravel()), other)
-            return (
-                simd.select(halves[0], halves[1], from_second.ravel()) if halves[1:] else halves[0]
-            )
-        sign = "u" if dtype.kind == "u" else "s"
-        if dtype.itemsize == 2:
-            packed = simd.op(f"vpack{sign}sdw", a, b)
-        else:
-            low = simd.op("vpackssdw", a, b)
-            high = simd.op("vpackssdw", c, d) if len(vectors) > 2 else low
-            packed = simd.op(f"vpack{sign}swb", low, high)
-        # Packing works within each 128 bits, and leaves there four lanes of each vector.
-        if interleaved:
-            order = np.arange(16, dtype=np.uint8).reshape(-1, 4, dtype.itemsize)
-            return simd.op("vpshufb", packed, simd.pattern(order.swapaxes(0, 1).ravel()))
-        lanes = np.arange(self.isa.lanes, dtype=np.int32).reshape(
-            -1, 4 // dtype.itemsize, dtype.itemsize
-        )
-        return simd.op("vpermd", simd.pattern(lanes.swapaxes(0, 1).ravel()), packed)
+            return simd.narrow_top_bytes(vectors, interleaved=interleaved)
+        return simd.narrow(vectors, dtype, interleaved=interleaved)
 
     def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, target: str) -> None:
         """One store for each run of slots that are neighbours in memory."""

@@ -15,24 +15,26 @@ from typing import NamedTuple
 import numpy as np
 
 from qir_backends.c.code import Code, narrowed, round_up
+from qir_backends.c.filters import Filters
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.filters import SECOND_LEVEL_BYTES, Filters, Linear
-from qir_backends.c.x86.products import Words
-from qir_backends.c.x86.simd import Isa, Simd
-from qir_backends.c.x86.sums import Stream, sum_tile
-from qir_backends.c.x86.tiling import Tiling, Work, best_tiling, cut
-from qir_backends.c.x86.vector_kernel import Slot
+from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.kernel import Slot
+from qir_backends.c.vector.products import Product
+from qir_backends.c.vector.simd import Simd
+from qir_backends.c.vector.sums import Stream, sum_tile
+from qir_backends.c.vector.tiling import Tiling, Work, best_tiling, cut
+from qir_backends.c.vector.weighted import SECOND_LEVEL_BYTES, Weighted
 
 
 class _Lanes:
-    """Sums, differences and doublings in lanes of 16 (`w`) or 32 (`d`) bits."""
+    """Sums, differences and doublings in lanes of so many `bits`."""
 
-    def __init__(self, simd: Simd, width: str) -> None:
-        self.add, self.sub = partial(simd.op, f"vpadd{width}"), partial(simd.op, f"vpsub{width}")
+    def __init__(self, simd: Simd, bits: int) -> None:
+        self.add, self.sub = partial(simd.op, "add", bits=bits), partial(simd.op, "sub", bits=bits)
         self.twice: Callable[[str], str] = lambda x: self.add(x, x)
-        self.four_times: Callable[[str], str] = lambda x: simd.op(f"vpsll{width}", x, immediate=2)
+        self.four_times = partial(simd.shift, "shift_left", count=2, bits=bits)
 
 
 def _inputs_of_2(v: _Lanes, d: Sequence[str]) -> list[str]:
@@ -83,12 +85,14 @@ _TRANSFORMS = {
 
 
 @dataclass(frozen=True)
-class Transformed(Words):
+class Transformed(Product):
     """Products of 16 bits, between transforms of bytes, for `size` by `size` results at a time."""
 
-    size: int = 4
+    size: int
 
-    input_type = np.uint8  # type: ignore[assignment]
+    @property
+    def input_type(self) -> type[np.generic]:  # type: ignore[override]
+        return self.isa.byte_type
 
 
 class Plan(NamedTuple):
@@ -104,17 +108,18 @@ def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
     op, (outputs, height, width, inputs) = filters.op, filters.weights.shape
     if (height, width, *op.strides, *op.dilations, op.groups) != (3, 3, 1, 1, 1, 1, 1):
         return []
-    plans = []
+    plans, words = [], isa.word_product(filters)
     for size, transform in _TRANSFORMS.items():
         rows, columns = (-(-length // size) for length in filters.node.shape[:2])
         fits = filters.node.bounds.signed_bits <= 32 - transform.shift
         if not fits or min(filters.node.shape[:2]) < size:
             continue
-        product, points = Transformed(isa, size=size), (size + 2) ** 2
-        weight_bytes = points * round_up(inputs, 2) * round_up(outputs, isa.lanes) * 2
+        product, points = Transformed(isa, size), (size + 2) ** 2
+        weight_bytes = points * round_up(inputs, words.depth) * round_up(outputs, isa.lanes) * 2
         vectors = -(-inputs // (2 * isa.lanes)) + -(-outputs // isa.lanes)
         for band in (n for n in range(1, rows + 1) if rows % n == 0):
-            tiling = best_tiling(Work(Tile(1, band * columns, outputs), product, -(-inputs // 2)))
+            steps = -(-inputs // words.depth)
+            tiling = best_tiling(Work(Tile(1, band * columns, outputs), words, steps))
             assert tiling
             transforms = band * columns * vectors * transform.cycles
             cycles = rows // band * (points * tiling.cycles + transforms)
@@ -134,7 +139,7 @@ def _in_pieces(code: Code, index: str, length: int, size: int) -> Iterator[int]:
         start += count * piece
 
 
-class Winograd(Linear):
+class Winograd(Weighted):
     """The last tile of each row and column steps back to fit, and repeats some results."""
 
     def __init__(self, layer: Layer, plan: Plan) -> None:
@@ -142,6 +147,7 @@ class Winograd(Linear):
             layer, plan.product.isa, head_bits=32 - _TRANSFORMS[plan.product.size].shift
         )
         self.product, self.size, self.band = plan.product, plan.product.size, plan.band
+        self.depth = self.isa.word_product(self.filters).depth
         self.transform, self.points = _TRANSFORMS[self.size], (self.size + 2) ** 2
         self.columns = -(-self.extent.x // self.size)
         self.tiles, self.together = plan.band * self.columns, plan.tiling.tile.x
@@ -178,7 +184,7 @@ class Winograd(Linear):
         """
         rule, lanes = np.array(self.transform.filters), self.isa.lanes
         outputs, _, _, inputs = self.filters.weights.shape
-        taps = np.zeros((9, round_up(outputs, lanes), round_up(inputs, 2)), np.float32)
+        taps = np.zeros((9, round_up(outputs, lanes), round_up(inputs, self.depth)), np.float32)
         taps[:, :outputs, :inputs] = self.filters.weights.reshape(outputs, 9, -1).swapaxes(0, 1)
         rule = np.kron(rule, rule)
         points = (np.float32(rule) @ taps.reshape(9, -1)).astype(np.int16)
@@ -186,10 +192,13 @@ class Winograd(Linear):
         in_bytes = np.maximum(points.max(1), -points.min(1)) < 128 * self._factors
         in_bytes &= self.weight_bytes > 4 * SECOND_LEVEL_BYTES and in_bytes.mean() > 0.5
         points[in_bytes] //= self._factors[in_bytes, None].astype(np.int16)
-        pairs = points.reshape(self.points, -1, lanes, taps.shape[2] // 2, 2)
+        pairs = points.reshape(self.points, -1, lanes, taps.shape[2] // self.depth, self.depth)
         steps = pairs.transpose(0, 3, 1, 2, 4)
         kinds = (
-            (Words(self.isa, narrow), np.flatnonzero(in_bytes == narrow))
+            (
+                self.isa.word_product(self.filters, byte_weights=narrow),
+                np.flatnonzero(in_bytes == narrow),
+            )
             for narrow in (False, True)
         )
         self._kinds = [(words, chosen) for words, chosen in kinds if len(chosen)]
@@ -214,10 +223,11 @@ class Winograd(Linear):
         return Position(self.at.shape, *(simd.opaque(at, "long") for at in (y, x, channel)))
 
     def _transform_inputs(self, code: Code) -> None:
-        simd, side, channels = Simd(code, self.isa), self.size + 2, self.input.grid[2]
-        rule = partial(self.transform.inputs, _Lanes(simd, "w"))
+        simd, side, channels = self.isa.simd(code), self.size + 2, self.input.grid[2]
+        rule = partial(self.transform.inputs, _Lanes(simd, 16))
         # Two tiles share a vector if each fills half.
-        together = 2 if self.isa.is_512 and self.tile_bytes == 32 and self.tiles % 2 == 0 else 1
+        half_full = 2 * self.tile_bytes == self.isa.bytes
+        together = 2 if half_full and self.isa.joins_halves and self.tiles % 2 == 0 else 1
         with (
             code.loop("t", self.tiles, step=together),
             code.loop("i", channels, step=2 * self.isa.lanes),
@@ -233,9 +243,9 @@ class Winograd(Linear):
                     f"{s} + {y * self.input.row_bytes + x * self.input.pitch}" for s in sources
                 ]
                 return (
-                    simd.paired(*pointers)
+                    simd.load_halves_widened(*pointers)
                     if together > 1
-                    else simd.widened(pointers[0], self.input.dtype, 2)
+                    else simd.widened(pointers[0], self.input.dtype, 16)
                 )
 
             rows = [rule([load(y, x) for x in range(side)]) for y in range(side)]
@@ -244,12 +254,12 @@ class Winograd(Linear):
                     simd.store(f"{target} + {(y * side + x) * self.point_bytes}", value)
 
     def _multiply(self, code: Code, tiles: int, channels: int) -> None:
-        simd, size = Simd(code, self.isa), self.isa.bytes
-        registers, steps = -(-channels // self.isa.lanes), -(-self.input.grid[2] // 2)
+        simd = self.isa.simd(code)
+        registers, steps = -(-channels // self.isa.lanes), -(-self.input.grid[2] // self.depth)
         block = f"{self._weights} + (unsigned)c / {self.tile.c} * {self._block_bytes}L"
         weights = code.variable("const uint8_t *", block)
         for words, chosen in self._kinds:
-            register_bytes = size // (1 + words.byte_weights)
+            register_bytes = words.register_bytes
             point_bytes = steps * registers * register_bytes
             with code.block(f"for (int k = 0; k < {len(chosen)}; k++, {weights} += {point_bytes})"):
                 point = (
@@ -262,7 +272,7 @@ class Winograd(Linear):
                     ahead = f"{weights} + {point_bytes} + t / {self.together} * {rate * steps}"
                     stream = Stream(
                         f"scratch + p * {self.point_bytes} + (first + t) * {self.tile_bytes}",
-                        np.arange(steps) * 4,
+                        np.arange(steps) * 2 * self.depth,
                         [[t * self.tile_bytes] for t in range(count)],
                         weights,
                         register_bytes,
@@ -271,13 +281,13 @@ class Winograd(Linear):
                     sums = sum_tile(simd, words, stream, registers, lambda _: simd.splat(0))
                     self._store_sums(simd, words, [str(x) for row in sums for x in row], registers)
 
-    def _store_sums(self, simd: Simd, words: Words, sums: list[str], registers: int) -> None:
+    def _store_sums(self, simd: Simd, words: Product, sums: list[str], registers: int) -> None:
         start, size = self.points * self.point_bytes, self.isa.bytes
         target = simd.opaque(f"scratch + {start} + p * {self.sum_bytes} + t * {registers * size}")
-        if words.byte_weights:
+        if words.weight_type == np.int8:
             factors = simd.code.constant(self._factors.astype(np.int32))
-            factor = simd.load(f"{factors} + p", "vpbroadcastd", 4)
-            sums = [simd.op("vpmulld", total, factor) for total in sums]
+            factor = simd.broadcast(f"{factors} + p")
+            sums = [simd.op("mul", total, factor) for total in sums]
         for i, total in enumerate(sums):
             simd.store(f"{target} + {i * size}", total)
 
@@ -290,11 +300,11 @@ class Winograd(Linear):
             for start, end, width in ((0, whole, lanes), (whole, registers, rest)):
                 if start < end:
                     with code.loop("r", end, start):
-                        self._finish_vector(Simd(code, self.isa), f"(t * {registers} + r)", width)
+                        self._finish_vector(self.isa.simd(code), f"(t * {registers} + r)", width)
 
     def _finish_vector(self, simd: Simd, index: str, width: int) -> None:
         side, transform = self.size + 2, self.transform
-        rule = partial(transform.results, _Lanes(simd, "d"))
+        rule = partial(transform.results, _Lanes(simd, 32))
         at = self._place(simd, "(first + t)", f"c + r * {self.isa.lanes}")
         source = simd.opaque(
             f"scratch + {self.points * self.point_bytes} + {index} * {self.isa.bytes}"
@@ -304,12 +314,12 @@ class Winograd(Linear):
             sums = [simd.load(f"{source} + {(y * side + x) * self.sum_bytes}") for y in range(side)]
             if x == 1:  # this point goes into every result, once
                 bias = self.bias.astype(object) * (transform.odd << transform.shift)
-                sums[1] = simd.op("vpaddd", sums[1], simd.elements(bias, at))
+                sums[1] = simd.op("add", sums[1], simd.elements(bias, at))
             columns.append(rule(sums))
         heads = {}
         for y, row in enumerate(zip(*columns, strict=True)):
             for x, value in enumerate(rule(row)):
                 if transform.odd > 1:
-                    value = simd.op("vpmulld", value, simd.splat(pow(transform.odd, -1, 2**32)))
-                heads[Slot(y, x, 0)] = simd.op("vpsrad", value, immediate=transform.shift)
+                    value = simd.op("mul", value, simd.splat(pow(transform.odd, -1, 2**32)))
+                heads[Slot(y, x, 0)] = simd.shift("shift_right", value, transform.shift)
         self.finish_tile(simd, Tile(self.size, self.size, width), heads, at)

@@ -1,4 +1,4 @@
-"""What the kernels with weights share."""
+"""A convolution or a dense layer as tuned kernels see it."""
 
 from __future__ import annotations
 
@@ -6,19 +6,13 @@ import numpy as np
 
 from qir import ops
 from qir.ir import Array, Node
-from qir_backends.c.portable.linear import filters_of
-from qir_backends.c.position import Position, linear
-from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.simd import Isa
-from qir_backends.c.x86.vector_kernel import VectorKernel
+from qir_backends.c.portable.linear import filters_of, is_depthwise
 
-FIRST_LEVEL_BYTES = 24 * 1024  # what can stay in the first-level cache, beside other data
-SECOND_LEVEL_BYTES = 512 * 1024
-FEW_CHANNELS = 8  # below this, pixels get no spare channels
+FEW_CHANNELS = 8  # below this, a pixel fills too little of a register to be read on its own
 
 
 class Filters:
-    """A linear layer as a convolution of stored integers: zero points are in the bias."""
+    """A convolution of stored integers: the input's zero points are folded into the bias."""
 
     def __init__(self, node: Node) -> None:
         assert isinstance(node.op, ops.Linear)
@@ -26,6 +20,7 @@ class Filters:
         self.op = node.op if isinstance(node.op, ops.Conv) else ops.Conv()
         self.weights = filters_of(node)
         self.own_bias = node.op.bias(node)
+        self.is_depthwise = is_depthwise(node)
 
     @property
     def bias(self) -> Array:
@@ -55,22 +50,3 @@ class Filters:
         starts = np.arange(self.node.shape[axis]) * op.strides[axis] - op.pads[axis]
         places = np.add.outer(starts, np.arange(size) * op.dilations[axis])
         return np.asarray((places < 0) | (places >= self.source.shape[axis]))
-
-
-class Linear(VectorKernel):
-    """Its padding is in the margins of its input."""
-
-    def __init__(self, layer: Layer, isa: Isa, *, head_bits: int = 32) -> None:
-        super().__init__(layer, isa, head_bits=head_bits)
-        assert layer.head
-        self.filters = Filters(layer.head)
-        self.op = self.filters.op
-        self.bias = self.filters.bias + (self.epilogue.head_offset if self.epilogue else 0)
-        self.input = layer.buffers[self.filters.source]
-        self.input.margins = tuple(map(max, self.input.margins, self.op.pads))
-
-    def corner(self, y: str, x: str, channel: str = "0") -> Position:
-        """The place in the input of the first tap of the head's pixel at `y` and `x`."""
-        (down, across), (top, left) = self.op.strides, self.op.pads[:2]
-        y, x = linear((y, down), offset=-top), linear((x, across), offset=-left)
-        return Position(self.filters.source.shape, y, x, channel)

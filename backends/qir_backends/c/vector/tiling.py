@@ -8,9 +8,8 @@ from itertools import product as combinations
 from typing import NamedTuple
 
 from qir_backends.c.kernel import Tile
-from qir_backends.c.x86.products import Product
+from qir_backends.c.vector.products import Product
 
-_LATENCY = 4  # cycles before a dot product can be added to again
 _TILE_CYCLES = 8  # loop control and constants, for each tile
 _MOST_VECTORS = 64  # of sums in a tile, each of which has its own epilogue code
 _ODD_TILE = 0.01  # the price of the extra code for the tiles at an edge
@@ -83,7 +82,7 @@ def _cycles(work: Work, tile: Tile, block: tuple[int, int]) -> float:
     arithmetic = sums * taps * product.cycles + inputs * (product.input_loads - 1) / 4
     if taps > 1 and tile.x == work.extent.x:
         arithmetic *= 1 - work.padding[1]
-    step = max(arithmetic, loads, taps * (_LATENCY if product.isa.is_512 else 1)) + 0.1 * loads
+    step = max(arithmetic, loads, taps * product.isa.latency) + 0.1 * loads
     if product.run:
         step += sums * product.kept_vectors * 0.4 / (product.run // taps)
     return work.steps / taps * (1 - work.padding[0] * (rows == 1)) * step + _TILE_CYCLES

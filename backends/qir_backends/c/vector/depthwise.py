@@ -17,11 +17,11 @@ from qir_backends.c.code import Code, round_up
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
-from qir_backends.c.x86.filters import FIRST_LEVEL_BYTES, Linear
-from qir_backends.c.x86.products import Product
-from qir_backends.c.x86.simd import Simd
-from qir_backends.c.x86.tiling import cut
-from qir_backends.c.x86.vector_kernel import Slot
+from qir_backends.c.vector.kernel import Slot
+from qir_backends.c.vector.products import Product
+from qir_backends.c.vector.simd import Simd
+from qir_backends.c.vector.tiling import cut
+from qir_backends.c.vector.weighted import FIRST_LEVEL_BYTES, Weighted
 
 # For each pixel in a lane, the column of the kernel that it meets, or -1.
 Pattern: TypeAlias = tuple[int, ...]
@@ -43,12 +43,12 @@ class Shape(NamedTuple):
     def lanes_of(self, x: int) -> list[tuple[int, Pattern]]:
         """The fewest lanes that hold the taps of a row: the first column and pattern of each.
 
-        With AVX-512, a shift makes a lane that starts anywhere, and even starts are shared more.
+        A funnel shift makes a lane that starts anywhere, and even starts are shared more.
         """
         depth, first = self.product.depth, x * self.strides[1] - self.left
         columns = [first + k * self.dilations[1] for k in range(self.window[1])]
         covers = []
-        for grain in (depth, 2, 1) if self.product.isa.is_512 else (depth,):
+        for grain in (depth, 2, 1) if self.product.isa.funnel_shifts else (depth,):
             starts: list[int] = []
             for column in columns:
                 if not starts or column >= starts[-1] + depth:
@@ -93,7 +93,7 @@ def _overhead(shape: Shape, tile: Tile) -> float:
     return 0.4 * moves * vectors + 0.5 * stores + 4
 
 
-class Depthwise(Linear):
+class Depthwise(Weighted):
     def __init__(self, layer: Layer, product: Product) -> None:
         super().__init__(layer, product.isa)
         op, isa, extent = self.op, self.isa, self.extent
@@ -177,4 +177,4 @@ class Depthwise(Linear):
             parts.append(loaded[offset])
         if len(parts) == 1:
             return parts[0]
-        return simd.op("vpshrdd", parts[0], parts[1], immediate=start % depth * 32 // depth)
+        return simd.funnel_shift(parts[0], parts[1], start % depth * 32 // depth)

@@ -1,0 +1,79 @@
+"""The ways to compute the shifted sum of a `Rescaling`. None clamps the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qir.ir import Bounds
+from qir_backends.c.code import wrapped
+from qir_backends.c.position import Position
+from qir_backends.c.rescaling import Rescaling
+from qir_backends.c.vector.emitters import Emitter, clamp, in_turn, plus, with_constant
+from qir_backends.c.vector.simd import Simd
+
+
+def in_top_byte(rule: Rescaling) -> Rescaling | None:
+    """The same rule scaled up until its 8-bit result is the top byte of the sum, which spares the
+    shift. Clamping the operand alone must then keep the result within its limits."""
+    if len(rule.operands) > 1 or rule.shift.max() > 24 or rule.operands[0].signed_bits > 32:
+        return None
+    rule = rule.saturated()
+    if (rule.shifted.lo < rule.limits.lo).any() or (rule.shifted.hi > rule.limits.hi).any():
+        return None
+    up = 24 - rule.shift
+    return replace(
+        rule, multipliers=[rule.multipliers[0] << up], bias=rule.bias << up, shift=0 * up
+    )
+
+
+def sum_in_32_bits(rule: Rescaling, known: Sequence[Bounds]) -> Emitter:
+    """For a rule whose total fits a lane once operands within `known` are clamped to its own."""
+    terms = [
+        in_turn(clamp(given, wanted), with_constant("mul", multiplier, multiplier != 1))
+        for given, wanted, multiplier in zip(known, rule.operands, rule.multipliers, strict=True)
+    ]
+
+    def total(simd: Simd, at: Position) -> Callable[..., str]:
+        functions = [term(simd, at) for term in terms]
+
+        def apply(*operands: str) -> str:
+            result, *others = (f(x) for f, x in zip(functions, operands, strict=True))
+            for product in others:
+                result = simd.op("add", result, product)
+            return result
+
+        return apply
+
+    return in_turn(total, plus(rule.bias), with_constant("shift_right", rule.shift, rule.shift))
+
+
+def sum_in_64_bits(rule: Rescaling) -> Emitter:
+    """Even and odd lanes are summed apart. Shifts then leave an even result in the low half of its
+    64 bits and an odd one in the high half, so that one blend joins them."""
+    first = np.minimum(rule.shift, 32)
+    multipliers, bias = [wrapped(m, 64) for m in rule.multipliers], wrapped(rule.bias, 64)
+    counts = wrapped(first, 64), wrapped(32 - first, 64)
+
+    def joined(simd: Simd, at: Position) -> Callable[..., str]:
+        constants = [
+            [simd.elements(array, at, 64, half) for array in (bias, counts[half], *multipliers)]
+            for half in (0, 1)
+        ]
+
+        def apply(*operands: str) -> str:
+            halves = []
+            for is_odd, (total, count, *factors) in enumerate(constants):
+                for x, factor in zip(operands, factors, strict=True):
+                    lanes = simd.shift("shift_right_unsigned", x, 32, 64) if is_odd else x
+                    total = simd.op("add", total, simd.op("mul_halves", lanes, factor, 64), 64)
+                halves.append(
+                    simd.op("shift_left" if is_odd else "shift_right_unsigned", total, count, 64)
+                )
+            return simd.odd_from(*halves)
+
+        return apply
+
+    return in_turn(joined, with_constant("shift_right", rule.shift - first, rule.shift > 32))

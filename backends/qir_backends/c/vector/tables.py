@@ -1,0 +1,50 @@
+"""Tables, looked up in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from qir import ops
+from qir.ir import Array, Bounds, Node
+from qir_backends.c.code import wrapped
+from qir_backends.c.kernel import demand
+from qir_backends.c.position import Position
+from qir_backends.c.vector.emitters import Emitter, clamp, in_turn, plus, with_constant
+from qir_backends.c.vector.simd import Simd
+
+
+def gathered_table(node: Node, op: ops.Table, offset: Array) -> Emitter:
+    """For an operand that is held plus `offset`."""
+    entries = np.atleast_2d(op.entries)
+    rises = np.diff(entries, append=entries[:, -1:])
+    demand((int(abs(rises).max()) + 1) << op.shift < 2**31 and op.start + op.span < 2**31)
+    ends = Bounds(np.array(op.start), np.array(op.start + op.span))
+    position = in_turn(
+        with_constant("sub", offset, offset),
+        clamp(node.inputs[0].bounds, ends),
+        plus(np.array(-op.start)),
+    )
+    rows = np.arange(len(entries)) * entries.shape[1]
+    # Lanes past the last channel hold anything, so every index is forced into the table.
+    index = in_turn(plus(rows), with_constant("min_unsigned", np.array(entries.size - 1)))
+
+    def emitter(simd: Simd, at: Position) -> Callable[..., str]:
+        position_of, index_of = position(simd, at), index(simd, at)
+
+        def apply(x: str) -> str:
+            place = position_of(x)
+            whole = simd.shift("shift_right_unsigned", place, op.shift) if op.shift else place
+            entry = index_of(whole)
+            below = simd.gather(simd.code.constant(wrapped(entries)), entry)
+            if not op.shift:
+                return below
+            fraction = simd.op("and", place, simd.splat((1 << op.shift) - 1))
+            rise = simd.op("mul", simd.gather(simd.code.constant(wrapped(rises)), entry), fraction)
+            rise = simd.op("add", rise, simd.splat(1 << op.shift >> 1))
+            return simd.op("add", below, simd.shift("shift_right", rise, op.shift))
+
+        return apply
+
+    return emitter

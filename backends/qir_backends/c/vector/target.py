@@ -1,0 +1,52 @@
+"""The base of the targets whose kernels the vector generator writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+import numpy as np
+
+from qir.errors import UnsupportedError
+from qir.ir import Graph
+from qir_backends.c.kernel import Kernel
+from qir_backends.c.schedule import Schedule
+from qir_backends.c.target import CTarget
+from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.selection import adapt_inputs, choose_kernels
+
+
+@dataclass(frozen=True)
+class VectorTarget(CTarget):
+    isa: ClassVar[Isa]
+    extensions: ClassVar[tuple[str, ...]]  # what the versions of NumPy call such a processor
+
+    alignment = 64
+
+    @property
+    def runs_here(self) -> bool:
+        return not _extensions_here().isdisjoint(self.extensions)
+
+    @property
+    def prelude(self) -> str:
+        return self.isa.prelude
+
+    def prepare(self, graph: Graph) -> None:
+        adapt_inputs(graph, self.isa)
+
+    def kernels(self, schedule: Schedule) -> list[Kernel]:
+        return choose_kernels(schedule, self.isa)
+
+    def on_host(self) -> CTarget:
+        if not self.runs_here:
+            raise UnsupportedError(
+                f"this processor cannot run code for {self.name}; use the target `host`"
+            )
+        return self
+
+
+@cache
+def _extensions_here() -> set[str]:
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    return {*extensions.get("baseline", ()), *extensions.get("found", ())}
