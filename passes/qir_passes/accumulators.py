@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from qir.ir import Array, Floats, Node
-from qir.ir.arrays import collapsed
+from qir.ir import Array, Floats, Node, collapsed
 from qir.ops import Linear
 
 

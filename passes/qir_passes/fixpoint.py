@@ -2,19 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 
+from qir import Context, Pass
 from qir.errors import PipelineError
 from qir.evaluation import evaluate
+from qir.integer_forms import Lowering, Precision, Ranges
 from qir.ir import Graph, Stage
 from qir.ops import IntThreshold
-from qir.pipeline.context import Context
-from qir.plugins.components import Pass
 from qir_passes.folding.compact import compact
 from qir_passes.integer_inputs import declare_integer_inputs
 from qir_passes.lowering.limits import note_inputs, note_limits
-from qir_passes.lowering.precision import Precision
-from qir_passes.lowering.ranges import Ranges
-from qir_passes.lowering.rules import lower_graph
-from qir_passes.lowering.state import Lowering
+from qir_passes.lowering.walk import lower_graph
 from qir_passes.pruning import prune
 
 _MAX_Q = 30

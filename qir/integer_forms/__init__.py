@@ -1,8 +1,37 @@
-"""How real arithmetic is spelled in integer ops. Passes and frontends both build on these."""
+"""How real arithmetic is spelled in integer ops. See docs/lowering.md."""
 
 from qir.integer_forms.affine import Affine
+from qir.integer_forms.lowering import Lowering, Operand
+from qir.integer_forms.precision import (
+    HEADROOM,
+    I16,
+    LEAST_HEADROOM,
+    WIDE_BITS,
+    Precision,
+    fixed_point,
+    fraction_bits,
+)
+from qir.integer_forms.ranges import UNDECLARED_MAGNITUDE, Ranges
 from qir.integer_forms.scaling import Grid, add_rescale
 from qir.integer_forms.softmax import add_softmax
-from qir.integer_forms.tables import add_table
+from qir.integer_forms.tables import DIRECT_ENTRIES, add_table
 
-__all__ = ["Affine", "Grid", "add_rescale", "add_softmax", "add_table"]
+__all__ = [
+    "DIRECT_ENTRIES",
+    "HEADROOM",
+    "I16",
+    "LEAST_HEADROOM",
+    "UNDECLARED_MAGNITUDE",
+    "WIDE_BITS",
+    "Affine",
+    "Grid",
+    "Lowering",
+    "Operand",
+    "Precision",
+    "Ranges",
+    "add_rescale",
+    "add_softmax",
+    "add_table",
+    "fixed_point",
+    "fraction_bits",
+]

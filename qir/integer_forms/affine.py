@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,6 +53,11 @@ class Affine:
         """The only term, if there is nothing else at all."""
         return None if self.is_clipped or self.offset.any() else self.single
 
+    def is_meaning_of(self, node: Node) -> bool:
+        """Whether this is just what the integer `node` means."""
+        term = self.proportional
+        return bool(term and term[0] is node and np.array_equal(term[1], node.type.step))
+
     @property
     def arrays(self) -> list[Floats]:
         return [*(coefficient for _, coefficient in self.terms), self.offset, self.lo, self.hi]
@@ -95,7 +100,7 @@ class Affine:
 
     def with_integers(self, node: Node) -> Affine:
         """The same function of another integer tensor."""
-        return replace(self, shape=node.shape, terms=((node, self.terms[0][1]),))
+        return Affine(node.shape, ((node, self.terms[0][1]),), *self.arrays[-3:])
 
     def extremes(self) -> tuple[float, float]:
         """The least and greatest real that any input can make this."""

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from qir.errors import UnsupportedError
 from qir.integer_forms.affine import Affine
-from qir.ir import Array, Bounds, DType, Floats, Graph, Ints, Node
+from qir.ir import Array, Bounds, DType, Floats, Graph, Ints, Node, Trait
 from qir.ir.arrays import collapsed
 from qir.ir.node import default
 from qir.ir.rounding import ShiftRounding, round_real, rounding_term
-from qir.ops import Linear, Maximum, Minimum, Rescale, Reshape
+from qir.ops import Maximum, Minimum, Rescale, Reshape
 from qir.ops.quantizers import Saturating
 
 _MULTIPLIER_BITS = 31
@@ -132,52 +133,83 @@ def _narrowed(
 def _fit(
     terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid, tolerance: float | None
 ) -> Rescale:
-    lo, hi = grid.limits
-    reach = np.maximum(np.abs(lo - grid.zero), np.abs(hi - grid.zero)).astype(np.float64) + 1
-    sizes = [_magnitudes(node) for node, _ in terms]
-    # A factor or an offset beyond these saturates the result just the same. One level of a narrow
-    # operand can span all of a 32-bit result, so its factor may need more than 31 bits.
-    steepest = [np.maximum(2.0 ** (_SUM_BITS - 4) / (x + 1), 2.0**31 - 1) for x in sizes]
-    ratios = [np.clip(ratio, -s, s) for (_, ratio), s in zip(terms, steepest, strict=True)]
-    spread = sum(np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True))
-    offset = np.clip(offset, -(spread + reach), spread + reach)
-
-    largest = reduce(np.maximum, map(np.abs, ratios))
-    shift = _MULTIPLIER_BITS - np.frexp(largest * (1 + 2.0**-30))[1]
-    if tolerance is None and len(terms) > 1:
-        # Beside a coarse operand, a very fine one would be left a multiplier of a bit or two.
-        shift = np.maximum(shift, np.frexp(sum(sizes) / reach)[1] + _LEAST_SUM_PRECISION)
-    shift = np.minimum(shift, _SUM_BITS - np.frexp(spread + np.abs(offset) + 1)[1])
+    """The rescale for `sum(node * ratio) + offset`, which is in steps of `grid`."""
+    total = _Sum.of(terms, offset, grid)
+    shift, offset = total.finest_shift(minds_fine_terms=tolerance is None), total.offset
     if tolerance is not None:
-        # Rounding a multiplier errs by half the operand, which matters only until it saturates.
-        with np.errstate(divide="ignore", over="ignore"):
-            unsaturated = [(reach + np.abs(offset)) / np.abs(ratio) for ratio in ratios]
-        error = sum(map(np.minimum, sizes, unsaturated)) / 2
-        # Only the widest operand is clamped, so the sum also spans what the others can add.
-        spans = [np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True)]
-        others = int(np.max(sum(spans) - reduce(np.maximum, spans)))
-        preferred = min(_LANE_BITS - (hi - lo + others).bit_length(), _LANE_BITS - 8)
-        needed = np.frexp(error / tolerance)[1]
-        # A sum that always fits a lane needs no clamp before it.
-        unclamped = _LANE_BITS + 1 - np.frexp(np.max(spread + np.abs(offset) + reach))[1]
-        if needed.max() < unclamped < preferred:
-            preferred = int(unclamped)
-        shift = np.minimum(shift, np.maximum(needed, preferred))
+        shift = np.minimum(shift, total.short_shift(grid, tolerance))
         if (np.abs(offset) < tolerance / 8).all():
             offset = np.zeros(())
     # One shift per channel at most: factors that vary by position share theirs.
     shift = np.atleast_1d(np.clip(shift, 0, _SUM_BITS)).astype(np.int64)
     shift = shift.min(tuple(range(shift.ndim - 1)))
-    *multipliers, bias = (np.rint(x * 2.0**shift).astype(np.int64) for x in (*ratios, offset))
-    if tolerance is not None and len(terms) == 1 and isinstance(terms[0][0].op, Linear):
+    *multipliers, bias = (np.rint(x * 2.0**shift).astype(np.int64) for x in (*total.ratios, offset))
+    if tolerance is not None and len(terms) == 1 and terms[0][0].has(Trait.WEIGHTED):
         bias = _in_whole_multipliers(bias, multipliers[0], shift, grid, tolerance)
+    return _in_lowest_terms(multipliers, shift, bias, grid)
 
-    # Powers of two need no multiplier, and whole factors no shift.
+
+class _Sum(NamedTuple):
+    """What a rescale adds up, in steps of its result."""
+
+    sizes: list[Floats]  # of each operand's integers
+    ratios: list[Floats]
+    spans: list[Floats]  # the most that each term can be
+    offset: Floats
+    reach: Floats  # where the result saturates
+
+    @staticmethod
+    def of(terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid) -> _Sum:
+        lo, hi = grid.limits
+        reach = np.maximum(np.abs(lo - grid.zero), np.abs(hi - grid.zero)).astype(np.float64) + 1
+        sizes = [_magnitudes(node) for node, _ in terms]
+        # A factor or an offset beyond these saturates the result just the same. One level of a
+        # narrow operand can span all of a 32-bit result, so its factor may need more than 31 bits.
+        steepest = [np.maximum(2.0 ** (_SUM_BITS - 4) / (x + 1), 2.0**31 - 1) for x in sizes]
+        ratios = [np.clip(ratio, -s, s) for (_, ratio), s in zip(terms, steepest, strict=True)]
+        spans = [np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True)]
+        limit = sum(spans) + reach
+        return _Sum(sizes, ratios, spans, np.clip(offset, -limit, limit), reach)
+
+    @property
+    def magnitude(self) -> Floats:
+        return np.asarray(sum(self.spans) + np.abs(self.offset))
+
+    def finest_shift(self, *, minds_fine_terms: bool) -> Ints:
+        """The shift that gives multipliers all their bits, as far as the sum fits 64."""
+        largest = reduce(np.maximum, map(np.abs, self.ratios))
+        shift = _MULTIPLIER_BITS - np.frexp(largest * (1 + 2.0**-30))[1]
+        if minds_fine_terms and len(self.ratios) > 1:
+            # Beside a coarse operand, a very fine one would be left a multiplier of a bit or two.
+            fine = np.frexp(sum(self.sizes) / self.reach)[1] + _LEAST_SUM_PRECISION
+            shift = np.maximum(shift, fine)
+        return np.asarray(np.minimum(shift, _SUM_BITS - np.frexp(self.magnitude + 1)[1]))
+
+    def short_shift(self, grid: Grid, tolerance: float) -> Ints:
+        """A shift that errs by at most `tolerance`, and suits 32-bit lanes if it can."""
+        # Rounding a multiplier errs by half the operand, which matters only until it saturates.
+        with np.errstate(divide="ignore", over="ignore"):
+            unsaturated = [(self.reach + np.abs(self.offset)) / np.abs(x) for x in self.ratios]
+        needed = np.frexp(sum(map(np.minimum, self.sizes, unsaturated)) / 2 / tolerance)[1]
+        # Only the widest operand is clamped, so the sum also spans what the others can add.
+        lo, hi = grid.limits
+        others = int(np.max(sum(self.spans) - reduce(np.maximum, self.spans)))
+        preferred = min(_LANE_BITS - (hi - lo + others).bit_length(), _LANE_BITS - 8)
+        # A sum that always fits a lane needs no clamp before it.
+        unclamped = _LANE_BITS + 1 - np.frexp(np.max(self.magnitude + self.reach))[1]
+        if needed.max() < unclamped < preferred:
+            preferred = int(unclamped)
+        return np.asarray(np.maximum(needed, preferred))
+
+
+def _in_lowest_terms(multipliers: list[Ints], shift: Ints, bias: Ints, grid: Grid) -> Rescale:
+    """Powers of two need no multiplier, and whole factors no shift."""
     used = reduce(np.bitwise_or, (*multipliers, bias, 1 << shift))
     used = np.bitwise_or.reduce(used, tuple(range(used.ndim - 1)))
     spare = np.bitwise_count((used & -used) - 1).astype(np.int64)
     if any((np.bitwise_count(m) > 1).any() for m in multipliers):
         spare = spare.min()
+    lo, hi = grid.limits
     return Rescale(
         tuple(collapsed(m >> spare) for m in multipliers),
         collapsed(shift - spare),

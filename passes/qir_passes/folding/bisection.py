@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qir.ir import BIPOLAR, Array, Bounds, Ints, Node
-from qir.ir.arrays import collapsed
+from qir.ir import BIPOLAR, Array, Bounds, Ints, Node, collapsed
 from qir.ops import IntThreshold, Staircase, Threshold
 
 # From float64 [points, channels] to the same, never both rising and falling within a channel.

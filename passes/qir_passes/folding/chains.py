@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qir.ir import Array, Node
-from qir.ir.arrays import collapsed
-from qir.ir.evaluate import constant_reals
-from qir.ops import BatchNorm, Binary, Div, LeakyRelu, Max, MaxPool, Pointwise, Reshape
+from qir.ir import Array, Node, Trait, collapsed, constant_reals
+from qir.ops import Max, MaxPool, Reshape
 from qir_passes.folding.bisection import Monotone
 
 _HUGE = 1e150  # stands in for infinity, which times a zero scale would be NaN
@@ -15,26 +13,16 @@ _HUGE = 1e150  # stands in for infinity, which times a zero scale would be NaN
 
 def is_monotone(node: Node) -> bool:
     """Whether a float layer applies one monotone function to all the elements of a channel."""
-    op, sources = node.op, node.variables
-    if not node.is_float or len(sources) != 1 or sources[0].shape != node.shape:
+    if not (node.is_float and node.has(Trait.MONOTONE)):
         return False
-    if isinstance(op, Pointwise):
-        return op.monotone and not (isinstance(op, LeakyRelu) and op.slope.ndim > 1)
-    if isinstance(op, Binary):
-        (constant,) = (collapsed(constant_reals(x)) for x in node.inputs if x.is_constant)
-        divides_badly = isinstance(op, Div) and (node.inputs[0].is_constant or not constant.all())
-        return constant.ndim <= 1 and not divides_badly
-    return isinstance(op, BatchNorm)
+    constants = [constant_reals(x) for x in node.inputs if x.is_constant]
+    attributes = [x for x in node.op.attributes().values() if isinstance(x, np.ndarray)]
+    return all(collapsed(array).ndim <= 1 for array in (*constants, *attributes))
 
 
 def picks_within_channels(node: Node) -> bool:
     """Whether a layer only picks among a channel's elements, so that it can go first."""
-    op = node.op
-    if isinstance(op, Reshape):
-        return node.type.channels == node.inputs[0].type.channels
-    if isinstance(op, Max):
-        return len(node.shape) - 1 not in op.axes
-    return isinstance(op, MaxPool)
+    return isinstance(node.op, Reshape | Max | MaxPool) and node.op.keeps_channels(node)
 
 
 def chain_function(layers: Sequence[Node], scale: Array, shift: Array) -> Monotone:

@@ -6,12 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from qir.ir import BIPOLAR, Array, Bounds, Graph, Ints, Node, Op
-from qir.ir.arrays import collapsed
-from qir.ir.rounding import ShiftRounding, rounding_term
+from qir import Context, Pass
+from qir.ir import (
+    BIPOLAR,
+    Array,
+    Bounds,
+    Graph,
+    Ints,
+    Node,
+    Op,
+    ShiftRounding,
+    collapsed,
+    rounding_term,
+)
 from qir.ops import IntThreshold, Rescale, SpacedThreshold
-from qir.pipeline.context import Context
-from qir.plugins.components import Pass
 from qir_passes.folding.lines import Limit, fit_lines
 
 _MAX_DENOMINATOR = 64  # of the ratios between thresholds

@@ -1,15 +1,13 @@
 """The `fold` pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from qir.ir import BIPOLAR, Bounds, Form, Graph, Ints, Node
-from qir.ir.evaluate import constant_reals, constant_values
-from qir.ops import Constant, Div, Linear, Mul, Rescale, Reshape, Threshold
-from qir.patterns import matches
-from qir.pipeline.context import Context
-from qir.plugins.components import Pass
+from qir import Context, Layer, Match, Pass, Role, Rule, Trait, rewrite, rule
+from qir.ir import BIPOLAR, Bounds, Form, Graph, Ints, Node, constant_reals, constant_values
+from qir.ops import Constant, Div, Mul, Rescale, Reshape, Threshold
 from qir_passes.accumulators import accumulator_step
 from qir_passes.folding.bisection import Domain, foldable, staircase
 from qir_passes.folding.chains import chain_function, is_monotone, picks_within_channels
@@ -32,32 +30,35 @@ class Fold(Pass):
     )
 
     def run(self, graph: Graph, context: Context) -> None:
-        for node in graph.nodes:
-            _absorb_output_scale(graph, node)
-        for layers in matches(graph, self.pattern):
-            start = 0
-            for end, node in enumerate(layers, 1):
-                if node.op.form is Form.QUANTIZER:
-                    if foldable(node):
-                        _fold(graph, layers[start:end])
-                    start = end
+        rewrite(graph, _absorb_output_scale, Rule((self.pattern,), _fold_match), repeat=False)
 
 
-def _absorb_output_scale(graph: Graph, node: Node) -> None:
+@rule(Layer(Mul | Div, Layer(Threshold, name="levels"), where=lambda node: node.is_float))
+def _absorb_output_scale(graph: Graph, match: Match) -> Node | None:
     """A quantizer that emits `scale * level` hands `scale` on as its step."""
-    if not (isinstance(node.op, Mul | Div) and node.is_float and node.letter == "S"):
-        return
-    (levels,) = node.variables
-    if not isinstance(levels.op, Threshold) or graph.sole_reader(levels) is not node:
-        return
-    (scale,) = (constant_reals(x) for x in node.inputs if x.is_constant)
-    if levels.shape == node.shape and (np.isfinite(scale) & (scale > 0)).all():
-        step = levels.type.step
-        graph.update(levels, step=step * scale if isinstance(node.op, Mul) else step / scale)
-        graph.replace(node, levels)
+    levels, root = match["levels"], match.root
+    if levels.is_constant or not root.has(Trait.AFFINE):
+        return None
+    scale, _ = root.op.affine(root)
+    if not (np.isfinite(scale) & (scale > 0)).all():
+        return None
+    graph.update(levels, step=levels.type.step * scale)
+    graph.mark(levels, root.origin)
+    return levels
 
 
-def _fold(graph: Graph, layers: list[Node]) -> None:
+def _fold_match(graph: Graph, match: Match) -> Node:
+    """Fold the layers in front of each quantizer that the pattern covers."""
+    start = 0
+    for end, node in enumerate(match.layers, 1):
+        if node.op.form is Form.QUANTIZER:
+            if foldable(node):
+                _fold(graph, match.layers[start:end])
+            start = end
+    return match.root
+
+
+def _fold(graph: Graph, layers: Sequence[Node]) -> None:
     *before, quantizer = layers
     chain: list[Node] = []
     while before and before[-1].is_float:
@@ -65,7 +66,7 @@ def _fold(graph: Graph, layers: list[Node]) -> None:
             break
         chain.insert(0, before.pop())
     (source,) = (chain[0] if chain else quantizer).variables
-    is_layer = bool(before) and source.is_float and isinstance(source.op, Linear)
+    is_layer = bool(before) and source.is_float and source.has(Trait.WEIGHTED)
 
     step = None
     if is_layer and not source.inputs[0].is_float:
@@ -79,6 +80,7 @@ def _fold(graph: Graph, layers: list[Node]) -> None:
     bias = constant_reals(source.inputs[2]) if has_bias else np.zeros(())
     if is_layer:
         _drop_bias(graph, source, step)
+        graph.mark(source, role=Role.PART if has_bias else None)
     _to_thresholds(graph, source, bias, chain, quantizer, owns_source=is_layer)
 
 
@@ -116,11 +118,12 @@ def _to_thresholds(
             in_weights = owns_source and carried is source
             carried, sign = _signed(graph, carried, wanted * sign, in_weights), wanted
         carried = graph.add(node.op, carried)
-        names.append((carried, node.name))
+        names.append((carried, node))
     function = chain_function([*functions, quantizer], step, bias)
     graph.update(quantizer, staircase(function, domain, quantizer, sign), [carried])
-    for node, name in names:
-        graph.rename(node, name)
+    for node, old in names:
+        graph.rename(node, old.name)
+        graph.mark(node, old.origin, Role.PART)
 
 
 def _signed(graph: Graph, node: Node, signs: Ints, in_weights: bool) -> Node:
@@ -135,6 +138,7 @@ def _signed(graph: Graph, node: Node, signs: Ints, in_weights: bool) -> Node:
         if fits and (node.is_float or node.bounds.magnitude <= node.type.dtype.hi):
             new = graph.constant(stored.lo, weights.name, dtype, weights.type.step, zero)
             graph.update(node, inputs=(node.inputs[0], new))
+            graph.mark(node, role=Role.PART)
             graph.rename(new, weights.name)
             return node
     if node.is_float:

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from qir import Context, Pass
+from qir.integer_forms import Precision, Ranges
 from qir.ir import Graph, Stage
-from qir.pipeline.context import Context
-from qir.plugins.components import Pass
 from qir_passes.lowering.limits import note_limits
-from qir_passes.lowering.precision import Precision
-from qir_passes.lowering.ranges import Ranges
-from qir_passes.lowering.rules import lower_graph
+from qir_passes.lowering.walk import lower_graph
 
 # A quarter of a step at full scale is lost in the half step that the result is rounded by.
 MULTIPLIER_TOLERANCE = 0.25

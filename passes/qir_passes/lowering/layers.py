@@ -4,33 +4,44 @@ from dataclasses import replace
 
 import numpy as np
 
+from qir import lowers
 from qir.errors import UnsupportedError
-from qir.integer_forms import Affine
-from qir.ir import BIPOLAR, I32, I64, Array, Bounds, DType, Floats, Node
-from qir.ir.arrays import collapsed
-from qir.ir.evaluate import constant_reals, constant_values
+from qir.integer_forms import Affine, Lowering, Operand
+from qir.ir import (
+    BIPOLAR,
+    I32,
+    I64,
+    Array,
+    Bounds,
+    DType,
+    Floats,
+    Node,
+    collapsed,
+    constant_reals,
+    constant_values,
+)
 from qir.ops import Conv, Linear, Rescale
 from qir_passes.accumulators import accumulator_step, per_weight
-from qir_passes.lowering.state import Lowering
 
 _SPARE_WEIGHT_BITS = 4  # what 16-bit weights can give up to channels of unequal width
 
 
-def lower_linear(op: Linear, node: Node, state: Lowering) -> Affine:
-    x, coefficient, offset = _operand(op, node, state)
+@lowers(Linear, to="integer")
+def _linear(node: Node[Linear], out: Lowering, operand: Operand) -> Affine:
+    op, (x, coefficient, offset) = node.op, _integers(node, out, operand)
     if (
         coefficient.ndim
         and coefficient.all()
         and accumulator_step(node, np.abs(coefficient)) is None
     ):
-        x, coefficient = _levelled(x, coefficient, state)
-    weights, step = _weights(node, state, x, coefficient)
+        x, coefficient = _levelled(x, coefficient, out)
+    weights, step = _weights(node, out, x, coefficient)
     bias = constant_reals(node.inputs[2]) if len(node.inputs) > 2 else np.zeros(node.type.channels)
     if offset.any():
         shares = constant_reals(node.inputs[1]) * per_weight(node, offset)
         bias = bias + shares.reshape(len(bias), -1).sum(1)
 
-    graph, bits = state.graph, state.precision.accumulator
+    graph, bits = out.graph, out.precision.accumulator
     layer = graph.add_exact(op, x, weights, name=node.name, step=step)
     dtype = layer.type.dtype if bits is None else DType.integer(bits, signed=True)
     sums = op.working_bounds(layer)
@@ -57,26 +68,24 @@ def lower_linear(op: Linear, node: Node, state: Lowering) -> Affine:
     return Affine.of(layer).shifted(np.where(np.abs(rest) <= 1e-7 * np.abs(bias), 0, rest))
 
 
-def _operand(op: Linear, node: Node, state: Lowering) -> tuple[Node, Floats, Floats]:
+def _integers(node: Node, out: Lowering, value: Operand) -> tuple[Node, Floats, Floats]:
     """The layer's input as integers, with a factor and an offset per channel."""
-    source = node.inputs[0]
-    value = state.value(source)
     # Padding is zero after the offset, so a padded layer cannot take the offset into its bias.
-    padded = isinstance(op, Conv) and any(op.pads)
+    padded = isinstance(node.op, Conv) and any(node.op.pads)
     term = value.single
     is_narrow = term and term[0].bounds.signed_bits <= 16 and not value.is_clipped
-    widest = 32 if is_narrow else state.precision.widest_operand(node)
-    if term and not (padded or value.is_clipped or state.is_wide(term[0], widest)):
+    widest = 32 if is_narrow else out.precision.widest_operand(node)
+    if term and not (padded or value.is_clipped or out.is_wide(term[0], widest)):
         integers, coefficient, offset = *term, value.offset
     else:
-        integers, coefficient, offset = *state.narrow(source, widest), np.zeros(())
+        integers, coefficient, offset = *out.narrow(value, widest), np.zeros(())
     if max(coefficient.ndim, offset.ndim) > 1:
-        integers = state.stored(source, widest)
+        integers = out.stored(value, widest)
         return integers, integers.type.step, np.zeros(())
     return integers, coefficient, offset
 
 
-def _levelled(x: Node, coefficient: Floats, state: Lowering) -> tuple[Node, Floats]:
+def _levelled(x: Node, coefficient: Floats, out: Lowering) -> tuple[Node, Floats]:
     """Shift few-bit channels up beside many-bit ones, whose weights would else round to nothing."""
     bits = np.frexp(np.maximum(-x.bounds.lo, x.bounds.hi))[1].astype(np.int64)
     lift = np.where(bits > 0, bits.max() - bits, 0)
@@ -84,25 +93,25 @@ def _levelled(x: Node, coefficient: Floats, state: Lowering) -> tuple[Node, Floa
     if x.type.dtype.bits > 16 or lift.max() <= _SPARE_WEIGHT_BITS:
         return x, coefficient
     op, step = Rescale((1 << lift,)), x.type.step / 2.0**lift
-    levelled = state.graph.add_exact(op, x, name=f"{x.name}.levelled", step=step)
+    levelled = out.graph.add_exact(op, x, name=f"{x.name}.levelled", step=step)
     return levelled, coefficient / 2.0**lift
 
 
-def _weights(node: Node, state: Lowering, x: Node, coefficient: Floats) -> tuple[Node, Floats]:
+def _weights(node: Node, out: Lowering, x: Node, coefficient: Floats) -> tuple[Node, Floats]:
     """Integer weights for `x` times `coefficient`, and the step of the sums that they give."""
     source = node.inputs[1]
     step = accumulator_step(node, np.abs(coefficient)) if coefficient.all() else None
     if step is not None:
-        weights = state.twin(source)
+        weights = out.twin(source)
         if (coefficient > 0).all():
             return weights, step
         values = constant_values(source) * per_weight(node, np.sign(coefficient).astype(np.int64))
         dtype = BIPOLAR if source.type.dtype == BIPOLAR else Bounds(values, values).dtype
-        return state.graph.constant(values, weights.name, dtype, source.type.step), step
+        return out.graph.constant(values, weights.name, dtype, source.type.step), step
 
     largest = np.abs(coefficient).max() or 1.0
     reals = constant_reals(source) * per_weight(node, coefficient / largest)
-    steps = state.precision.weight_steps(node, reals, x.bounds.magnitude)
+    steps = out.precision.weight_steps(node, reals, x.bounds.magnitude)
     by_filter: Array = steps.reshape(-1, *(1,) * (reals.ndim - 1))
     values = np.rint(reals / by_filter).astype(np.int64)
-    return state.constant(values, source.name, by_filter), collapsed(steps * largest)
+    return out.constant(values, source.name, by_filter), collapsed(steps * largest)

@@ -1,9 +1,8 @@
 """Tells the user where a program could saturate."""
 
-from qir.integer_forms import Affine
+from qir import Reporter
+from qir.integer_forms import Affine, Lowering
 from qir.ir import Node
-from qir.pipeline.context import Reporter
-from qir_passes.lowering.state import Lowering
 
 
 def note_inputs(lowering: Lowering, reporter: Reporter) -> None:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from qir import Context, Pass
 from qir.ir import Graph
-from qir.pipeline.context import Context
-from qir.plugins.components import Pass
 from qir_passes.pruning.channels import without_idle_channels
 from qir_passes.pruning.neutral import remove_neutral
 

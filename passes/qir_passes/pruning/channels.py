@@ -10,9 +10,7 @@ import networkx as nx
 import numpy as np
 
 from qir import ops
-from qir.ir import Array, Bools, Graph, Node, Op
-from qir.ir.evaluate import constant_values
-from qir.ops.pointwise import Pointwise
+from qir.ir import Array, Bools, Graph, Node, Op, Trait, constant_values
 
 
 @dataclass
@@ -49,16 +47,14 @@ def _mixes_channels(node: Node) -> bool:
 
 def _keeps_channels(node: Node) -> bool:
     """Whether each channel of the result comes from the same channel of the variable operands."""
-    op, channels = node.op, node.type.channels
-    if not _has_plain_constants(node) or any(x.type.channels != channels for x in node.variables):
+    op = node.op
+    if not (_has_plain_constants(node) and op.keeps_channels(node)):
         return False
-    if isinstance(op, ops.Conv):
-        return op.groups == channels > 1
-    if isinstance(op, ops.Reduce):
-        return len(node.shape) - 1 not in op.axes
-    # A plugin's op may hold per-channel attributes that nothing here knows how to cut.
-    kinds = (ops.Binary, ops.BatchNorm, ops.Pool, ops.Reshape, ops.Rescale, ops.Staircase)
-    return type(op) in ops.BUILT_IN and isinstance(op, (*kinds, Pointwise, ops.Quantize, ops.Table))
+    if node.has(Trait.ELEMENTWISE | Trait.POOLS):
+        # `_cut_op` cannot know what the arrays among a plugin's attributes mean.
+        has_arrays = any(isinstance(x, np.ndarray) for x in op.attributes().values())
+        return type(op) in ops.BUILT_IN or not has_arrays
+    return isinstance(op, ops.Conv | ops.Reshape)
 
 
 def _spaces(graph: Graph) -> list[_Space]:
@@ -168,6 +164,7 @@ def _rebuilt(graph: Graph, kept: dict[Node, Bools]) -> Graph:
             step=_cut(node.type.step, keep),
             zero=_cut(node.type.zero, keep),
         )
+        result.mark(twins[node], node.derived_from, node.role)
     result.set_outputs({name: twins[node] for name, node in graph.outputs.items()})
     result.remove_dead()
     for node, name in renamed:

@@ -2,32 +2,37 @@
 
 import numpy as np
 
-from qir import ops
-from qir.ir import Graph, Node
-from qir.ir.evaluate import constant_values
+from qir import Layer, Match, Trait, ops, rewrite, rule
+from qir.ir import Graph, Node, constant_values
 
 
 def remove_neutral(graph: Graph) -> None:
-    for node in graph.nodes:
-        if len(node.variables) != 1:
-            continue
-        _merge_layouts(graph, node)
-        (source,) = node.variables
-        if source.type == node.type and _is_identity(node, source):
-            graph.replace(node, source)
+    rewrite(graph, _merge_layouts, _drop_identity)
 
 
-def _merge_layouts(graph: Graph, node: Node) -> None:
-    (source,) = node.variables
-    if isinstance(node.op, ops.Reshape) and isinstance(source.op, ops.Reshape):
-        graph.update(node, inputs=source.inputs)
-    elif isinstance(node.op, ops.Transpose) and isinstance(source.op, ops.Transpose):
-        order = tuple(source.op.order[axis] for axis in node.op.order)
-        graph.update(node, ops.Transpose(order), source.inputs)
+@rule(*(Layer(op, Layer(op, "x", shared=True)) for op in (ops.Reshape, ops.Transpose)))
+def _merge_layouts(graph: Graph, match: Match) -> Node | None:
+    first, second = match.layers
+    if second.is_constant:
+        return None
+    op = second.op
+    if isinstance(op, ops.Transpose):
+        op = ops.Transpose(tuple(first.op.order[axis] for axis in op.order))
+    graph.update(second, op, [match["x"]])
+    return second
+
+
+@rule(Layer(where=lambda node: len(node.variables) == 1 and node.variables[0].type == node.type))
+def _drop_identity(graph: Graph, match: Match) -> Node | None:
+    (source,) = match.root.variables
+    return source if _is_identity(match.root, source) else None
 
 
 def _is_identity(node: Node, source: Node) -> bool:
     """For a node that has the type of `source`, its one variable operand."""
+    if node.is_float and node.has(Trait.AFFINE):
+        scale, shift = node.op.affine(node)
+        return bool((scale == 1).all() and not shift.any())
 
     def constant_is(number: float) -> bool:
         return all((constant_values(x) == number).all() for x in node.inputs if x.is_constant)
@@ -41,14 +46,10 @@ def _is_identity(node: Node, source: Node) -> bool:
             return np.array_equal(op.indices, np.arange(len(op.indices)))
         case ops.Pool():
             return op.window == (1, 1) and not any(op.pads)
-        case ops.Add() | ops.Mul():
-            return constant_is(isinstance(op, ops.Mul)) and _means_itself(node)
-        case ops.Sub() | ops.Div():
-            is_first = node.inputs[0] is source
-            return is_first and constant_is(isinstance(op, ops.Div)) and _means_itself(node)
-        case ops.BatchNorm():
-            scale, shift = op.affine(node)
-            return bool((scale == 1).all() and not shift.any())
+        case ops.Add() | ops.Mul() if not node.is_float:
+            return constant_is(isinstance(op, ops.Mul))
+        case ops.Sub() | ops.Div() if not node.is_float:
+            return node.inputs[0] is source and constant_is(isinstance(op, ops.Div))
         case ops.Clip():
             before = source.op
             lo, hi = (before.lo, before.hi) if isinstance(before, ops.Clip) else (-np.inf, np.inf)
@@ -58,8 +59,3 @@ def _is_identity(node: Node, source: Node) -> bool:
             within = (limits.lo <= x.lo).all() and (x.hi <= limits.hi).all()
             return bool(within and (op.multipliers[0] == 1 << op.shift).all() and not op.bias.any())
     return False
-
-
-def _means_itself(node: Node) -> bool:
-    """Whether a 1 in the constant operand is the number 1, and not one step of it."""
-    return not node.is_float or all((x.type.step == 1).all() for x in node.inputs if x.is_constant)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qir.errors import UnsupportedError
-from qir.integer_forms import Grid
+from qir.integer_forms.ranges import Ranges
+from qir.integer_forms.scaling import Grid
 from qir.ir import Array, DType, Floats, Node
 from qir.ir.evaluate import constant_reals
-from qir_passes.lowering.ranges import Ranges
 
 I16 = DType.integer(16, signed=True)
 

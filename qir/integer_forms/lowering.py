@@ -1,0 +1,215 @@
+"""The builder of an integer program, which each op's integer rule is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+import numpy as np
+
+from qir.integer_forms.affine import Affine
+from qir.integer_forms.precision import WIDE_BITS, Precision
+from qir.integer_forms.scaling import Grid, add_rescale
+from qir.ir import (
+    I32,
+    Array,
+    Bounds,
+    Floats,
+    Form,
+    Graph,
+    Node,
+    Role,
+    ShiftRounding,
+    collapsed,
+    constant_reals,
+    constant_values,
+)
+from qir.ops import Quantize, Rescale
+
+_MAX_TERMS = 4  # of one rescale
+_MIDDLE_BITS = 39  # past 32, but narrow enough to leave weights and multipliers all their bits
+_TIGHT = 16  # a bound this many times the usual peak, or less
+_SPREAD = 2**12  # the most by which the steps of two channels differ
+
+
+@dataclass(frozen=True, eq=False)
+class Operand(Affine):
+    """The value of `source`, a node of the graph that is being lowered."""
+
+    source: Node = field(kw_only=True)
+
+
+class Lowering:
+    """Builds `graph`, the integer form of `source`, one node at a time.
+
+    A rule, registered with `qir.lowers(Op, to="integer")`, is called as `rule(node, out,
+    *operands)`. It adds integer ops to `out.graph`, and returns the value of `node`: an `Affine`,
+    or a node whose step says what it means.
+    """
+
+    def __init__(self, source: Graph, precision: Precision) -> None:
+        self.source, self.precision = source, precision
+        self.graph = Graph(source.name)
+        self.graph.meta = dict(source.meta)
+        self.unproven: dict[Node, float] = {}  # values that could saturate, and where they would
+        self._values: dict[Node, Affine] = {}
+        self._twins: dict[Node, Node] = {}
+
+    # Values
+
+    def define(self, node: Node, result: Affine | Node) -> None:
+        """Record what a source node has become: for an integer one, a node of its very type."""
+        if isinstance(result, Node):
+            self._twins[node] = result
+            result = Affine.of(result)
+        self._values[node] = result
+        if len(result.terms) > _MAX_TERMS:
+            self.stored(self.value(node))
+
+    def value(self, node: Node) -> Operand:
+        """A source node, in terms of the integers that have been computed so far."""
+        if node.is_constant:
+            x = Affine(node.shape).shifted(constant_reals(node))
+        else:
+            x = self._values[node]
+        return Operand(x.shape, x.terms, x.offset, x.lo, x.hi, source=node)
+
+    def twin(self, node: Node) -> Node:
+        """The counterpart of an integer source node."""
+        if node not in self._twins:  # a constant, perhaps behind its quantizer
+            root, kind = node, node.type
+            while root.inputs:
+                root = root.inputs[0]
+            stored = kind.stored(np.asarray(constant_values(node)))
+            self._twins[node] = self.graph.constant(
+                stored, root.name, kind.dtype, kind.step, kind.zero
+            )
+        return self._twins[node]
+
+    def constant(self, values: Array, name: str, step: Array | float = 1.0) -> Node:
+        """A constant of the narrowest type that holds the integers `values`."""
+        return self.graph.constant(values, name, Bounds(values, values).dtype, step)
+
+    # From a value to one integer tensor
+
+    def stored(self, x: Operand, widest: int = WIDE_BITS) -> Node:
+        """`x` as one integer tensor with one step, which is what it means.
+
+        It is rounded only if it is not that already, and then to at most `widest` bits.
+        """
+        x = self.value(x.source)
+        if (term := x.proportional) and term[1].ndim == 0 and x.is_meaning_of(term[0]):
+            return term[0]
+        if grid := _exact_grid(x):
+            return self._keep(x, grid)
+        return self.fixed(x, widest)
+
+    def narrow(self, x: Operand, widest: int = 32) -> tuple[Node, Floats]:
+        """`x` as integers that are narrow enough to multiply, and the factor of each channel."""
+        x = self.value(x.source)
+        if (term := x.proportional) and not (x.source.is_float and self.is_wide(term[0], widest)):
+            return term
+        is_exact = not term and _exact_grid(x)
+        stored = self.stored(x) if is_exact else self.fixed(x, widest, per_channel=True)
+        return stored, stored.type.step
+
+    def fixed(self, x: Operand, widest: int = WIDE_BITS, *, per_channel: bool = False) -> Node:
+        """`x`, rounded to a fixed-point format of at most `widest` bits.
+
+        With `per_channel`, channels that are proven smaller than the rest get finer steps.
+        """
+        node, x, precision = x.source, self.value(x.source), self.precision
+        if node.is_constant:
+            return self._keep(x, precision.constant_grid(node, x.magnitude))
+        is_tight = not x.terms or bool(np.isfinite(x.hi - x.lo).all())
+        resolution = min((float(np.abs(c).max()) for _, c in x.terms), default=0.0)
+        widths = {16 if is_tight else 32, 32, _MIDDLE_BITS}
+        widths = {bits for bits in widths if bits < widest} | {widest}
+        grid = self.grid(node, x.magnitude, sorted(widths), resolution)
+        may_vary = per_channel and grid.dtype.bits > 16 and precision.chosen_q(node) is None
+        # Loose bounds say nothing of how large one channel is beside another.
+        if may_vary and 0 < x.magnitude <= _TIGHT * precision.ranges[node].usual:
+            sizes = np.atleast_1d(np.maximum(*map(np.abs, x.ends())))
+            sizes = np.maximum(sizes.max(tuple(range(sizes.ndim - 1))), x.magnitude / _SPREAD)
+            spare_bits = np.floor(np.log2(x.magnitude / sizes))
+            grid = replace(grid, step=collapsed(grid.step / 2**spare_bits))
+        return self._keep(x, grid)
+
+    def _keep(self, x: Operand, grid: Grid) -> Node:
+        """Store `x`, in a tensor that its later readers share."""
+        stored = self.rescale(x, grid, f"{x.source.name}.fixed")
+        if x.source.is_float and not x.source.is_constant:
+            self.graph.mark(stored, x.source.origin, Role.LAYER)
+            self._values[x.source] = Affine.of(stored)
+        return stored
+
+    def on_one_grid(self, node: Node, operands: list[Node]) -> list[Node]:
+        """Integer tensors, all in the format that suits `node`, which picks among them."""
+        magnitude = max(Affine.of(x).magnitude for x in operands)
+        is_tight = all(x.type.dtype.bits < I32.bits for x in operands)
+        finest = min(float(x.type.step.min()) for x in operands)
+        grid = self.grid(node, magnitude, (16, 32, WIDE_BITS)[not is_tight :], finest)
+        return [self.rescale(Affine.of(x), grid, f"{node.name}.common") for x in operands]
+
+    def rescale(self, value: Affine, grid: Grid, name: str) -> Node:
+        """Put `value` on `grid` with one rounding."""
+        if not value.terms:
+            stored = grid.stored(
+                np.broadcast_to(np.clip(value.offset, value.lo, value.hi), value.shape)
+            )
+            return self.graph.constant(stored, name, grid.dtype, grid.step, grid.zero)
+        return add_rescale(self.graph, value, grid, name, self.precision.tolerance)
+
+    # Formats
+
+    def grid(
+        self, node: Node, proven: float, widths: Sequence[int], resolution: float = 0.0
+    ) -> Grid:
+        """As `Precision.grid`, remembering the values whose proven range it does not hold."""
+        grid = self.precision.grid(node, proven, widths, resolution)
+        if (limit := float(-grid.dtype.lo * grid.step)) < proven:
+            self.unproven[node] = limit
+        return grid
+
+    def quantizer_grid(self, node: Node | None) -> Grid | None:
+        """The grid of a source node, if it is a quantizer that a rescale can stand for."""
+        if not (node and isinstance(node.op, Quantize)):
+            return None
+        for rounding in get_args(ShiftRounding):
+            if rounding == node.op.rounding:
+                keeps_rule = self.precision.tolerance is None or rounding == "floor"
+                return replace(Grid.of(node), rounding=rounding if keeps_rule else "half_up")
+        return None
+
+    # Simpler forms of a value
+
+    @staticmethod
+    def is_wide(integers: Node, widest: int = WIDE_BITS) -> bool:
+        """Whether this is the raw result of sums and products, rather than a rounded value of at
+        most `widest` bits."""
+        return integers.bounds.signed_bits > (16 if integers.op.form is Form.EXACT else widest)
+
+    def unclipped(self, x: Operand) -> Affine:
+        """`x` with no clamp pending, so that it can be added to another value."""
+        x = self.value(x.source)
+        return Affine.of(self.stored(x)) if x.is_clipped else x
+
+    def rising(self, value: Affine, name: str) -> Affine:
+        """A value of one term, with no negative coefficient."""
+        ((integers, coefficient),) = value.terms
+        if (coefficient >= 0).all():
+            return value
+        op = Rescale((np.where(coefficient < 0, -1, 1),))
+        signed = self.graph.add_exact(op, integers, name=f"{name}.signed", step=integers.type.step)
+        return Affine(value.shape, ((signed, np.abs(coefficient)),), *value.arrays[1:])
+
+
+def _exact_grid(value: Affine) -> Grid | None:
+    """A grid that loses nothing, for whole multiples of one step such as `2 * level - 1`."""
+    factors = np.concatenate([np.abs(a[np.isfinite(a)]).ravel() for a in value.arrays])
+    if not value.terms or not factors.any():
+        return None
+    step = factors[factors > 0].min()
+    lo, hi = (round(end / step) for end in value.extremes())
+    if max(-lo, hi) >= 2**15 or not np.allclose(factors / step, np.rint(factors / step), 1e-9, 0):
+        return None
+    return Grid(Bounds(np.asarray(lo), np.asarray(hi)).dtype, np.asarray(step))
