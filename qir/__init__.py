@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         WeightLimit,
     )
     from qir.plugins.hookspecs import hookimpl
+    from qir.quantization import Calibrator, Refinement
     from qir.runner import Runner
 
     __version__: str
@@ -41,6 +42,7 @@ _HOMES = {
     "plugins.components": "Backend Component Cost Frontend LayerCost LoadOptions Pass SourceOp "
     "Target WeightLimit",
     "plugins.hookspecs": "hookimpl",
+    "quantization": "Calibrator Refinement",
     "runner": "Runner",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
@@ -55,6 +57,7 @@ SUBMODULES = (
     "patterns",
     "pipeline",
     "preprocessing",
+    "quantization",
     "testing",
     "text",
 )

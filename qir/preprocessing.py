@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from qir.errors import DataError
-from qir.ir import BIPOLAR, F32, Graph, Node, Stage
-from qir.ops import Div, Input, Mul, Quantize, Reshape, Sub, Transpose
+from qir.ir import BIPOLAR, F32, Graph, Node, Stage, Trait
+from qir.ops import Div, Input, Mul, Quantize, Sub
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _site(graph: Graph, source: Node, channels: int) -> tuple[Node, tuple[int, .
     fold the numbers into the first layer.
     """
     layouts = [source]
-    while (reader := graph.sole_reader(layouts[-1])) and isinstance(reader.op, Transpose | Reshape):
+    while (reader := graph.sole_reader(layouts[-1])) and reader.has(Trait.LAYOUT):
         layouts.append(reader)
     for node in reversed(layouts):
         if channels in (1, node.type.channels):

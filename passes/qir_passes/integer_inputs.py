@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qir import Context
 from qir.data import Dataset
 from qir.errors import DataError
 from qir.ir import DType, Graph, Node
 from qir.ops import Input
-from qir.pipeline.context import Context
 from qir.preprocessing import Preprocessing
 
 _TYPES = tuple(map(DType.parse, ("u8", "i8", "i16", "u16")))

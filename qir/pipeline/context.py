@@ -13,7 +13,7 @@ from qir.data import Dataset
 from qir.errors import DataError, UnsupportedError
 from qir.ir import Graph, Node
 from qir.patterns import matches
-from qir.plugins.components import Target
+from qir.plugins.components import Pass, Target
 from qir.plugins.registry import Registry
 from qir.runner import Runner
 
@@ -72,6 +72,7 @@ class Context:
     # A Python caller's own measures, for search passes: a score to keep high, a loss to train on.
     metric: Callable[..., float] | None = None
     loss: Callable[..., Any] | None = None
+    history: tuple[Pass, ...] = ()  # the passes of this pipeline that have placed or changed steps
 
     def calibration(self, needed_by: str, graph: Graph) -> Dataset:
         """The calibration samples, or an error that says which pass needs them."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from qir.errors import GraphError, PluginError, QirError, unknown
-from qir.ir import Graph
+from qir.ir import Graph, Op, Role, TensorType
 from qir.ir.verify import verify
 from qir.patterns import letters
 from qir.pipeline.context import Context
@@ -22,13 +22,16 @@ def run_pipeline(
     steps = plan(pipeline, context.registry, graph.stage)
     graph, hook = graph.copy(), context.registry.hook
     done: list[str] = []
+    context = replace(context, history=())
     for step in steps:
         check_stage(step, graph.stage, f"{done[-1]} left it" if done else "the model is")
         _check_overrides(step, graph)
         action, own = step.action, replace(context, overrides=step.overrides + context.overrides)
         hook.qir_before_pass(action=action, graph=graph, context=own)
         started = time.perf_counter()
-        graph = _run(step, graph, own)
+        before, graph = _quantization(graph), _run(step, graph, own)
+        if (quantization := _quantization(graph)) != before:
+            context = replace(context, history=(*context.history, action) if quantization else ())
         try:
             verify(graph)
             if action.leaves and graph.stage is not action.leaves:
@@ -44,6 +47,10 @@ def run_pipeline(
         if observe:
             observe(action, graph, seconds)
     return graph
+
+
+def _quantization(graph: Graph) -> list[tuple[Op, TensorType]]:
+    return [(x.op, x.type) for x in graph.nodes if x.role in (Role.PLACED, Role.CORRECTION)]
 
 
 def _run(step: Step, graph: Graph, context: Context) -> Graph:

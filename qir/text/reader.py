@@ -17,6 +17,7 @@ from qir.ir.verify import verify_node
 from qir.options import Word, coerce, options_of, require_all
 from qir.source import Mistake, Source, brief
 from qir.text.literals import VERSION, checksum, is_number
+from qir.text.migration import migrate
 from qir.text.syntax import (
     Arguments,
     Definition,
@@ -75,6 +76,7 @@ class _Reader:
             missing = "`output NAME`" if self._graph.inputs else "`x = input() : f32[4]`"
             raise Mistake(f"the text ends with no line such as {missing}; is it cut short?", end)
         self._graph.set_outputs(self._outputs)
+        migrate(self._graph)
         return self._graph
 
     def _directive(self, directive: Directive) -> None:

@@ -10,8 +10,8 @@ import qir
 from qir import ops
 from qir.errors import DataError, PipelineError
 from qir.ir import Stage
+from qir.quantization import float_network
 from qir.testing import assert_same_results, check_pass
-from qir_passes.quantization.marks import float_network
 from tests.quantization.networks import Net, decibels, layers, quality, residual_net, samples
 from tests.support.random_graphs import random_float_graph, random_inputs
 

@@ -11,9 +11,9 @@ import qir
 from qir import ops
 from qir.ir.evaluate import constant_reals, constant_values
 from qir.plugins.components import Target, WeightLimit
+from qir.quantization import original
 from qir.testing import assert_same_results
 from qir_passes.quantization.grids import least_ratio
-from qir_passes.quantization.marks import original
 from qir_passes.quantization.refinement.contribution import Source
 from tests.quantization.networks import Net, layers, quality, residual_net, samples
 

@@ -15,13 +15,12 @@ from qir.pipeline.context import Context, Override
 from qir.pipeline.plan import Step, plan
 from qir.pipeline.run import run_pipeline
 from qir.plugins.components import Cost
+from qir.quantization import float_network, is_placed, original, spread
 from qir.summary import operations
 from qir_passes.lowering import lower
 from qir_passes.mixed.judge import logits_of
 from qir_passes.mixed.requantize import with_float_weights
 from qir_passes.pruning import prune
-from qir_passes.quantization.calibration.sampling import spread
-from qir_passes.quantization.marks import float_network, is_placed, original
 from qir_passes.quantization.quantize import Calibrate, QuantizeModel
 from qir_passes.quantization.refinement.feedback import ErrorFeedback
 from qir_passes.quantization.scheme import Scheme

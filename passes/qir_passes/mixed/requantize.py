@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qir.integer_forms import Affine, Grid, add_rescale
-from qir.ir import Graph, Node, Stage
+from qir.ir import Graph, Node, Role, Stage
 from qir.ir.evaluate import constant_reals, constant_values
 from qir.ops import Linear, Quantize, Rescale
 from qir.pipeline.context import Context
 from qir.pipeline.plan import DEFAULTS
 from qir.plugins.components import Pass
+from qir.quantization import original
 from qir_passes.accumulators import per_weight
 from qir_passes.lowering import MULTIPLIER_TOLERANCE
 from qir_passes.quantization.batch_norm import has_float_weights
-from qir_passes.quantization.marks import RECIPE, original
 from qir_passes.quantization.scheme import option
 
 
@@ -66,7 +66,6 @@ def can_round(node: Node) -> bool:
 def with_float_weights(graph: Graph, names: Collection[str]) -> Graph:
     """A copy in which the named layers are float ones, for `calibrate` to find."""
     graph = graph.copy()
-    graph.meta.pop(RECIPE, None)  # or `calibrate` would start again, and forget every width
     for layer in graph.nodes:
         if layer.name not in names or layer.inputs[1].is_float:
             continue
@@ -76,6 +75,9 @@ def with_float_weights(graph: Graph, names: Collection[str]) -> Graph:
             graph.update(layer, inputs=(x, reals, *bias))
         else:
             _open_integer_layer(graph, layer)
+    for node in graph.nodes:  # or `calibrate` would start again, and forget every width
+        if original(node) is not node:
+            graph.mark(node, role=Role.LAYER)
     return graph
 
 

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from qir.ir import Array, Graph, Node
-from qir.ir.evaluate import constant_reals
+from qir.ir import Array, Graph, Node, constant_reals
 from qir.ops import Conv, Linear
+from qir.quantization import corrected, original
 from qir_passes.quantization.batch_norm import bias_of
-from qir_passes.quantization.marks import corrected, original
 from qir_passes.quantization.weights import filter_steps
 
 

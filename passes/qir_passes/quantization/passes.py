@@ -1,6 +1,6 @@
 """The passes of this package."""
 
-from qir.plugins.components import Pass
+from qir import Pass
 from qir_passes.quantization.batch_norm import FoldBatchNorm
 from qir_passes.quantization.equalization.equalize import Equalize
 from qir_passes.quantization.quantize import Calibrate, QuantizeModel

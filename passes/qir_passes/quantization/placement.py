@@ -9,28 +9,21 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from qir.ir import DType, Form, Graph, Node
+from qir.ir import MAX_ELEMENTS, Array, DType, Form, Graph, Ints, Node, Role, Trait, collapsed
 from qir.ops import (
     Add,
-    Binary,
     Clip,
     Concat,
     HardSwish,
     Input,
-    Linear,
-    Max,
     Move,
+    Pad,
     Pointwise,
-    Pool,
     Quantize,
-    Reduce,
-    Reshape,
     Softmax,
     Sub,
-    Transpose,
 )
 from qir_passes.accumulators import accumulator_step
-from qir_passes.quantization.marks import quantizer_name
 from qir_passes.quantization.scheme import Scheme
 
 Options = Mapping[Node, Mapping[str, Any]]
@@ -51,13 +44,16 @@ class Site:
 
 
 class Placement:
-    """Inserts quantizers. Their steps are stand-ins, which differ wherever the real ones may, so
-    that the types of the nodes after them show which can read them."""
+    """Inserts quantizers. Their steps are chosen later, so it tracks which elements will share one,
+    and with that which layers can read them."""
 
     def __init__(self, graph: Graph, scheme: Scheme, options: Options) -> None:
         self._graph, self._scheme, self._options = graph, scheme, options
         self._layers = [node for node in graph.nodes if not node.is_constant]
+        self._integers = {node for node in graph.nodes if not node.is_float}  # the model's own
         self._quantizers: dict[tuple[Node, str], Node] = {}
+        # For the integers from placed quantizers: a number for each step, laid out as steps are.
+        self._step_numbers: dict[Node, Ints] = {}
         self.sites: list[Site] = []
         self._survey()
 
@@ -66,9 +62,9 @@ class Placement:
         self._pooled: set[Node] = set()
         for node in self._layers:
             depths = (self._depth[x] for x in node.variables)
-            self._depth[node] = max(depths, default=0) + isinstance(node.op, Linear)
+            self._depth[node] = max(depths, default=0) + node.has(Trait.WEIGHTED)
             if node.type.size == node.type.channels and (
-                isinstance(node.op, Pool | Reduce) or self._pooled.intersection(node.variables)
+                node.has(Trait.POOLS) or self._pooled.intersection(node.variables)
             ):
                 self._pooled.add(node)
         self._before_last: set[Node] = set()  # what reaches a layer with weights
@@ -76,7 +72,7 @@ class Placement:
         self._at_edge: set[Node] = set()  # first and last layers, and what moves into them
         for node in reversed(self._layers):
             readers = self._graph.readers(node)
-            if any(isinstance(r.op, Linear) or r in self._before_last for r in readers):
+            if any(r.has(Trait.WEIGHTED) or r in self._before_last for r in readers):
                 self._before_last.add(node)
             if all(isinstance(r.op, Softmax) or (_moves(r) and r in self._final) for r in readers):
                 self._final.add(node)
@@ -86,18 +82,19 @@ class Placement:
     def is_edge(self, node: Node) -> bool:
         """Whether `node` is a first or a last layer with weights."""
         outer = self._depth[node] == 1 or node not in self._before_last
-        return isinstance(node.op, Linear) and outer
+        return node.has(Trait.WEIGHTED) and outer
 
     def place(self) -> None:
         graph = self._graph
         for node in self._layers:
-            if node.is_float and node.op.form is not Form.QUANTIZER and node.inputs:
+            if self._is_real(node) and node.op.form is not Form.QUANTIZER and node.inputs:
                 operands = self._operands(node)
                 if operands != node.inputs:
                     graph.update(node, inputs=operands)
+                self._carry_steps(node)
         graph.set_outputs(
             {
-                name: self._quantized(node, "output") if _is_variable_float(node) else node
+                name: self._quantized(node, "output") if self._needs_rounding(node) else node
                 for name, node in graph.outputs.items()
             }
         )
@@ -105,18 +102,18 @@ class Placement:
     def _operands(self, node: Node) -> tuple[Node, ...]:
         operands = [self._operand(x, node) for x in node.inputs]
         if isinstance(node.op, Add | Sub) and len(node.variables) == 2:
-            if all(x.is_float for x in operands):  # the shorter branch waits in memory
+            if all(map(self._is_real, operands)):  # the shorter branch waits in memory
                 shorter = min((0, 1), key=lambda i: self._depth[operands[i]])
                 operands[shorter] = self._quantized(operands[shorter])
             if isinstance(node.op, Add):  # so that the stored operand is computed first
-                operands.sort(key=lambda x: x.is_float)
+                operands.sort(key=self._is_real)
         return tuple(operands)
 
     def _operand(self, x: Node, reader: Node) -> Node:
         """What `reader` should read in place of `x`."""
         if x.is_constant:
             return x
-        if not x.is_float:
+        if not self._is_real(x):
             if self._can_read(reader, x):
                 return x
             return self._quantized(x, "uniform" if _needs_one_step(reader) else "stored")
@@ -126,37 +123,73 @@ class Placement:
             return self._quantized(x)
         op = reader.op
         if self._entry(x):
-            if isinstance(op, Transpose | Reshape):
+            if reader.has(Trait.LAYOUT):
                 return x
-            return self._quantized(x, "transient" if reader.letter in ("S", "B", "A") else "stored")
+            is_function = reader.has(Trait.AFFINE | Trait.ACTIVATION)
+            return self._quantized(x, "transient" if is_function else "stored")
         if isinstance(op, Pointwise):
-            if isinstance(op, Clip) or x.letter == "A":
+            if isinstance(op, Clip) or x.has(Trait.ACTIVATION):
                 return x
             if not self._scheme.fuse or x in self._pooled:
                 return self._quantized(x)
             return x if isinstance(op, HardSwish) else self._quantized(x, "transient")
-        if reader.letter in ("S", "B") or (isinstance(op, Binary) and reader.letter == "A"):
+        if reader.has(Trait.AFFINE | Trait.ACTIVATION):
             return x
-        if isinstance(op, Add | Sub) and self._scheme.fuse and x.letter != "A":
+        if isinstance(op, Add | Sub) and self._scheme.fuse and not x.has(Trait.ACTIVATION):
             return x
-        if isinstance(op, Transpose | Reshape) and self._depth[x] == 0 and x not in self._final:
+        if reader.has(Trait.LAYOUT) and self._depth[x] == 0 and x not in self._final:
             return x  # preprocessing, still in the source's layout
         return self._quantized(x)
 
     def _can_read(self, reader: Node, x: Node) -> bool:
         """Whether the steps of the integers `x`, which may have been moved about, suit `reader`."""
-        if isinstance(reader.op, Linear) and reader.inputs[1].is_float and _is_wide_input(x):
+        if reader.has(Trait.WEIGHTED) and reader.inputs[1].is_float and _is_wide_input(x):
             return False  # narrow weights could not make up for features of unlike scale
-        rank = max(x.type.step.ndim, x.type.zero.ndim)
-        if rank == 0 or (_moves(reader) and not isinstance(reader.op, Max | Pool)):
+        rank = self._steps(x).ndim
+        if rank == 0 or reader.has(Trait.MOVES):
             return True
-        if rank == 1 and isinstance(reader.op, Linear) and _absorbs_steps(reader, x):
+        if (
+            rank == 1
+            and reader.has(Trait.WEIGHTED)
+            and x in self._integers
+            and _absorbs_steps(reader, x)
+        ):
             return True
         return rank == 1 and not _needs_one_step(reader)
 
+    def _steps(self, x: Node) -> Array:
+        """Numbers that differ where the step or the zero point of the integers `x` does."""
+        if x in self._step_numbers:
+            return self._step_numbers[x]
+        own = np.broadcast(x.type.step, x.type.zero)
+        return -1 - np.arange(own.size).reshape(own.shape)
+
+    def _carry_steps(self, node: Node) -> None:
+        """Note the steps of a node that hands on its operands' integers."""
+        op, operands = node.op, node.inputs
+        if (
+            not _moves(node)
+            or any(map(self._is_real, operands))
+            or (isinstance(op, Pad) and op.value)
+        ):
+            return  # padding with any value but zero will lie between two steps
+        steps = [self._steps(x) for x in operands]
+        if isinstance(op, Move):
+            steps = [op.carry(steps[0], operands[0].shape)]
+        elif isinstance(op, Concat):
+            steps = [op.join(steps, tuple(x.type for x in operands))]
+        self._step_numbers[node] = collapsed(steps[0])
+
+    def _is_real(self, x: Node) -> bool:
+        """Whether `x` will be float once steps are chosen."""
+        return x.is_float or not (x in self._step_numbers or x in self._integers)
+
+    def _needs_rounding(self, output: Node) -> bool:
+        return self._is_real(output) and not (output.is_constant or isinstance(output.op, Softmax))
+
     def _entry(self, x: Node) -> Node | None:
         """The float input that `x` is, perhaps in another layout."""
-        while isinstance(x.op, Transpose | Reshape):
+        while x.has(Trait.LAYOUT):
             x = x.inputs[0]
         return x if isinstance(x.op, Input) and x.is_float else None
 
@@ -167,14 +200,15 @@ class Placement:
         if (x, role) not in self._quantizers:
             scheme = self._scheme_of(x, role)
             count = x.type.channels if scheme.activation_steps == "channel" and x.shape else 1
-            own = 0 if scheme.ties_concatenations else len(self.sites)
             node = self._quantizers[x, role] = self._graph.add(
                 Quantize(),
                 x,
-                name=quantizer_name(x),
+                name=f"{x.name}.q",
                 dtype=DType.integer(scheme.activations, signed=False),
-                step=np.squeeze(np.pi + own + np.arange(count) / count),
             )
+            self._graph.mark(node, x.origin, Role.PLACED)
+            first = 0 if scheme.ties_concatenations else len(self.sites) * MAX_ELEMENTS
+            self._step_numbers[node] = collapsed(first + np.arange(count))
             self._depth[node] = self._depth[x]
             final = role == "output" or x in self._final
             self.sites.append(Site(node, scheme, self._entry(x), final, self._depth[x] == 0))
@@ -224,10 +258,6 @@ def joined_by_moves(graph: Graph) -> dict[Node, Node]:
     return {node: joined[node] for node in integers}
 
 
-def _is_variable_float(node: Node) -> bool:
-    return node.is_float and not node.is_constant and not isinstance(node.op, Softmax)
-
-
 def _is_wide_input(x: Node) -> bool:
     """Whether `x` is raw readings of more than a byte, perhaps moved about."""
     while _moves(x):
@@ -247,20 +277,15 @@ def _absorbs_steps(layer: Node, x: Node) -> bool:
 
 def _needs_one_step(reader: Node) -> bool:
     """Whether `reader` sums or compares across channels, and has no weights to absorb steps."""
-    if isinstance(reader.op, Linear):
+    if reader.has(Trait.WEIGHTED):
         return not reader.inputs[1].is_float
-    last = len(reader.shape) - 1
-    return isinstance(reader.op, Softmax) or (
-        isinstance(reader.op, Reduce) and last in reader.op.axes
-    )
+    last = len(reader.inputs[0].shape) - 1
+    return isinstance(reader.op, Softmax) or last in reader.op.mixed_axes(reader)
 
 
 def _mixes_channels(reader: Node) -> bool:
     """Whether `reader` would make steps per channel vary along some other axis."""
     if isinstance(reader.op, Concat):
-        return reader.op.axis != len(reader.shape) - 1
-    if not isinstance(reader.op, Move) or reader.type.size == reader.type.channels:
-        return False
-    if isinstance(reader.op, Transpose):
-        return reader.op.order[-1] != len(reader.shape) - 1
-    return isinstance(reader.op, Reshape) and reader.shape[-1] != reader.inputs[0].type.channels
+        return reader.op.keeps_channels(reader)
+    is_flat = reader.type.size == reader.type.channels
+    return reader.has(Trait.LAYOUT) and not (is_flat or reader.op.keeps_channels(reader))

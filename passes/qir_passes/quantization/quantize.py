@@ -4,20 +4,24 @@ from collections import deque
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from qir.ir import Graph, Node, Stage
-from qir.ir.decompose import decompose
+from qir import Context
+from qir.ir import Graph, Node, Stage, Trait, decompose
 from qir.ops import BUILT_IN
-from qir.pipeline.context import Context
+from qir.quantization import (
+    calibration_of,
+    float_network,
+    is_placed,
+    original,
+    replay,
+    some_samples,
+)
 from qir_passes.integer_inputs import declare_integer_inputs
 from qir_passes.lowering import Lower
 from qir_passes.pruning import prune
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
 from qir_passes.quantization.bias import cancel_mean_error
 from qir_passes.quantization.calibration.ranges import Ranges, judged
-from qir_passes.quantization.calibration.sampling import some_samples
-from qir_passes.quantization.marks import float_network, original
 from qir_passes.quantization.placement import Placement
-from qir_passes.quantization.recipe import record, recorded, replay
 from qir_passes.quantization.scheme import Scheme, option
 from qir_passes.quantization.sensitivity import noise_gains
 from qir_passes.quantization.weights import quantize_weights
@@ -33,12 +37,13 @@ class Calibrate(Scheme):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         data = context.calibration("quantizing a float model", graph)
-        earlier = recorded(graph, context)
-        if earlier[:1] == [self]:
-            return graph
-        graph = float_network(graph) if earlier else graph
+        if any(map(is_placed, graph.nodes)):
+            is_done = context.history and calibration_of(context) == self
+            return graph if is_done else replay(float_network(graph), context, self)
         graph.remove_dead()
-        decompose(graph, lambda node: type(node.op) in BUILT_IN)
+        decompose(
+            graph, lambda node: bool(type(node.op) in BUILT_IN or node.op.lowering("integer"))
+        )
         declare_integer_inputs(graph, context)
         options = _fold_keeping_options(graph, context)
         reference = graph.copy()
@@ -67,8 +72,7 @@ class Calibrate(Scheme):
             if scheme.correct_bias:
                 x = layer.inputs[0]
                 cancel_mean_error(graph, layer, ranges.mean(x), ranges.offset(x))
-        record(graph, self)
-        return replay(graph, earlier[1:], context)
+        return graph
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,10 @@ class QuantizeModel(Scheme):
 def _fold_keeping_options(graph: Graph, context: Context) -> dict[Node, dict[str, Any]]:
     """Fold batch norms. Overrides match before that, and pass to the layer that absorbs theirs."""
     options = context.layer_options(graph)
-    for removed, layer in fold_batch_norms(graph).items():
-        if removed in options:
-            options[layer] = options.pop(removed) | options.get(layer, {})
+    layers = {node: node.variables[0] for node in graph.nodes if node.has(Trait.AFFINE)}
+    fold_batch_norms(graph)
+    for node, layer in layers.items():
+        if node not in graph:
+            layers[node] = layer = layer if layer in graph else layers[layer]
+            options[layer] = options.pop(node, {}) | options.get(layer, {})
     return options

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from qir import Pass
 from qir.errors import PipelineError
-from qir.plugins.components import Pass
 
 Steps: TypeAlias = Literal["channel", "tensor"]
 

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qir.ir import Floats, Graph, Node
-from qir.ir.evaluate import constant_reals
-from qir.ops import Concat, Linear, Move
-from qir_passes.quantization.batch_norm import channel_affine
+from qir.ir import Floats, Graph, Node, Trait, constant_reals
+from qir.ops import Concat, Linear, channel_affine
 
 
 def noise_gains(graph: Graph, scales: Mapping[Node, float] | None = None) -> dict[Node, Floats]:
@@ -42,7 +40,7 @@ def _operand_gains(node: Node, gain: Floats) -> list[Floats]:
     if isinstance(node.op, Concat) and node.op.axis == len(node.shape) - 1:
         parts = np.split(gain, np.cumsum([x.type.channels for x in node.inputs[:-1]]))
         return [part for x, part in zip(node.inputs, parts, strict=True) if not x.is_constant]
-    keeps_channels = not isinstance(node.op, Move)
+    keeps_channels = not node.has(Trait.MOVES) or isinstance(node.op, Concat)
     return [
         gain
         if x.type.channels == len(gain) and (keeps_channels or x.type.size == len(gain))

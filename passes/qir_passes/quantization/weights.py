@@ -6,22 +6,17 @@ channels: the quantizer's step is `filter step / input step`.
 
 import numpy as np
 
-from qir.ir import Array, DType, Floats, Graph, Node
-from qir.ir.evaluate import constant_reals
-from qir.ops import Linear, Quantize
-from qir.plugins.components import Target, WeightLimit
+from qir import Target, WeightLimit
+from qir.ir import Array, DType, Floats, Graph, Node, Role, constant_reals
+from qir.ops import Quantize
+from qir.quantization import original
 from qir_passes.accumulators import per_weight
 from qir_passes.quantization.batch_norm import bias_of
 from qir_passes.quantization.grids import SMALLEST_STEP, power_of_two
-from qir_passes.quantization.marks import is_placed, original, quantizer_name
 from qir_passes.quantization.scheme import Scheme
 
 _NEGLIGIBLE = 2.0**-17  # of the layer's strongest filter, both at their worst case
 _BIAS_HEADROOM = 10  # how many bits wider than one product the bias may be
-
-
-def has_placed_weights(node: Node) -> bool:
-    return isinstance(node.op, Linear) and is_placed(node.inputs[1])
 
 
 def input_steps(layer: Node) -> Floats:
@@ -65,7 +60,8 @@ def quantize_weights(
     # Without -128 a pair of products cannot overflow 16 bits; narrower types need every level.
     least = -dtype.hi if dtype.signed and dtype.bits >= 8 else dtype.lo
     op = Quantize(lo=None if least == dtype.lo else least)
-    quantizer = graph.add(op, constant, name=quantizer_name(constant), dtype=dtype)
+    quantizer = graph.add(op, constant, name=f"{constant.name}.q", dtype=dtype)
+    graph.mark(quantizer, constant.origin, Role.PLACED)
     graph.update(layer, inputs=(x, quantizer, *bias))
 
     weights = absorbed_weights(layer)

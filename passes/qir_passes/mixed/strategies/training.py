@@ -16,13 +16,12 @@ from qir.evaluation import checked_labels
 from qir.ir import Array, Graph, Node, Stage
 from qir.ir.evaluate import constant_reals
 from qir.pipeline.context import Override
+from qir.quantization import original, spread
 from qir.runner import Runner
 from qir.summary import operations
 from qir_passes.mixed.judge import are_probabilities, as_returned, logits_of
 from qir_passes.mixed.requantize import with_float_weights
 from qir_passes.mixed.search import Search
-from qir_passes.quantization.calibration.sampling import spread
-from qir_passes.quantization.marks import original
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qir.ir import Floats, Node
-from qir.ir.evaluate import constant_reals
+from qir.ir import Floats, Node, constant_reals
 
 _NORM = 4  # a smooth stand-in for a filter's largest weight
 _VARIANCE = 0.003  # of a typical channel, over its range squared, less what feedback cancels

@@ -1,14 +1,12 @@
 """Calibrators: the ways to choose an activation's range from its statistics."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from qir.errors import PipelineError
 from qir.ir import Floats
-from qir.plugins.components import Component
-from qir_passes.quantization.calibration.statistics import Observed
+from qir.quantization import Calibrator, Observed
 from qir_passes.quantization.scheme import option
 
 Range = tuple[Floats, Floats]
@@ -16,19 +14,6 @@ Range = tuple[Floats, Floats]
 _USUAL_HILL = 0.33  # up to which a few loud samples explain a tail
 _MOST_MARGIN = 2  # times the farthest that any channel was seen to reach
 _CLIPPED = 3  # what a clipped peak costs, in elements, since its neighbours clip too
-
-
-@dataclass(frozen=True)
-class Calibrator(Component):
-    """The base of calibrators, which plugins provide through the `qir_calibrators` hook."""
-
-    bins: ClassVar[int] = 0  # of the histogram that it needs, if any; channels get an eighth
-    # Whether, in the histogram of a whole tensor, an element counts for its channel's noise gain.
-    weighs_channels: ClassVar[bool] = False
-
-    def range(self, seen: Observed, levels: int) -> Range:
-        """The least and greatest real, for each group, that `levels` integers should span."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

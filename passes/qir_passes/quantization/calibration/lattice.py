@@ -4,12 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qir.ir import Array, DType, Floats, Node
-from qir.ir.evaluate import Evaluator
-from qir.ir.graph import ancestry
-from qir.ir.rounding import Rounding, round_real
-from qir.ops import Input, Reshape, Transpose
-from qir_passes.quantization.calibration.statistics import Observed
+from qir.ir import Array, DType, Evaluator, Floats, Node, Rounding, Trait, ancestry, round_real
+from qir.ops import Input
+from qir.quantization import Observed
 from qir_passes.quantization.grids import Grid
 
 _TOLERANCE = 0.02  # of the spacing
@@ -53,7 +50,7 @@ class Lattice(NamedTuple):
 def declared_lattice(node: Node, groups: int) -> Lattice | None:
     """The lattice of an integer input after nothing but scales, shifts and changes of layout."""
     source = node
-    while isinstance(source.op, Transpose | Reshape) or source.letter in ("S", "B"):
+    while source.has(Trait.LAYOUT | Trait.AFFINE):
         source = source.variables[0]
     if not isinstance(source.op, Input) or source.is_float or source.type.zero.any():
         return None

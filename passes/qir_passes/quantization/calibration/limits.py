@@ -4,7 +4,7 @@ import numpy as np
 
 from qir.ir import Graph, Node
 from qir.ops import Clip, HardSwish, Input, MaxPool
-from qir_passes.quantization.marks import original
+from qir.quantization import original
 
 # Past these, a function is within 2^-16 of where it ends.
 _BENDS = {

@@ -6,22 +6,17 @@ from functools import cache, partial
 
 import numpy as np
 
+from qir import Context
 from qir.data import Dataset
-from qir.ir import Array, Floats, Form, Graph, Node
-from qir.ir.evaluate import Evaluator, input_values
-from qir.ir.graph import ancestry
-from qir.ir.rounding import Rounding
+from qir.ir import Array, Evaluator, Floats, Form, Graph, Node, Rounding, ancestry, input_values
 from qir.ops import Input, Max, MaxPool, Pad, Quantize
-from qir.pipeline.context import Context
+from qir.quantization import Calibrator, Observed, corrected, original
 from qir_passes.quantization.batch_norm import has_float_weights
 from qir_passes.quantization.calibration.balance import widening
-from qir_passes.quantization.calibration.calibrators import Calibrator
 from qir_passes.quantization.calibration.lattice import declared_lattice, observed_lattice
 from qir_passes.quantization.calibration.limits import useful_range
-from qir_passes.quantization.calibration.statistics import Observed
 from qir_passes.quantization.calibration.watcher import Binning, Watcher
 from qir_passes.quantization.grids import Grid, covering
-from qir_passes.quantization.marks import corrected, original
 from qir_passes.quantization.placement import Site, joined_by_moves
 from qir_passes.quantization.scheme import Scheme
 

@@ -10,11 +10,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from qir import Context, Runner
 from qir.data import Dataset
 from qir.errors import DataError
 from qir.ir import Array, Floats, Graph, Node
-from qir.pipeline.context import Context
-from qir.runner import Runner
 from qir_passes.quantization.calibration.statistics import Statistics, count_into
 
 _BATCH_ELEMENTS = 1 << 20  # over all the tensors watched: the batch stays near the cache

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import networkx as nx
 import numpy as np
 
+from qir import Context, Pass
 from qir.errors import PipelineError
-from qir.ir import Floats, Graph, Node
-from qir.ir.evaluate import constant_reals
-from qir.ops import Add, Clip, LeakyRelu, Mul, Pad, Pool, Reduce, Reshape, Slice, Sub
-from qir.pipeline.context import Context
-from qir.plugins.components import Pass
+from qir.ir import Floats, Graph, Node, Trait, constant_reals
+from qir.ops import Add, Clip, LeakyRelu, Mul, Pad, Reshape, Slice, Sub
+from qir.quantization import float_network, is_placed, replay
 from qir_passes.accumulators import per_weight
 from qir_passes.quantization.batch_norm import (
     bias_of,
@@ -22,9 +21,7 @@ from qir_passes.quantization.calibration.calibrators import Holdout
 from qir_passes.quantization.calibration.statistics import Statistics
 from qir_passes.quantization.calibration.watcher import Watcher
 from qir_passes.quantization.equalization.splitting import parts_of, split, splittable_chains
-from qir_passes.quantization.marks import float_network
 from qir_passes.quantization.quantize import Calibrate
-from qir_passes.quantization.recipe import recorded, replay
 from qir_passes.quantization.scheme import option
 from qir_passes.quantization.sensitivity import noise_gains
 
@@ -48,7 +45,10 @@ class Equalize(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         data = context.calibration(self.name, graph)
-        earlier = recorded(graph, context)
+        is_calibrated = any(map(is_placed, graph.nodes))
+        if is_calibrated and not context.history:
+            context.reporter.warn("equalize keeps the steps of an earlier run, so changes nothing")
+            return graph
         graph = float_network(graph)
         graph.remove_dead()
         fold_batch_norms(graph)
@@ -68,7 +68,7 @@ class Equalize(Pass):
                 seen = statistics[chain[1].name].observed(True, gains[chain[1]])
                 if len(parts := parts_of(seen.hi - seen.lo, seen.gain)) > 1:
                     split(graph, chain, parts)
-        return replay(graph, earlier, context)
+        return replay(graph, context) if is_calibrated else graph
 
 
 def _scaled_operands(node: Node) -> tuple[Node, ...]:
@@ -82,12 +82,11 @@ def _scaled_operands(node: Node) -> tuple[Node, ...]:
             commutes = op.lo == 0 < op.hi
         case Add() | Sub():
             commutes = len(node.variables) == 2
-        case Reduce():
-            commutes = len(node.shape) - 1 not in op.axes
         case Pad():
             commutes = op.value == 0
         case _:
-            commutes = isinstance(op, Pool | LeakyRelu | Reshape | Slice)
+            scales = node.has(Trait.POOLS) or isinstance(op, LeakyRelu | Reshape | Slice)
+            commutes = scales and op.keeps_channels(node)
     return node.inputs if commutes else ()
 
 

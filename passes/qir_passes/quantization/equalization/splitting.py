@@ -9,8 +9,7 @@ from itertools import combinations
 
 import numpy as np
 
-from qir.ir import Floats, Graph, Ints, Node
-from qir.ir.evaluate import constant_reals
+from qir.ir import Floats, Graph, Ints, Node, constant_reals
 from qir.ops import Clip, Concat, Conv, LeakyRelu, Pointwise, Take
 from qir_passes.quantization.batch_norm import bias_of, has_float_weights
 

@@ -5,12 +5,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from qir import Context
 from qir.data import Dataset
 from qir.differentiable import differentiable
-from qir.ir import Array, Floats, Graph, Node
-from qir.ir.evaluate import constant_reals
-from qir.ops import AvgPool, Linear, Mean, Reshape, Softmax
-from qir.pipeline.context import Context
+from qir.ir import Array, Floats, Graph, Node, Trait, constant_reals
+from qir.ops import AvgPool, Mean, Reshape, Softmax
 from qir_passes.quantization.calibration.watcher import Watcher, batch_size
 
 Source: TypeAlias = Literal["activation", "cam", "gradcam", "guided", "guided-gradcam", "uniform"]
@@ -34,8 +33,8 @@ def contributions(
 def _activated(graph: Graph, layer: Node) -> Node:
     """The layer's result after its residual add and activation function."""
     node = layer
-    while (reader := graph.sole_reader(node)) and reader.letter in ("S", "B", "E", "A"):
-        if reader.shape != layer.shape or node.letter == "A":
+    while (reader := graph.sole_reader(node)) and reader.has(Trait.ELEMENTWISE):
+        if reader.shape != layer.shape or node.has(Trait.ACTIVATION):
             break
         node = reader
     return node
@@ -64,7 +63,7 @@ def _classifier(graph: Graph, x: Node) -> Node | None:
     reader = graph.sole_reader(x)
     while reader and isinstance(reader.op, Mean | AvgPool | Reshape):
         reader = graph.sole_reader(reader)
-    if not (reader and isinstance(reader.op, Linear)):
+    if not (reader and reader.has(Trait.WEIGHTED)):
         return None
     per_class = reader.inputs[1].type.size == reader.type.size * x.type.channels
     return reader if per_class and reader in map(_logits, graph.outputs.values()) else None

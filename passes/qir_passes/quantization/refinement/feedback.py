@@ -4,17 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qir import Context, Target
 from qir.data import Dataset
 from qir.errors import PipelineError
-from qir.ir import Array, Floats, Graph, Ints, Node
-from qir.ir.evaluate import constant_reals
-from qir.ir.graph import ancestry
-from qir.ops import Linear
-from qir.pipeline.context import Context
-from qir.plugins.components import Target
+from qir.ir import Array, Floats, Graph, Ints, Node, Trait, ancestry
+from qir.quantization import Refinement, set_weights
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, value_limits
-from qir_passes.quantization.marks import corrected, original
-from qir_passes.quantization.refinement.base import Refinement
 from qir_passes.quantization.refinement.least_squares import polished, pose, round_with_feedback
 from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows, output_rows
 from qir_passes.quantization.refinement.sweep import Sweep
@@ -66,7 +61,7 @@ class ErrorFeedback(Refinement):
             raise PipelineError("candidates and rows must each be at least 1")
 
     def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
-        layers = [node for node in graph.nodes if isinstance(node.op, Linear)]
+        layers = [node for node in graph.nodes if node.has(Trait.WEIGHTED)]
         inner = set(ancestry(layer.inputs[0] for layer in layers))
 
         def adjust(layer: Node, x: Array, wanted: Array) -> None:
@@ -76,7 +71,9 @@ class ErrorFeedback(Refinement):
                 whole, steps = self._rounded(layer, inputs, results, context.target)
                 if self.keep_variance and layer in inner and _has_free_steps(layer):
                     steps = steps * _variance_ratio(results, inputs @ whole, steps) ** 0.5
-                _set_weights(graph, layer, whole, steps)
+                set_filter_steps(graph, layer, steps)
+                kind = layer.inputs[1].type
+                set_weights(graph, layer, whole.swapaxes(1, 2).reshape(kind.shape) * kind.step)
 
         Sweep(graph, data, context.reporter, self.alone).run("rounding weights", adjust)
 
@@ -158,11 +155,3 @@ def _variance_ratio(wanted: Array, sums: Array, steps: Floats) -> Floats:
         wanted.var(1, dtype=float).ravel(), actual, np.ones_like(steps), where=actual > 0
     )
     return np.asarray(np.clip(ratio, 2 / 3, 3 / 2))
-
-
-def _set_weights(graph: Graph, layer: Node, whole: Array, steps: Floats) -> None:
-    quantizer = layer.inputs[1]
-    set_filter_steps(graph, layer, steps)
-    reals = whole.swapaxes(1, 2).reshape(quantizer.shape) * quantizer.type.step
-    change = reals - constant_reals(original(quantizer), np.float32)
-    graph.update(quantizer, inputs=[corrected(graph, quantizer, change)])

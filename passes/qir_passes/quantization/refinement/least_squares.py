@@ -1,4 +1,4 @@
-"""The nearest integer weights, where distance is the error in a layer's result.
+"""The nearest integer weights, where distance is the error in a layer's result (as in GPTQ).
 
 With `H = L L'` the covariance of the layer's inputs, that error is `|L' (q - w) - z|^2`, where
 `z` is the part of the incoming error that the inputs predict. `L'` is triangular, so the weights
@@ -10,12 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qir import WeightLimit
 from qir.ir import Array, Ints, Shape
-from qir.plugins.components import WeightLimit
 from qir_passes.quantization.grids import rounded
 
-_BLOCK = 64
-_POLISHES = 3
+_BLOCK = 64  # elements that are rounded between two matrix products
+_POLISHES = 3  # rounds of coordinate descent; later ones move hardly a weight
+# The variance, in steps squared, that every input is taken to have: a channel that was never seen
+# to change may yet do so. It is an eighth of rounding's 1/12, so that it counts for no other.
+_LEAST_VARIANCE = 1 / 100
+# Damping adds a share of each input's variance to the diagonal, as ridge regression does. A fit of
+# k weights to n rows errs on unseen rows by about 2k/n of its residual more than on its own
+# (Mallows's Cp), and that is the share, as far as the inputs are independent.
+_LEAST_DAMPING = 0.0005  # it keeps the factor accurate in float32, however many rows there are
+_POOLED_VARIANCE = 0.3  # of the mean variance, added for inputs that were quiet by chance; measured
+_PROBED = 384  # inputs, of which a matrix inverse still takes only milliseconds
 
 
 class Problem(NamedTuple):
@@ -35,13 +44,13 @@ def pose(x: Array, errors: Array) -> Problem:
     # Float64, because nearly constant channels make the matrix nearly singular.
     gram = gram.take(order, 1).take(order, 2).astype(np.float64)
     diagonal = np.einsum("gii->gi", gram)
-    diagonal += count / 100  # a channel that was never seen to change may yet do so
-    # With few rows for its size, the matrix shows directions as unused that are merely unseen.
-    doubt = 0.0005 + 2 * size / count * _independence(gram, count)
-    diagonal += doubt * (diagonal + 0.3 * diagonal.mean(1, keepdims=True))
+    diagonal += count * _LEAST_VARIANCE
+    doubt = _LEAST_DAMPING + 2 * size / count * _independence(gram, count)
+    diagonal += doubt * (diagonal + _POOLED_VARIANCE * diagonal.mean(1, keepdims=True))
     factor = np.linalg.cholesky(gram).astype(np.float32)
 
-    # Only as much of the fit is trusted as the two halves of the samples agree on.
+    # Only as much of the fit is trusted as the two halves of the samples agree on. Each holds half
+    # of the signal, so four times their product is its power, and their noise drops out of that.
     halves = [transposed[..., part] @ errors[:, part] for part in np.s_[: count // 2, count // 2 :]]
     first, second = np.split(_solve_lower(factor, np.concatenate(halves, 2).take(order, 1)), 2, 2)
     fit = first + second
@@ -54,10 +63,10 @@ def _independence(gram: Array, count: int) -> Array:
     """For each group, the share of an input's variance that the others leave unexplained, judged
     on few enough of them for `count` rows to tell."""
     size = gram.shape[1]
-    some = np.linspace(0, size - 1, min(size, count // 3 + 1, 384)).astype(int)
+    some = np.linspace(0, size - 1, min(size, count // 3 + 1, _PROBED)).astype(int)
     part = gram[:, some[:, None], some]
     variances = np.einsum("gii->gi", part)
-    variances *= 1.001
+    variances *= 1 + 2 * _LEAST_DAMPING
     left = 1 / np.einsum("gii->gi", np.linalg.inv(part))
     return np.asarray(left.sum(1, keepdims=True) / variances.sum(1, keepdims=True))
 

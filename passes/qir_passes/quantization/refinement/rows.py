@@ -6,7 +6,7 @@ import numpy as np
 
 from qir.ir import Array, Ints, Node
 from qir.ops import Conv, Linear
-from qir_passes.quantization.calibration.sampling import spread
+from qir.quantization import spread
 from qir_passes.quantization.refinement.sweep import chunks
 
 

@@ -6,26 +6,22 @@ from typing import Literal
 
 import numpy as np
 
+from qir import Context
 from qir.data import Dataset
 from qir.errors import PipelineError
-from qir.ir import Array, Floats, Form, Graph, Node
-from qir.ir.evaluate import constant_reals
+from qir.ir import Array, Floats, Form, Graph, Node, Role, constant_reals
 from qir.ops import Quantize
-from qir.pipeline.context import Context
+from qir.quantization import Refinement, float_network, has_placed_weights, is_placed, original
 from qir_passes.accumulators import per_weight
 from qir_passes.quantization.bias import reset_bias, shift_bias
 from qir_passes.quantization.calibration.watcher import Watcher
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, rounded, value_limits
-from qir_passes.quantization.marks import float_network, is_correction, is_placed, original
 from qir_passes.quantization.placement import WIDE_BITS, joined_by_moves
-from qir_passes.quantization.recipe import recorded
-from qir_passes.quantization.refinement.base import Refinement
 from qir_passes.quantization.refinement.contribution import Source, contributions
 from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows
 from qir_passes.quantization.scheme import option
 from qir_passes.quantization.weights import (
     filter_steps,
-    has_placed_weights,
     set_filter_steps,
     shares_one_step,
 )
@@ -62,7 +58,8 @@ class StepSearch(Refinement):
         )
         context.findings["contribution"] = dict(shares)
         rows = _float_rows(reference, layers, data, context)
-        corrects_bias = getattr(recorded(graph, context)[0], "correct_bias", False)
+        for layer in layers:  # a rounding from an earlier run holds for its own steps alone
+            graph.update(layer.inputs[1], inputs=[original(layer.inputs[1])])
         families = _families(graph, layers)
         for quantizers, readers in context.reporter.progress(families, "searching steps"):
             searches = [
@@ -76,7 +73,7 @@ class StepSearch(Refinement):
                 graph.update(quantizer, step=quantizer.type.step * best)
             for search, chosen in zip(searches, steps, strict=True):
                 set_filter_steps(graph, search.layer, chosen)
-                if corrects_bias:
+                if search.layer.inputs[-1].role is Role.CORRECTION:
                     reset_bias(graph, search.layer)
                     shift_bias(graph, search.layer, search.mean_error(best))
 
@@ -175,7 +172,7 @@ def _may_change(quantizer: Node) -> bool:
         and isinstance(quantizer.op, Quantize)
         and quantizer.op.rounding == "half_up"
         and quantizer.type.dtype.bits < WIDE_BITS
-        and not is_correction(quantizer.inputs[0])
+        and quantizer.inputs[0].role is not Role.CORRECTION
     )
 
 

@@ -8,16 +8,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from qir import Reporter
 from qir.data import Dataset
-from qir.ir import Array, Form, Graph, Kernel, Node
-from qir.ir.evaluate import constant_reals, kernel_of
-from qir.ir.graph import ancestry
+from qir.ir import Array, Form, Graph, Kernel, Node, ancestry, constant_reals, kernel_of
 from qir.ops import Add, Div, Input, Quantize
-from qir.pipeline.context import Reporter
+from qir.quantization import has_placed_weights, is_placed, original
 from qir_passes.quantization.bias import shift_bias
 from qir_passes.quantization.grids import rounded, value_limits
-from qir_passes.quantization.marks import is_placed, original
-from qir_passes.quantization.weights import has_placed_weights
 
 _CHUNK_ELEMENTS = 1 << 16  # samples go through a layer in groups that stay in the cache
 
