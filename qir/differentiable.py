@@ -9,6 +9,7 @@ from qir.ir import Array, Graph
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import ArrayLike
 
     from qir.pipeline.context import Context
 
@@ -25,6 +26,10 @@ class Differentiable(Protocol):
     # hand it to an optimizer: the graph itself never changes. An integer constant is rounded to
     # its type wherever it is read.
     parameters: Mapping[str, torch.Tensor]
+
+    def tensor(self, array: ArrayLike) -> torch.Tensor:
+        """`array` on the device, in the precision that the graph is computed in."""
+        ...
 
     def forward(
         self,

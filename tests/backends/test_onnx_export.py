@@ -259,7 +259,7 @@ def test_plugin_ops_need_a_lowering_or_a_decomposition(export):
         name = "softsign"
 
     class Lowered(Softsign):
-        lowerings: ClassVar = {"onnx": lambda model, node, x: model.emit("Softsign", x)}
+        lowerings: ClassVar = {"onnx": lambda node, out, x: out.emit("Softsign", x)}
 
     class Decomposed(Softsign):
         def decompose(self, graph, node):

@@ -104,7 +104,7 @@ def test_plugin_ops_need_a_lowering_or_a_decomposition():
         name = "cube"
 
     class LoweredCube(Cube):
-        lowerings: ClassVar = {"torch": lambda node, x: x**3}
+        lowerings: ClassVar = {"torch": lambda node, out, x: x**3}
 
     assert gradient(one_layer(LoweredCube(), 1), [2]) == [12]
     with pytest.raises(UnsupportedError, match="cube"):

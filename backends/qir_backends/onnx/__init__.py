@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from qir import Backend, Runner, Target
 from qir.ir import Graph
-from qir.plugins.components import Backend, Target
-from qir.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -28,17 +27,17 @@ class OnnxBackend(Backend):
     )
 
     def export(self, graph: Graph, path: Path, target: Target | None) -> dict[Path, bytes]:
-        from qir_backends.onnx.exact import ExactWriter
         from qir_backends.onnx.qdq import QdqWriter
         from qir_backends.onnx.qonnx import QonnxWriter
+        from qir_backends.onnx.rules import Writer
 
         if self.form == "qdq":
             signed = (
                 kind == "int8" for kind in (self.activations, self.weights or self.activations)
             )
-            writer: ExactWriter = QdqWriter(graph, *signed)
+            writer: Writer = QdqWriter(graph, *signed)
         else:
-            writer = QonnxWriter(graph) if self.form == "qonnx" else ExactWriter(graph)
+            writer = QonnxWriter(graph) if self.form == "qonnx" else Writer(graph)
         return {path: writer.write().SerializeToString()}
 
 

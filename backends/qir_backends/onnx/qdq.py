@@ -3,12 +3,11 @@
 import numpy as np
 
 from qir import ops
-from qir.ir import Array, DType, Graph, Node
-from qir.ir.evaluate import constant_values
-from qir_backends.onnx.exact import ExactWriter
+from qir.ir import Array, DType, Graph, Node, constant_values
 from qir_backends.onnx.model import f32
-from qir_backends.onnx.quantizers import snapped
 from qir_backends.onnx.raising import raised
+from qir_backends.onnx.rules import Writer
+from qir_backends.onnx.rules.quantizers import snapped
 from qir_backends.onnx.writer import Arrange, Held, Value, arranged
 
 # Without VNNI, x86 kernels for uint8 by int8 add each two products in 16 bits, and saturate.
@@ -24,7 +23,7 @@ def _is_plain(node: Node) -> bool:
     return bool(kind.dtype.lo <= kind.zero <= kind.dtype.hi)
 
 
-class QdqWriter(ExactWriter):
+class QdqWriter(Writer):
     """What QDQ cannot say, such as a width above 16 bits, is spelled as in the exact form."""
 
     def __init__(self, graph: Graph, signed: bool, signed_weights: bool) -> None:

@@ -6,12 +6,11 @@ import numpy as np
 import onnx
 
 from qir import ops
-from qir.ir import BIPOLAR, Array, Graph, Node, Shape
-from qir.ir.evaluate import constant_reals
-from qir_backends.onnx.exact import ExactWriter
+from qir.ir import BIPOLAR, Array, Graph, Node, Shape, constant_reals
 from qir_backends.onnx.model import described, f32
-from qir_backends.onnx.quantizers import float32_thresholds, snapped
 from qir_backends.onnx.raising import raised
+from qir_backends.onnx.rules import Writer
+from qir_backends.onnx.rules.quantizers import float32_thresholds, snapped
 from qir_backends.onnx.writer import Arrange, Held, Value, arranged, channels_first, laid_out
 
 _DOMAIN = "qonnx.custom_op.general"
@@ -19,7 +18,7 @@ _MODES = {"half_even": "ROUND", "half_away": "HALF_UP", "half_zero": "HALF_DOWN"
 _MODES |= {"floor": "FLOOR", "ceil": "CEIL", "zero": "DOWN", "away": "UP"}
 
 
-class QonnxWriter(ExactWriter):
+class QonnxWriter(Writer):
     """Those tools want a batch of one, MatMul rather than Gemm, and every tensor's shape."""
 
     batch = 1

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from qir import Runner
 from qir.ir import Array, Graph
-from qir.runner import Runner
-from qir_backends.onnx.exact import ExactWriter
+from qir_backends.onnx.rules import Writer
 
 # Samples go through in groups whose largest tensor has about this many elements, which keeps the
 # session's memory small and within the cache, whatever the batch.
@@ -18,7 +18,7 @@ _GROUP_ELEMENTS = 1 << 18
 class SessionRunner(Runner):
     def __init__(self, graph: Graph, threads: int) -> None:
         super().__init__(graph.copy())
-        model = ExactWriter(graph).write()
+        model = Writer(graph).write()
         self._tensors = dict(zip(graph.outputs, (x.name for x in model.graph.output), strict=True))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1

@@ -6,19 +6,17 @@ whatever order suits the op that makes it, and is transposed only when a reader 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, DTypeLike
 
 from qir.errors import UnsupportedError
-from qir.ir import Array, Graph, Node, Op, Shape
-from qir.ir.decompose import decompose
-from qir.ir.evaluate import constant_values
+from qir.ir import Array, Graph, Node, Shape, constant_values, decompose
 from qir.preprocessing import Preprocessing
 from qir_backends.onnx.model import Model, f32, ints
 
@@ -47,7 +45,6 @@ class Value:
 
 
 Arrange: TypeAlias = Callable[[Array], Array]  # only reshapes and transposes
-Rule: TypeAlias = Callable[..., Value]  # from the writer, the op and its node
 
 
 def channels_last(node: Node) -> Order:
@@ -75,19 +72,30 @@ def arranged(array: ArrayLike, constant: Node, arrange: Arrange) -> Array:
     return arrange(array.reshape((1,) * (len(constant.shape) - array.ndim) + array.shape))
 
 
-class Writer:
-    """Writes one graph. A subclass gives the rules, and says how integers are spelled."""
+def _can_write(node: Node) -> bool:
+    return node.is_constant or bool(node.op.lowering("onnx"))
 
-    rules: ClassVar[Mapping[type[Op], Rule]]
+
+def natural(node: Node) -> Held:
+    return Held.REAL if node.is_float else Held.INT
+
+
+class Writer:
+    """Writes one graph in the exact form: standard ops that compute what the NumPy backend does.
+
+    It is the `out` of every function that `qir.lowers` an op to "onnx". The operands are nodes.
+    Such a function returns the name of a tensor in the IR's layout, or else a `Value`.
+    """
+
     batch: ClassVar[int | str] = "batch"
     has_gemm: ClassVar[bool] = True
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph.copy()
-        if stuck := decompose(self.graph, self._can_write):
+        if stuck := decompose(self.graph, _can_write):
             raise UnsupportedError(
                 f"ONNX has no form for {', '.join(map(str, stuck))}: "
-                "give the op a `decompose` method, or an entry 'onnx' in its `lowerings`"
+                "give the op a `decompose` method, or a function that `qir.lowers` it to 'onnx'"
             )
         self.graph = self.prepared(self.graph)
         self.model = Model(graph.name, [*graph.outputs, *(x.name for x in graph.inputs)])
@@ -97,9 +105,6 @@ class Writer:
     def prepared(self, graph: Graph) -> Graph:
         """The graph that a form really writes."""
         return graph
-
-    def _can_write(self, node: Node) -> bool:
-        return node.is_constant or type(node.op) in self.rules or "onnx" in node.op.lowerings
 
     def write(self) -> onnx.ModelProto:
         for node in self.graph.live_nodes:
@@ -116,17 +121,21 @@ class Writer:
         return self.model.finish({x.name: x.shape for x in self.graph.inputs}, outputs, self.batch)
 
     def layer(self, node: Node) -> Value:
-        if lowering := node.op.lowerings.get("onnx"):
-            held = Held.REAL if node.is_float else Held.INT
-            operands = [
-                self.read_batch(x, channels_last(x), Held.REAL if x.is_float else held)
-                for x in node.inputs
-            ]
-            value = Value(lowering(self.model, node, *operands), channels_last(node), held)
-        else:
-            value = self.rules[type(node.op)](self, node.op, node)
+        lowering, self._held = node.op.lowering("onnx"), natural(node)
+        assert lowering
+        y = lowering(node, self, *node.inputs)
+        value = y if isinstance(y, Value) else Value(y, channels_last(node), self._held)
         self.model.name_layer(value.name)
         return value
+
+    def emit(self, op_type: str, *operands: Node | str | Array, **attributes: Any) -> str:
+        """Add an ONNX node, and give its result's name. An operand that is a node is a batch in
+        the IR's layout: of reals for a float layer, and of int64 values for an integer one."""
+        tensors = (self.batch_of(x) if isinstance(x, Node) else x for x in operands)
+        return self.model.emit(op_type, *tensors, **attributes)
+
+    def batch_of(self, x: Node) -> str:
+        return self.read_batch(x, channels_last(x), Held.REAL if x.is_float else self._held)
 
     def order_for(self, node: Node) -> Order:
         """The order of axes in which an elementwise `node` needs the least transposing."""

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
+from qir import Backend, Runner, Target
 from qir.errors import ToolError
 from qir.ir import Graph
-from qir.plugins.components import Backend, Target
-from qir.runner import Runner
 
 
 @dataclass(frozen=True)

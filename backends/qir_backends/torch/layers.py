@@ -1,26 +1,19 @@
-"""The ops that do not round, as torch functions of batches in the IR's layout.
-
-A rule takes an op, its node and a function that puts arrays on the device, and gives the function.
-"""
+"""The ops that do not round, as torch functions of batches in the IR's layout."""
 
 from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any, TypeAlias
+from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qir import ops
-from qir.ir import Array, Node, Op
+from qir import lowers, ops
+from qir.differentiable import Differentiable
+from qir.ir import Node, Op
 
-Function: TypeAlias = Callable[..., Tensor]
-ToTensor: TypeAlias = Callable[[Array], Tensor]
-Rule: TypeAlias = Callable[[Any, Node, ToTensor], Function]
-
-# The functions of an op and its operands that need nothing prepared.
-_DIRECT: dict[type[Op], Function] = {
+# Functions of an op and its operands.
+_DIRECT: dict[type[Op], Callable[..., Tensor]] = {
     ops.Relu: lambda op, x: torch.relu(x),
     ops.Clip: lambda op, x: x.clamp(op.lo, op.hi),
     ops.Elu: lambda op, x: functional.elu(x, op.alpha),
@@ -44,7 +37,9 @@ _DIRECT: dict[type[Op], Function] = {
     ops.Reshape: lambda op, x: x.reshape(len(x), *op.shape),
     ops.Transpose: lambda op, x: x.permute(0, *(axis + 1 for axis in op.order)),
     ops.Slice: lambda op, x: op.compute(x),
+    ops.Take: lambda op, x: x.index_select(op.axis + 1, torch.tensor(op.indices, device=x.device)),
 }
+lowers(*_DIRECT, to="torch")(lambda node, out, *xs: _DIRECT[type(node.op)](node.op, *xs))
 
 
 def aligned(*batches: Tensor) -> list[Tensor]:
@@ -60,96 +55,64 @@ def _planes(op: ops.Conv | ops.Pool, x: Tensor, fill: float = 0) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
-def _linear(op: ops.Linear, node: Node, tensor: ToTensor) -> Function:
-    def run(x: Tensor, weights: Tensor, *biases: Tensor) -> Tensor:
-        # Shifted products are not rounded one by one: that only adds noise.
-        filters = weights[0] / 2**op.product_shift if op.product_shift else weights[0]
-        bias = biases[0][0] if biases else None
-        if not isinstance(op, ops.Conv):
-            return functional.linear(x, filters, bias)
-        even = op.pads[:2] == op.pads[2:]
-        image, padding = (x.permute(0, 3, 1, 2), op.pads[:2]) if even else (_planes(op, x), (0, 0))
-        filters = filters.permute(0, 3, 1, 2)
-        y = functional.conv2d(image, filters, bias, op.strides, padding, op.dilations, op.groups)
-        return y.permute(0, 2, 3, 1)
-
-    return run
+@lowers(ops.Conv, ops.Dense, to="torch")
+def _linear(node: Node[ops.Linear], out: Differentiable, x: Tensor, *constants: Tensor) -> Tensor:
+    op, filters, bias = node.op, constants[0][0], constants[1][0] if constants[1:] else None
+    # Shifted products are not rounded one by one: that only adds noise.
+    filters = filters / 2**op.product_shift if op.product_shift else filters
+    if not isinstance(op, ops.Conv):
+        return functional.linear(x, filters, bias)
+    even = op.pads[:2] == op.pads[2:]
+    image, padding = (x.permute(0, 3, 1, 2), op.pads[:2]) if even else (_planes(op, x), (0, 0))
+    filters = filters.permute(0, 3, 1, 2)
+    y = functional.conv2d(image, filters, bias, op.strides, padding, op.dilations, op.groups)
+    return y.permute(0, 2, 3, 1)
 
 
-def _max_pool(op: ops.MaxPool, node: Node, tensor: ToTensor) -> Function:
-    def run(x: Tensor) -> Tensor:
-        image = _planes(op, x, -np.inf)
-        y: Tensor = functional.max_pool2d(image, op.window, op.strides, 0, op.dilations)
-        return y.permute(0, 2, 3, 1)
+@lowers(ops.MaxPool, to="torch")
+def _max_pool(node: Node[ops.MaxPool], out: Differentiable, x: Tensor) -> Tensor:
+    op = node.op
+    y: Tensor = functional.max_pool2d(
+        _planes(op, x, -np.inf), op.window, op.strides, 0, op.dilations
+    )
+    return y.permute(0, 2, 3, 1)
 
-    return run
 
-
-def _sum_pool(op: ops.SumPool | ops.AvgPool, node: Node, tensor: ToTensor) -> Function:
+@lowers(ops.SumPool, ops.AvgPool, to="torch")
+def _sum_pool(node: Node[ops.Pool], out: Differentiable, x: Tensor) -> Tensor:
+    op, channels = node.op, node.type.channels
     counts = op.counts(node.inputs[0].shape, op.counted) if isinstance(op, ops.AvgPool) else 1
-    divisors, channels = tensor(np.asarray(counts)), node.type.channels
-    ones = tensor(np.ones((channels, 1, *op.window)))
-
-    def run(x: Tensor) -> Tensor:
-        y = functional.conv2d(_planes(op, x), ones, None, op.strides, 0, op.dilations, channels)
-        return y.permute(0, 2, 3, 1) / divisors
-
-    return run
+    ones = x.new_ones((channels, 1, *op.window))
+    y = functional.conv2d(_planes(op, x), ones, None, op.strides, 0, op.dilations, channels)
+    return y.permute(0, 2, 3, 1) / out.tensor(counts)
 
 
-def _batch_norm(op: ops.BatchNorm, node: Node, tensor: ToTensor) -> Function:
-    def run(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return torch.addcmul(beta[0], x - mean[0], gamma[0] * torch.rsqrt(variance[0] + op.epsilon))
-
-    return run
-
-
-def _leaky_relu(op: ops.LeakyRelu, node: Node, tensor: ToTensor) -> Function:
-    slope = tensor(op.slope)
-    return lambda x: torch.where(x < 0, x * slope, x)
+@lowers(ops.BatchNorm, to="torch")
+def _batch_norm(node: Node[ops.BatchNorm], out: Differentiable, x: Tensor, *rest: Tensor) -> Tensor:
+    gamma, beta, mean, variance = (statistic[0] for statistic in rest)
+    return torch.addcmul(beta, x - mean, gamma * torch.rsqrt(variance + node.op.epsilon))
 
 
-def _take(op: ops.Take, node: Node, tensor: ToTensor) -> Function:
-    indices = torch.tensor(op.indices)
-    return lambda x: x.index_select(op.axis + 1, indices.to(x.device))
+@lowers(ops.LeakyRelu, to="torch")
+def _leaky_relu(node: Node[ops.LeakyRelu], out: Differentiable, x: Tensor) -> Tensor:
+    return torch.where(x < 0, x * out.tensor(node.op.slope), x)
 
 
-def _resample(op: ops.Resample, node: Node, tensor: ToTensor) -> Function:
-    taps = [(_take(take, node, tensor), tensor(w)) for take, w in op.taps(len(node.shape))]
-    return lambda x: reduce(torch.add, (take(x) * weights for take, weights in taps))
+@lowers(ops.Resample, to="torch")
+def _resample(node: Node[ops.Resample], out: Differentiable, x: Tensor) -> Tensor:
+    taps = node.op.taps(len(node.shape))
+    return reduce(torch.add, (_DIRECT[ops.Take](take, x) * out.tensor(w) for take, w in taps))
 
 
-def _pad(op: ops.Pad, node: Node, tensor: ToTensor) -> Function:
-    axes = zip(op.before, node.shape, op.after, op.spacing, strict=True)
-    inside = (slice(None), *(slice(a, n - b, spacing) for a, n, b, spacing in axes))
-
-    def run(x: Tensor) -> Tensor:
-        y = x.new_full((len(x), *node.shape), op.value)
-        y[inside] = x
-        return y
-
-    return run
+@lowers(ops.Pad, to="torch")
+def _pad(node: Node[ops.Pad], out: Differentiable, x: Tensor) -> Tensor:
+    axes = zip(node.op.before, node.shape, node.op.after, node.op.spacing, strict=True)
+    y = x.new_full((len(x), *node.shape), node.op.value)
+    y[(slice(None), *(slice(a, n - b, spacing) for a, n, b, spacing in axes))] = x
+    return y
 
 
-def _concat(op: ops.Concat, node: Node, tensor: ToTensor) -> Function:
-    def run(*operands: Tensor) -> Tensor:
-        batch = max(map(len, operands))
-        return torch.cat([x.expand(batch, *x.shape[1:]) for x in operands], op.axis + 1)
-
-    return run
-
-
-LAYERS: dict[type[Op], Rule] = {
-    **dict.fromkeys(_DIRECT, lambda op, node, tensor: partial(_DIRECT[type(op)], op)),
-    ops.Conv: _linear,
-    ops.Dense: _linear,
-    ops.MaxPool: _max_pool,
-    ops.SumPool: _sum_pool,
-    ops.AvgPool: _sum_pool,
-    ops.BatchNorm: _batch_norm,
-    ops.LeakyRelu: _leaky_relu,
-    ops.Take: _take,
-    ops.Resample: _resample,
-    ops.Pad: _pad,
-    ops.Concat: _concat,
-}
+@lowers(ops.Concat, to="torch")
+def _concat(node: Node[ops.Concat], out: Differentiable, *operands: Tensor) -> Tensor:
+    batch = max(map(len, operands))
+    return torch.cat([x.expand(batch, *x.shape[1:]) for x in operands], node.op.axis + 1)

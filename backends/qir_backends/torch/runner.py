@@ -2,29 +2,24 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from qir import ops
+from qir import Runner, ops
 from qir.errors import ToolError, UnsupportedError
-from qir.ir import Array, Form, Graph, Node
-from qir.ir.decompose import decompose
-from qir.ir.evaluate import constant_reals
-from qir.runner import Runner
-from qir_backends.torch.layers import LAYERS
-from qir_backends.torch.rounding import ROUNDING_LAYERS, on_grid, rounded
+from qir.ir import Array, Form, Graph, Node, constant_reals, decompose
+from qir_backends.torch.rounding import on_grid, rounded
 
-_RULES = LAYERS | ROUNDING_LAYERS
 _RECTIFIERS = (ops.Clip, ops.LeakyRelu, ops.Elu, ops.HardSwish, ops.Silu, ops.Gelu, ops.Softplus)
 _GROUP_ELEMENTS = 1 << 22  # `run` takes samples in groups whose largest tensor has about this many
 
 
 def _can_run(node: Node) -> bool:
-    return node.op.form is Form.SOURCE or type(node.op) in _RULES or "torch" in node.op.lowerings
+    return node.op.form is Form.SOURCE or bool(node.op.lowering("torch"))
 
 
 def _device(name: str) -> torch.device:
@@ -43,46 +38,38 @@ class TorchRunner(Runner):
         if stuck := decompose(self.graph, _can_run):
             raise UnsupportedError(
                 f"torch has no form for {', '.join(map(str, stuck))}: "
-                "give the op a `decompose` method, or an entry 'torch' in its `lowerings`"
+                "give the op a `decompose` method, or a function that `qir.lowers` it to 'torch'"
             )
         self.device, self._threads = _device(device), threads
         self._dtype = torch.float64 if double else torch.float32
         self._precision = np.float64 if double else np.float32
-        nodes = self.graph.live_nodes
-        self.parameters = {
-            node.name: self._tensor(constant_reals(node))
+        nodes = self._nodes = self.graph.live_nodes
+        self.parameters: Mapping[str, Tensor] = {
+            node.name: self.tensor(constant_reals(node))
             for node in nodes
             if isinstance(node.op, ops.Constant)
         }
-        self._steps = [(node, self._function(node)) for node in nodes]
         self._last_reader = {operand: node for node in nodes for operand in node.inputs}
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = str(self.device), self._dtype is torch.float64, self._threads
         return type(self), (self.graph, *options), {"parameters": self.parameters}
 
-    def _tensor(self, array: Array) -> Tensor:
+    def tensor(self, array: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(array, self._precision, order="C")).to(self.device)
 
-    def _function(self, node: Node) -> Callable[..., Tensor]:
+    def _apply(self, node: Node, *operands: Tensor) -> Tensor:
         """From the reals of the operands of `node` (of a source, its own) to its reals."""
         if node.op.form is Form.SOURCE:
-            return (lambda x: x) if node.is_float else on_grid(node, self._tensor)
-        if lowering := node.op.lowerings.get("torch"):
-            function: Callable[..., Tensor] = partial(lowering, node)
-        else:
-            function = _RULES[type(node.op)](node.op, node, self._tensor)
+            return operands[0] if node.is_float else on_grid(node, self, operands[0])
+        lowering: Callable[..., Tensor] | None = node.op.lowering("torch")
+        assert lowering
         if node.is_float or node.op.form is Form.SELECT:
-            return function
-        step = self._tensor(node.type.step)
-        if node.op.form is Form.QUANTIZER:
-            return lambda x: function(x) * step
-        steps = [self._tensor(operand.type.step) for operand in node.inputs]
-
-        def on_values(*operands: Tensor) -> Tensor:
-            return function(*(rounded(x / s) for x, s in zip(operands, steps, strict=True))) * step
-
-        return on_values
+            return lowering(node, self, *operands)
+        if node.op.form is not Form.QUANTIZER:
+            steps = (self.tensor(x.type.step) for x in node.inputs)
+            operands = tuple(rounded(x / step) for x, step in zip(operands, steps, strict=True))
+        return lowering(node, self, *operands) * self.tensor(node.type.step)
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
@@ -106,9 +93,9 @@ class TorchRunner(Runner):
         nodes = {name: self.graph[name] for name in (wanted or self.graph.outputs)}
         kept, tensors = set(nodes.values()), dict[Node, Tensor]()
         with self._settings():
-            for node, function in self._steps:
+            for node in self._nodes:
                 operands = [tensors[x] for x in node.inputs] or [self._source(node, inputs)]
-                y = function(*operands)
+                y = self._apply(node, *operands)
                 if guided and y.requires_grad and isinstance(node.op, _RECTIFIERS):
                     y.register_hook(torch.relu)  # type: ignore[no-untyped-call]
                     y = y.view_as(y)  # whose own gradient is not yet rectified
@@ -122,12 +109,12 @@ class TorchRunner(Runner):
         if node.is_constant:
             return self.parameters[node.name][None]
         given = inputs[node.name]
-        x = given.to(self.device, self._dtype) if isinstance(given, Tensor) else self._tensor(given)
+        x = given.to(self.device, self._dtype) if isinstance(given, Tensor) else self.tensor(given)
         return x if x.requires_grad or not torch.is_grad_enabled() else x.detach().requires_grad_()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         samples = len(next(iter(inputs.values())))
-        largest = max(node.type.size for node, _ in self._steps if not node.is_constant)
+        largest = max(node.type.size for node in self._nodes if not node.is_constant)
         group = max(1, _GROUP_ELEMENTS // largest)
         outputs = {
             name: np.empty((samples, *node.shape), np.float32)

@@ -5,10 +5,8 @@ from functools import reduce
 
 import numpy as np
 
-from qir import ops
-from qir.ir import BIPOLAR, I32, I64, Array, Bounds, Floats, Node
-from qir.ir.evaluate import constant_values
-from qir.ir.rounding import Rounding
+from qir import lowers, ops
+from qir.ir import BIPOLAR, I32, I64, Array, Bounds, Floats, Node, Rounding, Trait, constant_values
 from qir_backends.onnx.raising.state import Raising, Total
 
 _FINE_BITS = 10  # the rounding of a tensor this wide hardly matters
@@ -41,7 +39,8 @@ def gather_total(state: Raising, op: ops.Rescale, node: Node) -> None:
     state.totals[node] = total
 
 
-def rescale(state: Raising, op: ops.Rescale, node: Node) -> None:
+@lowers(ops.Rescale, to="float")
+def _rescale(node: Node[ops.Rescale], state: Raising, *operands: Node) -> None:
     if (total := state.totals.get(node)) is None:
         return  # it is part of its reader's total
     scale, terms = state.new_scale(node), []
@@ -57,17 +56,17 @@ def rescale(state: Raising, op: ops.Rescale, node: Node) -> None:
         y = state.apply(ops.Add(), y, total.offset * scale)
     if y.shape != node.shape:
         y = state.graph.add(ops.Add(), y, state.graph.constant(np.zeros(node.shape)))
-    rounding: Rounding = "half_away" if op.rounding == "half_away" else "half_even"
-    put_on_grid(state, node, y, ops.Quantize(rounding, lo=op.lo, hi=op.hi), scale)
+    rounding: Rounding = "half_away" if node.op.rounding == "half_away" else "half_even"
+    put_on_grid(state, node, y, ops.Quantize(rounding, lo=node.op.lo, hi=node.op.hi), scale)
 
 
 def _feeds_weights(state: Raising, node: Node) -> bool:
     pending = [node]
     while pending:
         for reader in state.source.readers(pending.pop()):
-            if isinstance(reader.op, ops.Linear):
+            if reader.has(Trait.WEIGHTED):
                 return True
-            if isinstance(reader.op, ops.Move):
+            if reader.has(Trait.MOVES) and len(reader.inputs) == 1:
                 pending.append(reader)
     return False
 
@@ -114,8 +113,9 @@ def _absorb(
     return weights, bias, wide * state.new_scale(reader)
 
 
-def linear(state: Raising, op: ops.Linear, node: Node) -> None:
-    (source, filters), graph = node.inputs[:2], state.graph
+@lowers(ops.Linear, to="float")
+def _linear(node: Node[ops.Linear], state: Raising, source: Node, filters: Node, *_: Node) -> None:
+    op, graph = node.op, state.graph
     weights, bias = constant_values(filters).astype(np.int64), op.bias(node)
     scale = state.new_scale(node)
     if state.for_kernels:

@@ -1,14 +1,13 @@
 """The walk over the program, and the rule for each op that needs no module of its own."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from qir import ops
-from qir.ir import BIPOLAR, Form, Graph, Node, Op
+from qir import lowers, ops
+from qir.ir import BIPOLAR, Form, Graph, Node
 from qir_backends.onnx.raising.functions import softmax_parts, table_function
-from qir_backends.onnx.raising.rescales import gather_total, linear, put_on_grid, rescale
+from qir_backends.onnx.raising.rescales import gather_total, put_on_grid
 from qir_backends.onnx.raising.state import Raising
 
 
@@ -22,8 +21,7 @@ def raised(source: Graph, *, for_kernels: bool) -> Graph:
             gather_total(state, node.op, node)
     for node in nodes:
         if not (node.is_float or node.op.form is Form.QUANTIZER):
-            rules = (_RULES[kind] for kind in type(node.op).__mro__ if kind in _RULES)
-            next(rules)(state, node.op, node)
+            (node.op.lowering("float") or _keep)(node, state, *node.inputs)
         elif not isinstance(node.op, ops.Input):
             state.copy(node, node.op, *map(state.reals, node.inputs))
     state.graph.set_outputs({name: state.reals(node) for name, node in source.outputs.items()})
@@ -31,33 +29,36 @@ def raised(source: Graph, *, for_kernels: bool) -> Graph:
     return state.graph
 
 
-def _keep(state: Raising, op: Op, node: Node) -> None:
+def _keep(node: Node, state: Raising, *operands: Node) -> None:
     """An op with no float form stays as it is."""
-    state.copy(node, op, *(state.integers(x, state.scales[x]) for x in node.inputs))
+    state.copy(node, node.op, *(state.integers(x, state.scales[x]) for x in operands))
 
 
-def _input(state: Raising, op: ops.Input, node: Node) -> None:
+@lowers(ops.Input, to="float")
+def _input(node: Node[ops.Input], state: Raising, *operands: Node) -> None:
     is_sign = node.type.dtype == BIPOLAR
-    quantizer = ops.Threshold(np.zeros(1)) if is_sign else ops.Quantize(op.rounding)
+    quantizer = ops.Threshold(np.zeros(1)) if is_sign else ops.Quantize(node.op.rounding)
     state.copy(node, quantizer, state.stand_ins[node])
 
 
-def _move(state: Raising, op: ops.Move, node: Node) -> None:
-    (x,) = node.inputs
-    scale = x.type.step if isinstance(op, ops.Pad) and op.value else state.scales[x]
-    y = state.graph.add(op, state.at(x, scale), name=node.name)
-    state.define(node, y, op.carry(scale, x.shape))
+@lowers(ops.Move, to="float")
+def _move(node: Node[ops.Move], state: Raising, x: Node) -> None:
+    scale = x.type.step if isinstance(node.op, ops.Pad) and node.op.value else state.scales[x]
+    y = state.graph.add(node.op, state.at(x, scale), name=node.name)
+    state.define(node, y, node.op.carry(scale, x.shape))
 
 
-def _concat(state: Raising, op: ops.Concat, node: Node) -> None:
-    y = state.graph.add(op, *(state.stand_ins[x] for x in node.inputs), name=node.name)
-    scales = [state.scales[x] for x in node.inputs]
-    state.define(node, y, op.join(scales, tuple(x.type for x in node.inputs)))
+@lowers(ops.Concat, to="float")
+def _concat(node: Node[ops.Concat], state: Raising, *operands: Node) -> None:
+    y = state.graph.add(node.op, *(state.stand_ins[x] for x in operands), name=node.name)
+    scales = [state.scales[x] for x in operands]
+    state.define(node, y, node.op.join(scales, tuple(x.type for x in operands)))
 
 
-def _pool(state: Raising, op: ops.Pool | ops.Reduce, node: Node) -> None:
+@lowers(ops.Pool, ops.Reduce, to="float")
+def _pool(node: Node[ops.Pool | ops.Reduce], state: Raising, x: Node) -> None:
     """Sums become means, for which runtimes have integer kernels."""
-    (x,) = node.inputs
+    op = node.op
     mixes_channels = isinstance(op, ops.Reduce) and len(x.shape) - 1 in op.axes
     scale = state.one_scale(x) if mixes_channels or state.scales[x].ndim > 1 else state.scales[x]
     operand = state.at(x, scale)
@@ -71,32 +72,32 @@ def _pool(state: Raising, op: ops.Pool | ops.Reduce, node: Node) -> None:
     state.define(node, state.graph.add(op, operand, name=node.name), scale)
 
 
-def _binary(state: Raising, op: ops.Binary, node: Node) -> None:
-    a, b = node.inputs
-    if isinstance(op, ops.Mul):
-        operands, scale = (
-            [state.stand_ins[a], state.stand_ins[b]],
-            state.scales[a] * state.scales[b],
-        )
+@lowers(ops.Binary, to="float")
+def _binary(node: Node[ops.Binary], state: Raising, a: Node, b: Node) -> None:
+    if isinstance(node.op, ops.Mul):
+        operands = [state.stand_ins[a], state.stand_ins[b]]
+        scale = state.scales[a] * state.scales[b]
     else:
         scale = state.scales[b if a.is_constant else a]
         operands = [state.at(a, scale), state.at(b, scale)]
-    state.define(node, state.graph.add(op, *operands, name=node.name), scale)
+    state.define(node, state.graph.add(node.op, *operands, name=node.name), scale)
 
 
-def _div(state: Raising, op: ops.Div, node: Node) -> None:
+@lowers(ops.Div, to="float")
+def _div(node: Node[ops.Div], state: Raising, *operands: Node) -> None:
     if parts := softmax_parts(node):
         x, step, axis, one = parts
         y = state.graph.add(ops.Softmax(axis), state.at(x, np.asarray(step)), name=node.name)
         state.define(node, y, 1 / one)
     else:
-        _keep(state, op, node)
+        _keep(node, state, *operands)
 
 
-def _table(state: Raising, op: ops.Table, node: Node) -> None:
-    (operand,), zero = node.inputs, node.type.zero
+@lowers(ops.Table, to="float")
+def _table(node: Node[ops.Table], state: Raising, operand: Node) -> None:
+    op, zero = node.op, node.type.zero
     if zero.ndim or not (function := table_function(op, node)):
-        _keep(state, op, node)
+        _keep(node, state, operand)
         return
     x, step = state.reals(operand), operand.type.step.item()
     if operand.bounds.least < op.start or operand.bounds.greatest > op.start + op.span:
@@ -110,26 +111,10 @@ def _table(state: Raising, op: ops.Table, node: Node) -> None:
     put_on_grid(state, node, state.graph.add(function, x, name=node.name), quantize, node.type.step)
 
 
-def _staircase(state: Raising, op: ops.Staircase, node: Node) -> None:
+@lowers(ops.Staircase, to="float")
+def _staircase(node: Node[ops.Staircase], state: Raising, x: Node) -> None:
     """Thresholds go halfway between two integers, where float error cannot cross them."""
-    (x,) = node.inputs
     scale = state.scales[x] if state.scales[x].ndim <= 1 else state.one_scale(x)
-    at = (op.thresholds() - 0.5) * scale[..., None]
-    real = ops.Threshold(at, sign=op.sign, base=op.base)
+    at = (node.op.thresholds() - 0.5) * scale[..., None]
+    real = ops.Threshold(at, sign=node.op.sign, base=node.op.base)
     state.copy(node, real, state.at(x, scale), step=state.new_scale(node))
-
-
-_RULES: dict[type, Callable[..., None]] = {
-    Op: _keep,
-    ops.Input: _input,
-    ops.Move: _move,
-    ops.Concat: _concat,
-    ops.Pool: _pool,
-    ops.Reduce: _pool,
-    ops.Binary: _binary,
-    ops.Div: _div,
-    ops.Table: _table,
-    ops.Staircase: _staircase,
-    ops.Rescale: rescale,
-    ops.Linear: linear,
-}

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qir import ops
-from qir.ir import BIPOLAR, Array, DType, Floats, Graph, Node, Op
-from qir.ir.arrays import collapsed
+from qir.ir import BIPOLAR, Array, DType, Floats, Graph, Node, Op, Trait, collapsed
 
 
 @dataclass
@@ -52,9 +51,7 @@ class Raising:
         """One scale for the whole of `node`, as other runtimes want it. Unless kernels are to
         match, it is a power of two, with which float sums are exact and ties stay ties."""
         step = node.type.step.max()
-        is_kept = self.for_kernels or not (
-            self.source.readers(node) or isinstance(node.op, ops.Linear)
-        )
+        is_kept = self.for_kernels or not (self.source.readers(node) or node.has(Trait.WEIGHTED))
         return np.asarray(step if is_kept else 2.0 ** np.rint(np.log2(step)))
 
     def one_scale(self, node: Node) -> Floats:

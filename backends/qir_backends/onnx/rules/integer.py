@@ -9,14 +9,11 @@ from functools import partial, reduce
 
 import numpy as np
 
-from qir import ops
-from qir.ir import Array, Bounds, Node, Op
-from qir.ir.evaluate import constant_values
-from qir.ir.rounding import ShiftRounding, rounding_term
+from qir import lowers, ops
+from qir.ir import Array, Bounds, Node, ShiftRounding, constant_values, rounding_term
 from qir_backends.onnx.model import Model, ints
-from qir_backends.onnx.real_ops import BINARY, NCHW, filters_first, reduced, sliding
-from qir_backends.onnx.select_ops import taps
-from qir_backends.onnx.writer import Held, Order, Rule, Value, Writer, channels_last, laid_out
+from qir_backends.onnx.rules.select import NCHW, filters_first, sliding, taps
+from qir_backends.onnx.writer import Held, Order, Value, Writer, channels_last, laid_out
 
 _MOST_BYTE_PRODUCTS = 2**31 // 255**2  # that an int32 can sum
 
@@ -25,9 +22,9 @@ def i64(value: int | Array) -> Array:
     return np.asarray(value, np.int64)
 
 
-def _operand(writer: Writer, node: Node, order: Order | None = None) -> Value:
-    order = writer.order_for(node) if order is None else order
-    return Value(writer.read(node.inputs[0], order, Held.INT), order, Held.INT)
+def _operand(out: Writer, node: Node, order: Order | None = None) -> Value:
+    order = out.order_for(node) if order is None else order
+    return Value(out.read(node.inputs[0], order, Held.INT), order, Held.INT)
 
 
 def _floor_divided(model: Model, x: str, divisor: Array) -> str:
@@ -51,11 +48,13 @@ def shifted(model: Model, x: str, shift: Array, rounding: ShiftRounding) -> str:
     return _floor_divided(model, total, divisor)
 
 
-def rescale(writer: Writer, op: ops.Rescale, node: Node) -> Value:
-    order, model, limits = writer.order_for(node), writer.model, op.limits(node)
+@lowers(ops.Rescale, to="onnx")
+def _rescale(node: Node[ops.Rescale], out: Writer, *operands: Node) -> Value:
+    op = node.op
+    order, model, limits = out.order_for(node), out.model, op.limits(node)
     terms: list[str | Array] = [
-        model.emit("Mul", writer.read(x, order, Held.INT), laid_out(multiplier, order))
-        for x, multiplier in zip(node.inputs, op.multipliers, strict=True)
+        model.emit("Mul", out.read(x, order, Held.INT), laid_out(multiplier, order))
+        for x, multiplier in zip(operands, op.multipliers, strict=True)
     ]
     terms += [laid_out(op.bias, order)] if op.bias.any() or op.bias.size > 1 else []
     total = str(reduce(partial(model.emit, "Add"), terms))
@@ -64,8 +63,10 @@ def rescale(writer: Writer, op: ops.Rescale, node: Node) -> Value:
     return Value(model.clip(y, lo, hi), order, Held.INT)
 
 
-def table(writer: Writer, op: ops.Table, node: Node) -> Value:
-    x, model, count = _operand(writer, node), writer.model, op.entries.shape[-1]
+@lowers(ops.Table, to="onnx")
+def _table(node: Node[ops.Table], out: Writer, *operands: Node) -> Value:
+    op = node.op
+    x, model, count = _operand(out, node), out.model, op.entries.shape[-1]
     within = model.clip(x.name, i64(op.start), i64(op.start + op.span))
     position = model.emit("Sub", within, i64(op.start))
     index = model.emit("Div", position, i64(1 << op.shift)) if op.shift else position
@@ -80,24 +81,10 @@ def table(writer: Writer, op: ops.Table, node: Node) -> Value:
     return Value(y, x.order, Held.INT)
 
 
-def binary(writer: Writer, op: ops.Binary, node: Node) -> Value:
-    order, model = writer.order_for(node), writer.model
-    a, b = (writer.read(x, order, Held.INT) for x in node.inputs)
-    divisors = node.inputs[1].bounds
-    if isinstance(op, ops.Div) and divisors.least <= 0 <= divisors.greatest:
-        is_zero = model.emit("Equal", b, i64(0))
-        a, b = model.emit("Where", is_zero, i64(0), a), model.emit("Where", is_zero, i64(1), b)
-    return Value(model.emit(BINARY[type(op)], a, b), order, Held.INT)
-
-
-def sum_pool(writer: Writer, op: ops.SumPool, node: Node) -> Value:
-    x, model = _operand(writer, node), writer.model
-    total = reduce(partial(model.emit, "Add"), taps(model, op, node, x, op.window))
+def sum_pool(node: Node[ops.Pool], out: Writer) -> Value:
+    x, model = _operand(out, node), out.model
+    total = reduce(partial(model.emit, "Add"), taps(model, node.op, node, x, node.op.window))
     return Value(total, x.order, Held.INT)
-
-
-def sum_(writer: Writer, op: ops.Sum, node: Node) -> Value:
-    return reduced(writer.model, "ReduceSum", op, _operand(writer, node))
 
 
 def _byte_zeros(bounds: Bounds) -> list[int]:
@@ -121,15 +108,15 @@ def _bytes(model: Model, x: str, zeros: list[int]) -> list[str]:
     return [model.cast(part, np.uint8) for part in parts]
 
 
-def _byte_products(writer: Writer, op: ops.Linear, node: Node) -> Value:
-    model, weights = writer.model, i64(constant_values(node.inputs[1]))
-    if isinstance(op, ops.Conv):
-        attributes = {"group": op.groups, **sliding(op, weights.shape[1:3])}
+def _byte_products(node: Node[ops.Linear], out: Writer) -> Value:
+    model, weights = out.model, i64(constant_values(node.inputs[1]))
+    if isinstance(node.op, ops.Conv):
+        attributes = {"group": node.op.groups, **sliding(node.op, weights.shape[1:3])}
         multiply = partial(model.emit, "ConvInteger", **attributes)
-        x, weights = _operand(writer, node, NCHW), filters_first(weights)
+        x, weights = _operand(out, node, NCHW), filters_first(weights)
     else:
         multiply = partial(model.emit, "MatMulInteger")
-        x, weights = _operand(writer, node, channels_last(node)), weights.T
+        x, weights = _operand(out, node, channels_last(node)), weights.T
     x_zeros, w_zeros = (_byte_zeros(operand.bounds) for operand in node.inputs[:2])
     x_bytes, terms = _bytes(model, x.name, x_zeros), []
     for j, w_zero in enumerate(w_zeros):
@@ -141,42 +128,26 @@ def _byte_products(writer: Writer, op: ops.Linear, node: Node) -> Value:
     return Value(reduce(partial(model.emit, "Add"), terms), x.order, Held.INT)
 
 
-def _single_products(writer: Writer, op: ops.Linear, node: Node) -> Value:
+def _single_products(node: Node[ops.Linear], out: Writer) -> Value:
     """Every product on its own, for layers that shift them or that have too many to sum."""
-    model, weights = writer.model, i64(constant_values(node.inputs[1]))
-    x, groups, depth = (
-        _operand(writer, node, channels_last(node)),
-        op.group_count,
-        weights.shape[-1],
-    )
+    model, weights = out.model, i64(constant_values(node.inputs[1]))
+    op, x = node.op, _operand(out, node, channels_last(node))
+    groups, depth = op.group_count, weights.shape[-1]
     pixels = taps(model, op, node, x, weights.shape[1:3]) if isinstance(op, ops.Conv) else [x.name]
     filters = weights.reshape(groups, len(weights) // groups, -1, depth)
     terms = []
     for tap, pixel in enumerate(pixels):
         rows = model.reshape(pixel, (math.prod(node.shape[:-1]), groups, 1, depth))
         products = model.emit("Mul", rows, filters[:, :, tap])
-        products = shifted(model, products, i64(op.product_shift), "half_up")
+        products = shifted(model, products, i64(node.op.product_shift), "half_up")
         terms.append(model.emit("ReduceSum", products, ints(-1)))
     total = reduce(partial(model.emit, "Add"), terms)
     return Value(model.reshape(total, node.shape), x.order, Held.INT)
 
 
-def linear(writer: Writer, op: ops.Linear, node: Node) -> Value:
-    one_by_one = op.product_shift or math.prod(node.inputs[1].shape[1:]) > _MOST_BYTE_PRODUCTS
-    y = (_single_products if one_by_one else _byte_products)(writer, op, node)
+def linear(node: Node[ops.Linear], out: Writer) -> Value:
+    one_by_one = node.op.product_shift or math.prod(node.inputs[1].shape[1:]) > _MOST_BYTE_PRODUCTS
+    y = (_single_products if one_by_one else _byte_products)(node, out)
     if len(node.inputs) == 2:
         return y
-    return Value(
-        writer.model.emit("Add", y.name, laid_out(op.bias(node), y.order)), y.order, y.held
-    )
-
-
-INTEGER_RULES: dict[type[Op], Rule] = {
-    **dict.fromkeys(BINARY, binary),
-    ops.Rescale: rescale,
-    ops.Table: table,
-    ops.Conv: linear,
-    ops.Dense: linear,
-    ops.SumPool: sum_pool,
-    ops.Sum: sum_,
-}
+    return Value(out.emit("Add", y.name, laid_out(node.op.bias(node), y.order)), y.order, y.held)

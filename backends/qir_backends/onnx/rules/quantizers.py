@@ -4,11 +4,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from qir import ops
-from qir.ir import BIPOLAR, Array, Bounds, Form, Node, Op
-from qir.ir.rounding import Rounding
+from qir import lowers, ops
+from qir.ir import BIPOLAR, Array, Bounds, Form, Node, Rounding
 from qir_backends.onnx.model import Model, f32
-from qir_backends.onnx.writer import Held, Order, Rule, Value, Writer, channels_last, laid_out
+from qir_backends.onnx.writer import Held, Order, Value, Writer, channels_last, laid_out
 
 _FEW_THRESHOLDS = 15  # up to here, comparing with each is simpler than searching
 
@@ -36,8 +35,9 @@ def _saturated(model: Model, node: Node, x: Value, limits: Bounds, dtype: type) 
     return Value(model.clip(model.cast(y, np.int64), lo, hi), x.order, Held.INT)
 
 
-def input_(writer: Writer, op: ops.Input, node: Node) -> Value:
-    x, order, model, step = node.name, channels_last(node), writer.model, node.type.step
+@lowers(ops.Input, to="onnx")
+def _input(node: Node[ops.Input], out: Writer, *operands: Node) -> Value:
+    x, order, model, step = node.name, channels_last(node), out.model, node.type.step
     if node.is_float:
         return Value(x, order)
     if node.type.dtype == BIPOLAR:
@@ -47,15 +47,16 @@ def input_(writer: Writer, op: ops.Input, node: Node) -> Value:
     dtype = np.float32 if (np.frexp(step)[0] == 0.5).all() else np.float64
     x = x if dtype is np.float32 else model.cast(x, dtype)
     x = model.emit("Div", x, laid_out(step, order, dtype)) if (step != 1).any() else x
-    whole = Value(rounded(model, x, op.rounding, dtype), order)
-    return _saturated(model, node, whole, op.bounds(node), dtype)
+    whole = Value(rounded(model, x, node.op.rounding, dtype), order)
+    return _saturated(model, node, whole, node.op.bounds(node), dtype)
 
 
-def quantize(writer: Writer, op: ops.Quantize, node: Node) -> Value:
-    order, model = writer.order_for(node), writer.model
-    x = model.emit("Div", writer.read(node.inputs[0], order), laid_out(f32(node.type.step), order))
-    whole = Value(rounded(model, x, op.rounding), order)
-    return _saturated(model, node, whole, op.limits(node), np.float32)
+@lowers(ops.Quantize, to="onnx")
+def _quantize(node: Node[ops.Quantize], out: Writer, *operands: Node) -> Value:
+    order, model = out.order_for(node), out.model
+    x = model.emit("Div", out.read(operands[0], order), laid_out(f32(node.type.step), order))
+    whole = Value(rounded(model, x, node.op.rounding), order)
+    return _saturated(model, node, whole, node.op.limits(node), np.float32)
 
 
 def snapped(model: Model, x: str, node: Node, op: ops.Quantize, order: Order) -> str:
@@ -83,11 +84,13 @@ def _searched(model: Model, x: str, at: Array, order: Order) -> str:
     return model.emit("Min", model.emit("Sub", found, first), np.asarray(count, np.int64))
 
 
-def staircase(writer: Writer, op: ops.Staircase, node: Node) -> Value:
-    order, model, at = writer.order_for(node), writer.model, np.atleast_2d(op.thresholds())
+@lowers(ops.Staircase, to="onnx")
+def _staircase(node: Node[ops.Staircase], out: Writer, *operands: Node) -> Value:
+    op = node.op
+    order, model, at = out.order_for(node), out.model, np.atleast_2d(op.thresholds())
     reads, gives = (Held.INT, Held.INT) if op.form is Form.INTEGER else (Held.REAL, Held.WHOLE)
     at = at if reads is Held.INT else float32_thresholds(at)
-    x = writer.read(node.inputs[0], order, reads)
+    x = out.read(operands[0], order, reads)
     if (op.sign < 0).any():
         x = model.emit("Mul", x, laid_out(op.sign, order, reads.dtype))
     if at.shape[1] <= _FEW_THRESHOLDS:
@@ -98,12 +101,3 @@ def staircase(writer: Writer, op: ops.Staircase, node: Node) -> Value:
     lowest, second = op.levels(node, np.arange(2)).astype(gives.dtype)
     y = model.emit("Mul", y, second - lowest) if second - lowest != 1 else y
     return Value(model.emit("Add", y, lowest) if lowest else y, order, gives)
-
-
-QUANTIZER_RULES: dict[type[Op], Rule] = {
-    ops.Input: input_,
-    ops.Quantize: quantize,
-    ops.Threshold: staircase,
-    ops.IntThreshold: staircase,
-    ops.SpacedThreshold: staircase,
-}
