@@ -72,6 +72,7 @@ class Op:
     form: ClassVar[Form] = Form.REAL
     traits: ClassVar[Trait] = Trait.NONE
     can_be_bipolar: ClassVar[bool] = False
+    has_own_grid: ClassVar[bool] = False  # its integer form fixes its step, even as an output
     # What the op means to each consumer, such as "integer", "c", "onnx" or "torch". See `lowers`.
     lowerings: ClassVar[Mapping[str, Callable[..., Any]]] = {}
 
@@ -102,6 +103,11 @@ class Op:
         if node.has(Trait.ELEMENTWISE | Trait.MOVES):
             return ()
         return tuple(range(len(node.inputs[0].shape)))
+
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        """For each operand, the width of a quantizer that this op wants for itself, with one step
+        and no zero point. None leaves the choice to the pass, and 0 asks for no quantizer."""
+        return (None,) * len(node.inputs)
 
     def keeps_channels(self, node: Node) -> bool:
         """Whether each channel of the result depends on the same channel of the operands alone."""

@@ -25,8 +25,6 @@ from qir.ops.composite import Softmax
 from qir.ops.matmul import MatMul, exact_matmul
 from qir.ops.movement import Reshape, Transpose, checked_axis
 
-HIDDEN_LOGIT = -1e30  # what a hidden element counts as: far below any real one, and finite
-
 
 @dataclass(frozen=True, eq=False)
 class MaskedSoftmax(Op):
@@ -39,6 +37,9 @@ class MaskedSoftmax(Op):
 
     name = "masked_softmax"
     letter = "N"
+    has_own_grid = True
+
+    HIDDEN_LOGIT = -1e30  # what a hidden element counts as: far below any real one, and finite
 
     axis: int
 
@@ -52,9 +53,12 @@ class MaskedSoftmax(Op):
     def mixed_axes(self, node: Node) -> tuple[int, ...]:
         return (self.axis,)
 
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        return 16, 0
+
     def compute(self, *operands: Array) -> Array:
         x, mask = aligned(*operands)
-        return Softmax(self.axis).compute(np.where(mask >= 0.5, x, HIDDEN_LOGIT))
+        return Softmax(self.axis).compute(np.where(mask >= 0.5, x, self.HIDDEN_LOGIT))
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +102,13 @@ class MultiHead(Op):
     def joined(self, x: Array) -> Array:
         return x.swapaxes(-2, -3).reshape(*x.shape[:-3], x.shape[-2], -1)
 
+    @staticmethod
+    def causal_mask(scores: Shape) -> Array:
+        return np.tri(scores[-2], scores[-1])
+
     def seen(self, scores: Array, *mask: Array) -> Array:
         """Where a query sees a key, as booleans that broadcast to `scores`."""
-        seen = np.tri(*scores.shape[-2:], dtype=bool) if self.causal else np.True_
+        seen = np.asarray(not self.causal or self.causal_mask(scores.shape) > 0)
         return np.asarray(seen & (aligned(*mask, scores)[0] >= 0.5) if mask else seen)
 
 
@@ -122,10 +130,16 @@ class Attention(MultiHead):
         require(0 < self.scale < np.inf, "scale must be positive")
         require(np.isfinite(self.bias).all(), "bias must be finite")
 
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        """As many as keep the scores within 30 bits, which leaves one for the bias."""
+        depth = node.inputs[0].type.channels // self.heads
+        bits = min((31 - (depth - 1).bit_length()) // 2, 14)
+        return (bits, bits, 15, 0)[: len(node.inputs)]
+
     def compute(self, *operands: Array) -> Array:
         q, k, v = map(self.split, operands[:3])
         scores = q @ k.swapaxes(-1, -2) * self.scale + self.bias.astype(q.dtype)
-        scores = np.where(self.seen(scores, *operands[3:]), scores, HIDDEN_LOGIT)
+        scores = np.where(self.seen(scores, *operands[3:]), scores, MaskedSoftmax.HIDDEN_LOGIT)
         return self.joined(Softmax(scores.ndim - 2).compute(scores) @ v)
 
     def decompose(self, graph: Graph, node: Node) -> Node:
@@ -144,7 +158,7 @@ class Attention(MultiHead):
             scores = graph.add(Add(), scores, graph.constant(self.bias))
         masks = list(node.inputs[3:])
         if self.causal:
-            causal = graph.constant(np.tri(*scores.shape[-2:]))
+            causal = graph.constant(self.causal_mask(scores.shape))
             masks = [graph.add(Mul(), *masks, causal) if masks else causal]
         shares = graph.add((MaskedSoftmax if masks else Softmax)(last), scores, *masks)
         y = graph.add(MatMul(), shares, moved(v, 1, 0, 2))

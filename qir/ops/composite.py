@@ -53,6 +53,7 @@ class Softmax(Op):
 
     name = "softmax"
     letter = "N"
+    has_own_grid = True
 
     axis: int
 

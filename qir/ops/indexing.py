@@ -33,6 +33,9 @@ class Embedding(Op):
     def mixed_axes(self, node: Node) -> tuple[int, ...]:
         return ()
 
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        return 0, 0
+
     def keeps_channels(self, node: Node) -> bool:
         return False
 
@@ -69,6 +72,9 @@ class Ranking(Op):
     def mixed_axes(self, node: Node) -> tuple[int, ...]:
         return (self.axis,)
 
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        return (16,)
+
     def places(self, x: Array) -> Array:
         falling = -x if x.dtype.kind == "f" else ~x
         return falling.argsort(self.axis + 1, kind="stable").take(range(self.k), self.axis + 1)
@@ -79,6 +85,7 @@ class TopK(Ranking):
     """The `k` greatest elements along `axis`, greatest first."""
 
     name = "top_k"
+    has_own_grid = True
 
     def compute(self, *operands: Array) -> Array:
         return np.take_along_axis(operands[0], self.places(operands[0]), self.axis + 1)
@@ -94,6 +101,7 @@ class ArgTopK(Ranking):
     the earlier element."""
 
     name = "arg_top_k"
+    has_own_grid = True
 
     def compute(self, *operands: Array) -> Array:
         return self.places(operands[0]).astype(operands[0].dtype)

@@ -33,6 +33,11 @@ class MatMul(Op):
         leading = broadcast_type(*(TensorType(F32, x.shape[:-2]) for x in operands)).shape
         return TensorType(F32, (*leading, a.shape[-2], b.shape[-1]))
 
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        """As many as keep the sums within 32 bits."""
+        bits = max((32 - (node.inputs[0].type.channels - 1).bit_length()) // 2, 8)
+        return bits, bits
+
     def compute(self, *operands: Array) -> Array:
         return np.asarray(np.matmul(*aligned(*operands)))
 

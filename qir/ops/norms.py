@@ -39,6 +39,9 @@ class Normalize(Op):
     def mixed_axes(self, node: Node) -> tuple[int, ...]:
         return self.axes
 
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        return (16,)
+
     def compute(self, *operands: Array) -> Array:
         (x,), axes = operands, tuple(axis + 1 for axis in self.axes)
         x = x - x.mean(axes, keepdims=True) if self.centered else x

@@ -84,6 +84,15 @@ def test_exact_form_never_saturates_or_wraps(depth, export):
     assert outputs(export(graph), {"x": np.full((1, depth), 255, np.float32)})["y"] == 7
 
 
+def test_exact_form_sums_integers_that_no_float_holds(export):
+    graph = Graph()
+    wide = graph.add_exact(ops.Rescale((1,), bias=-(2**58)), graph.input("x", (4,), U8))
+    low_bits = ops.Rescale((1,), bias=2**60)
+    total = graph.add_exact(ops.Sum((0,)), wide)
+    graph.set_outputs({"y": graph.add(low_bits, total, dtype=I8)})
+    assert outputs(export(graph), {"x": np.float32([[0, 1, 2, 4]])})["y"] == 7
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_float_graphs_export_and_load_back(seed, export):
     graph = random_float_graph(seed, only=(*FloatGrower.LAYERS, "steps") if seed < 20 else None)

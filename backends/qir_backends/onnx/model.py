@@ -39,6 +39,12 @@ class Model:
             node.domain, self._opsets[domain] = domain, 1
         return result
 
+    def further_result(self) -> str:
+        """Give the latest node one more result, and give its name."""
+        node = self.proto.graph.node[-1]
+        node.output.append(self.fresh(node.output[0]))
+        return str(node.output[-1])
+
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
         array = np.asarray(value, dtype)
         self._initializer_bytes += array.nbytes

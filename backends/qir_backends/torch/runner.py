@@ -12,6 +12,7 @@ from torch import Tensor
 from qir import Runner, ops
 from qir.errors import ToolError, UnsupportedError
 from qir.ir import Array, Form, Graph, Node, constant_reals, decompose
+from qir_backends.torch import transformers  # noqa: F401
 from qir_backends.torch.rounding import on_grid, rounded
 
 _RECTIFIERS = (ops.Clip, ops.LeakyRelu, ops.Elu, ops.HardSwish, ops.Silu, ops.Gelu, ops.Softplus)

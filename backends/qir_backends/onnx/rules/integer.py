@@ -27,9 +27,20 @@ def _operand(out: Writer, node: Node, order: Order | None = None) -> Value:
     return Value(out.read(node.inputs[0], order, Held.INT), order, Held.INT)
 
 
-def _floor_divided(model: Model, x: str, divisor: Array) -> str:
+def floor_divided(model: Model, x: str, divisor: Array) -> str:
     # Div rounds towards zero, and BitShift takes no signed type.
     return model.emit("Div", model.emit("Sub", x, model.emit("Mod", x, divisor)), divisor)
+
+
+def summed(model: Model, x: str, axes: Array, magnitude: int) -> str:
+    """ReduceSum, whose partial sums stay within `magnitude`. onnxruntime adds integers as float64,
+    so large ones are added in two halves."""
+    if magnitude <= 2**53:
+        return model.emit("ReduceSum", x, axes)
+    half = i64(2**22)
+    low, high = model.emit("Mod", x, half), floor_divided(model, x, half)
+    low, high = (model.emit("ReduceSum", part, axes) for part in (low, high))
+    return model.emit("Add", model.emit("Mul", high, half), low)
 
 
 def shifted(model: Model, x: str, shift: Array, rounding: ShiftRounding) -> str:
@@ -42,10 +53,10 @@ def shifted(model: Model, x: str, shift: Array, rounding: ShiftRounding) -> str:
         if rounding == "half_away":
             tie_falls = model.emit("Less", x, i64(0))
         else:
-            parity = model.emit("Mod", _floor_divided(model, x, divisor), i64(2))
+            parity = model.emit("Mod", floor_divided(model, x, divisor), i64(2))
             tie_falls = model.emit("Equal", parity, i64(0))
         total = model.emit("Sub", total, model.emit("Where", tie_falls, i64(shift > 0), i64(0)))
-    return _floor_divided(model, total, divisor)
+    return floor_divided(model, total, divisor)
 
 
 @lowers(ops.Rescale, to="onnx")
@@ -79,6 +90,13 @@ def _table(node: Node[ops.Table], out: Writer, *operands: Node) -> Value:
         product = model.emit("Mul", model.emit("Gather", rises, index), fraction)
         y = model.emit("Add", y, shifted(model, product, i64(op.shift), "half_up"))
     return Value(y, x.order, Held.INT)
+
+
+def sum_(node: Node[ops.Reduce], out: Writer) -> Value:
+    x, (operand,) = _operand(out, node), node.inputs
+    axes = ints(*(x.order.index(axis) + 1 for axis in node.op.axes))
+    magnitude = operand.bounds.magnitude * node.op.count(operand.shape)
+    return Value(summed(out.model, x.name, axes, magnitude), x.order, x.held) if axes.size else x
 
 
 def sum_pool(node: Node[ops.Pool], out: Writer) -> Value:
@@ -140,7 +158,7 @@ def _single_products(node: Node[ops.Linear], out: Writer) -> Value:
         rows = model.reshape(pixel, (math.prod(node.shape[:-1]), groups, 1, depth))
         products = model.emit("Mul", rows, filters[:, :, tap])
         products = shifted(model, products, i64(node.op.product_shift), "half_up")
-        terms.append(model.emit("ReduceSum", products, ints(-1)))
+        terms.append(summed(model, products, ints(-1), op.working_bounds(node).magnitude))
     total = reduce(partial(model.emit, "Add"), terms)
     return Value(model.reshape(total, node.shape), x.order, Held.INT)
 

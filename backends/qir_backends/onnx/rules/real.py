@@ -116,6 +116,8 @@ def _average_pool(node: Node[ops.AvgPool | ops.SumPool], out: Writer, x: Node) -
 
 @lowers(ops.Sum, ops.Mean, to="onnx")
 def _reduce(node: Node[ops.Reduce], out: Writer, x: Node) -> Value:
-    order, held = out.order_for(node), natural(node)
-    operand = Value(out.read(x, order, held), order, held)
+    if not node.is_float:
+        return integer.sum_(node, out)
+    order = out.order_for(node)
+    operand = Value(out.read(x, order), order)
     return reduced(out.model, f"Reduce{node.op.name.title()}", node.op, operand)

@@ -1,0 +1,225 @@
+"""Norms, attention, matrix products, embeddings and rankings.
+
+Each inner loop runs along channels or keys with no branch, in 32 bits wherever the ranges allow,
+which is what compilers vectorise.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from qir import lowers, ops
+from qir.ir import Node, constant_values
+from qir_backends.c.code import Code, arithmetic_type, literal
+from qir_backends.c.kernel import Tile
+from qir_backends.c.portable.elementwise import ScalarKernel
+from qir_backends.c.portable.pooling import Accumulating
+from qir_backends.c.portable.statements import Tensor
+from qir_backends.c.portable.weights import Coding
+from qir_backends.c.position import Position, linear
+from qir_backends.c.schedule import Layer
+
+_ROOT_UP = """\
+/* The least integer whose square reaches x, which is at least 1. It finds a bit at a time. */
+static inline {type} qir_root_up_{type}({type} x, {type} bit)
+{{
+    {type} root = 0;
+    for (x -= 1; bit; bit >>= 2) {{
+        const {type} trial = root + bit, fits = 0 - ({type})(x >= trial);
+        x -= trial & fits;
+        root = (root >> 1) + (bit & fits);
+    }}
+    return root + 1;
+}}"""
+
+
+class Rows(ScalarKernel):
+    """Computes all the channels of one position at a time."""
+
+    order = "yx"
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        assert layer.head
+        self.head: Node = layer.head
+        self.tile = Tile(1, 1, self.extent.c)
+        self.split = "y" if self.extent.y > 1 else "x"
+
+
+@lowers(ops.IntNormalize, to="c")
+class Normalization(Rows):
+    head: Node[ops.IntNormalize]
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        op, (source,), count = self.head.op, self.head.inputs, tile.c
+        x, least = f"(int32_t){self.value(code, source, self.at)}", source.bounds.least
+        if op.centered:
+            # Counted from the least value, the sum is not negative, so that `/` rounds it down.
+            type = _unsigned(count * (op.deviation(self.head) + 1))
+            total = code.variable(type, str(count // 2))
+            with code.loop("c", count):
+                code.line(f"{total} += (uint32_t)({x} - {literal(least)});")
+            mean = code.variable(
+                "const int32_t", f"(int32_t)({total} / {count}) + {literal(least)}"
+            )
+            x = f"({x} - {mean})"
+        square = op.deviation(self.head) ** 2
+        most = max(count * square + op.epsilon, op.floor)
+        type = _unsigned(most)
+        squares = code.variable(type, f"{op.epsilon}u")
+        with code.loop("c", count):
+            d = code.variable(f"const {_unsigned(square)}", f"({_unsigned(square)}){x}")
+            code.line(f"{squares} += {d} * {d};")
+        code.helper(_ROOT_UP.format(type=type))
+        code.line(f"{squares} = {squares} < {op.floor}u ? {op.floor}u : {squares};")
+        length = f"qir_root_up_{type}({squares}, {4 ** ((most.bit_length() - 1) // 2)}u)"
+        type = "int32_t" if op.bits + op.SHIFT <= 30 and most < 2**61 else "int64_t"
+        reciprocal = code.variable(f"const {type}", f"{1 << op.bits + op.SHIFT} / ({type}){length}")
+        with code.loop("c", count):
+            y = f"(int32_t)(({x} * {reciprocal} + {1 << op.SHIFT - 1}) >> {op.SHIFT})"
+            self.finish(code, self.at, y)
+
+
+def _unsigned(greatest: int) -> str:
+    return "uint32_t" if greatest < 2**32 else "uint64_t"
+
+
+@lowers(ops.IntAttention, to="c")
+class Attention(Rows):
+    """Holds one row of scores, and reads each head's keys and values where they lie."""
+
+    head: Node[ops.IntAttention]
+    streams = False
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        q, k, v = self.head.inputs[:3]
+        self.keys, heads = k.shape[-2], self.head.op.heads
+        self.depth, self.width = q.type.channels // heads, v.type.channels // heads
+        self.scratch_bytes = 4 * (self.keys + self.width)
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        v, channel = self.head.inputs[2], linear(("h", self.width), ("j", 1))
+        code.line(f"int32_t *const row = (void *)scratch, *const sums = row + {self.keys};")
+        with code.loop("h", self.head.op.heads):
+            # Hidden keys have no weight, so a causal row ends at its own token. With a mask too,
+            # all of a row can be hidden, and then every key counts.
+            ends_early = self.head.op.causal and len(self.head.inputs) == 3
+            keys = f"(x < {self.keys} ? x + 1 : {self.keys})" if ends_early else str(self.keys)
+            self._scores(code, keys)
+            self._weights(code, keys)
+            code.line(f"for (int j = 0; j < {self.width}; j++) sums[j] = {1 << 13};")
+            with code.loop("s", keys):
+                code.line("const int16_t weight = (int16_t)row[s];")
+                value = self.value(code, v, Position(v.shape, "y", "s", channel))
+                with code.loop("j", self.width):
+                    code.line(f"sums[j] += (int32_t)weight * (int16_t){value};")
+            code.line(f"const int32_t reciprocal = {1 << 30} / total;")
+            with code.loop("j", self.width):
+                mean = f"((sums[j] >> 14) * reciprocal + {1 << 15}) >> 16"
+                self.finish(code, replace(self.at, c=channel), mean)
+
+    def _scores(self, code: Code, keys: str) -> None:
+        """Fill `row`, and find its `peak`."""
+        op, (q, k, _, *masks) = self.head.op, self.head.inputs
+        channel = linear(("h", self.depth), ("j", 1))
+        shape = op.scores_shape(q.shape, k.shape)
+        coordinates = ["y", "h", "x", "s"][-len(shape) :]
+        bias, mask_places = Position.of(shape, coordinates), []
+        for mask in masks:
+            mask_places.append(Position.of(mask.shape, coordinates[len(shape) - len(mask.shape) :]))
+        code.line(f"int32_t peak = {op.HIDDEN_SCORE};")
+        with code.loop("s", keys):
+            code.line(f"int32_t score = {code.element(op.bias, bias)};")
+            with code.loop("j", self.depth):
+                a = self.value(code, q, Position(q.shape, "y", "x", channel))
+                b = self.value(code, k, Position(k.shape, "y", "s", channel))
+                code.line(f"score += (int32_t)(int16_t){a} * (int16_t){b};")
+            for mask, at in zip(masks, mask_places, strict=True):
+                seen = f"{self.value(code, mask, at)} > 0{' && s <= x' * op.causal}"
+                code.line(f"score = {seen} ? score : {op.HIDDEN_SCORE};")
+            code.line("row[s] = score;")
+            code.line("peak = score > peak ? score : peak;")
+
+    def _weights(self, code: Code, keys: str) -> None:
+        """From scores in `row` to weights, and their `total`."""
+        op = self.head.op
+        code.line("int32_t total = 0;")
+        with code.loop("s", keys):
+            code.line(f"int32_t t = (peak - row[s]) >> {op.shift};")
+            code.line(f"t = (t < {op.widest_gap} ? t : {op.widest_gap}) * {op.multiplier};")
+            code.line(f"const int32_t fraction = t >> {op.EXPONENT_BITS - 15} & 0x7fff;")
+            code.line(f"int32_t power = {op.POLYNOMIAL[-1]};")
+            for coefficient in op.POLYNOMIAL[-2::-1]:
+                code.line(f"power = {coefficient} - (power * fraction >> 15);")
+            code.line(f"power = ((power >> (t >> {op.EXPONENT_BITS})) + 1) >> 1;")
+            if self.head.inputs[3:]:
+                code.line(f"power &= -(int32_t)((row[s] != {op.HIDDEN_SCORE}) | (row[s] == peak));")
+            code.line("total += row[s] = power;")
+        code.line("int excess = 0;")
+        code.line("while (total >> 16 >> excess) excess++;")
+        code.line("const int32_t half = (int32_t)1 << excess >> 1;")
+        code.line("total = 0;")
+        with code.loop("s", keys):
+            code.line("total += row[s] = (row[s] + half) >> excess;")
+
+
+@lowers(ops.MatMul, to="c")
+class MatrixProduct(Accumulating):
+    streams = False
+
+    def accumulate(self, code: Code, at: Position, count: int) -> None:
+        (a, b), (*leading, row, column) = self.head.inputs, at.coordinates
+        left = Position.of(a.shape, [*leading, row, "i"][-len(a.shape) :])
+        right = Position.of(b.shape, [*leading, "i", column][-len(b.shape) :])
+        type = arithmetic_type(self.head.bounds, a.bounds, b.bounds)
+        code.line(f"for (int j = 0; j < {count}; j++) acc[j] = 0;")
+        with code.loop("i", a.type.channels):
+            factor = code.variable(f"const {type}", self.value(code, a, left))
+            with code.loop("j", count):
+                code.line(f"acc[j] += {factor} * {self.value(code, b, right)};")
+
+
+@lowers(ops.Embedding, to="c")
+class Lookup(Rows):
+    streams = False
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        indices, table = self.head.inputs
+        at = Position.of(indices.shape, self.at.coordinates[:-1])
+        last, type = table.shape[0] - 1, arithmetic_type(indices.bounds)
+        index = code.variable(type, self.value(code, indices, at))
+        row = code.variable(
+            "const int32_t", f"{index} < 0 ? 0 : {index} > {last} ? {last} : {index}"
+        )
+        with code.loop("c", tile.c):
+            place = linear((row, tile.c), ("c", 1))
+            self.finish(
+                code, self.at, Coding.of(table).element(code, constant_values(table), place)
+            )
+
+
+@lowers(ops.Ranking, to="c")
+def _ranking(node: Node[ops.Ranking], out: Tensor, x: Tensor) -> None:
+    """Each of `k` rounds finds the first greatest element that ranks after the last one found."""
+    code, axis, (source,) = out.code, node.op.axis, node.inputs
+    type = arithmetic_type(source.bounds)
+    with ExitStack() as loops:
+        at = [f"i{i}" for i in range(len(node.shape))]
+        for i in range(len(at)):
+            if i != axis:
+                loops.enter_context(code.loop(at[i], node.shape[i]))
+        code.line(f"{type} last = {literal(source.bounds.greatest)};")
+        code.line("int last_place = -1;")
+        with code.loop("rank", node.op.k):
+            code.line(f"{type} best = 0;")
+            code.line("int place = -1;")
+            with code.loop(at[axis], source.shape[axis]):
+                value = code.variable(f"const {type}", x.load(*at))
+                later = f"{value} < last || ({value} == last && {at[axis]} > last_place)"
+                with code.block(f"if (({later}) && (place < 0 || {value} > best))"):
+                    code.line(f"best = {value}, place = {at[axis]};")
+            code.line("last = best, last_place = place;")
+            at[axis] = "rank"
+            out.store("best" if isinstance(node.op, ops.TopK) else "place", *at)
