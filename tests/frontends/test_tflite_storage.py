@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import qir
+from qir import tflite_schema as schema
 from qir.errors import ModelError, UnsupportedError
-from qir_frontends.tflite import schema
-from qir_frontends.tflite.flatbuffer import fields
+from qir.tflite_schema import fields
 from tests.support.tflite_models import TfliteModel, litert_outputs, micro_outputs
 
 RNG = np.random.default_rng(0)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from qir import tflite_schema as schema
 from qir.errors import ModelError, UnsupportedError
 from qir.ir import MAX_RANK, Array
-from qir_frontends.tflite import schema
-from qir_frontends.tflite.flatbuffer import Table, fields, reading
+from qir_frontends.tflite.flatbuffer import Table, reading
 from qir_frontends.tflite.model import Blocks, Operator, Subgraph, TensorInfo
 from qir_frontends.tflite.storage import Level, Sparsity
 
@@ -91,7 +91,7 @@ class ModelFile:
             kind,
             [None if i == -1 else tensors[i] for i in operator["inputs"]],
             [tensors[i] for i in operator["outputs"]],
-            {name: options[name] for name in fields(declaration)} if options else {},
+            {name: options[name] for name in schema.fields(declaration)} if options else {},
             operator["custom_options"].tobytes(),
             _unknown(Operator=[operator], OperatorCode=[code], BuiltinOptions=[options]),
         )

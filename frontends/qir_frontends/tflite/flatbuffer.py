@@ -1,37 +1,19 @@
 """The tables of a flatbuffer, read by the names of their fields.
 
-A table's fields are declared in the order of their slots, as `name:type` or `name:type=default`.
-A type is a NumPy scalar code such as `i4`, `text` or `table`, or one of these in brackets for a
-vector. `-` is a slot that is not read. Generated readers skip the fields that they do not know;
-this one can list them.
+`qir.tflite_schema` declares them. Generated readers skip the fields that they do not know; this one
+can list them.
 """
 
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import flatbuffers
 import numpy as np
 
 from qir.errors import ModelError
-
-
-class Field(NamedTuple):
-    slot: int
-    type: str
-    default: int
-
-
-@cache
-def fields(declaration: str) -> dict[str, Field]:
-    found = {}
-    for slot, entry in enumerate(declaration.split()):
-        if entry != "-":
-            name, kind, default = (*entry.replace("=", ":").split(":"), "0")[:3]
-            found[name] = Field(slot, kind, int(default))
-    return found
+from qir.tflite_schema import fields
 
 
 @contextmanager

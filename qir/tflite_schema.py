@@ -1,8 +1,32 @@
-"""What qir knows of TFLite's `schema.fbs`, in the notation of `flatbuffer`.
+"""What qir knows of TFLite's `schema.fbs`, for reading such files and for writing them.
+
+A table's fields are declared in the order of their slots, as `name:type` or `name:type=default`.
+A type is a NumPy scalar code such as `i4`, `text` or `table`, or one of these in brackets for a
+vector. `-` is a slot that is not read.
 
 A field is listed only if qir honours it, or if it cannot change a result. A tensor or an operator
 that has any other is refused.
 """
+
+from functools import cache
+from typing import NamedTuple
+
+
+class Field(NamedTuple):
+    slot: int
+    type: str
+    default: int
+
+
+@cache
+def fields(declaration: str) -> dict[str, Field]:
+    found = {}
+    for slot, entry in enumerate(declaration.split()):
+        if entry != "-":
+            name, kind, default = (*entry.replace("=", ":").split(":"), "0")[:3]
+            found[name] = Field(slot, kind, int(default))
+    return found
+
 
 MODEL = """version:u4 operator_codes:[table] subgraphs:[table] description:text buffers:[table]
     metadata_buffer:[i4] metadata:[table]"""
