@@ -9,21 +9,22 @@ from typing import NamedTuple
 
 import qir
 from benchmarks.models import MODELS
-from qir_backends.c.cortex_m.target import CortexM0, CortexM4
+from qir_backends.c.cortex_m.target import CortexM0, CortexM4, CortexM55
 
 
 class Peer(NamedTuple):
     m4_instructions: int
     m0_instructions: int
+    m55_instructions: int
     flash_bytes: int
     arena_bytes: int
 
 
 PEERS = {
-    "resnet8": Peer(28_485_772, 97_550_375, 100_796, 55_984),
-    "kws": Peer(7_104_597, 28_995_256, 51_964, 24_272),
-    "vww": Peer(22_289_967, 86_866_551, 267_364, 103_680),
-    "ad01": Peer(570_171, 1_758_940, 276_312, 3_984),
+    "resnet8": Peer(28_485_772, 97_550_375, 4_805_921, 100_796, 55_984),
+    "kws": Peer(7_104_597, 28_995_256, 1_781_928, 51_964, 24_272),
+    "vww": Peer(22_289_967, 86_866_551, 6_423_535, 267_364, 103_680),
+    "ad01": Peer(570_171, 1_758_940, 146_836, 276_312, 3_984),
 }
 FEW_BIT = ("hwgq_cifar", "cnv_w1a1", "cnv_w2a2")
 FAVORS = ("size", "balance", "speed")
@@ -47,6 +48,13 @@ def m4_row(name, graph):
     own, peer = CortexM4().bench(graph, 1), PEERS[name]
     speed = own["instructions"], peer.m4_instructions
     memory = own["flash_bytes"], peer.flash_bytes, own["ram_bytes"], peer.arena_bytes
+    return name, *speed, f"{speed[1] / speed[0]:.2f}", *memory
+
+
+def m55_row(name, graph):
+    own, peer = CortexM55().bench(graph, 1), PEERS[name]
+    speed = own["instructions"], peer.m55_instructions
+    memory = own["flash_bytes"], own["ram_bytes"], peer.arena_bytes
     return name, *speed, f"{speed[1] / speed[0]:.2f}", *memory
 
 
@@ -74,6 +82,8 @@ def main():
     imported = [(name, qir.load(MODELS[name].tflite("int8"))) for name in PEERS]
     for each in (programs, imported):
         table((*speed, "flash", "CMSIS-NN", "RAM", "TFLite-Micro"), (m4_row(*p) for p in each))
+    for each in (programs, imported):
+        table((*speed, "flash", "RAM", "TFLite-Micro"), (m55_row(*p) for p in each))
     table((*speed, "flash", "RAM", "library calls"), (m0_row(*p) for p in programs))
     table(("model", *FAVORS), (favor_row(*p) for p in programs))
     inputs = {"bytes": {"scale": 1 / 255, "input_range": (0, 255)}, "reals": {}}

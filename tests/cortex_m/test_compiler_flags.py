@@ -1,9 +1,5 @@
 """The generated assembly survives whatever a firmware's build adds to its functions."""
 
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from qir_backends.c.cortex_m.bench import compile_firmware, run_checked
@@ -11,7 +7,7 @@ from qir_backends.c.cortex_m.emulator import GCC, M4
 from qir_backends.c.cortex_m.target import CortexM4
 from qir_backends.c.program import Program
 from qir_backends.c.vectors import random_vector
-from tests.cortex_m.conftest import STRICT
+from tests.cortex_m.conftest import STRICT, clang_flags
 from tests.cortex_m.networks import Network
 
 # What instrumented code calls. The hooks spoil every register that a function may.
@@ -54,15 +50,6 @@ def network():
     kernels = {type(kernel).__name__ for kernel in program.plan.kernels}
     assert kernels == {"Winograd", "SlidingDepthwise", "TapsDepthwise", "Dot", "Lookup"}
     return program, random_vector(graph)
-
-
-def clang_flags():
-    """Clang borrows the C library's headers from the GCC toolchain."""
-    if not shutil.which("clang"):
-        pytest.skip("clang is not installed")
-    listed = subprocess.check_output([GCC, "-M", "-xc", "-"], input=b"#include <string.h>")
-    header = next(name for name in listed.decode().split() if name.endswith("/string.h"))
-    return "--target=arm-none-eabi", "-fshort-enums", "-isystem", str(Path(header).parent)
 
 
 @pytest.mark.parametrize(("compiler", "flags"), MATRIX)

@@ -13,8 +13,7 @@ from qir.errors import BudgetError, PipelineError, ToolError
 from qir.ops import Linear
 from qir_backends.c.cortex_m.bench import compile_firmware, run_checked
 from qir_backends.c.cortex_m.emulator import M0, M4, M7, M33, M55, Firmware
-from qir_backends.c.cortex_m.limits import STACK_BYTES
-from qir_backends.c.cortex_m.target import CortexM0, CortexM4, CortexM7, CortexM33
+from qir_backends.c.cortex_m.target import CortexM0, CortexM4, CortexM7, CortexM33, CortexM55
 from qir_backends.c.host import Host
 from qir_backends.c.program import Program, operations
 from qir_backends.c.target import Portable
@@ -72,7 +71,7 @@ def test_a_wrong_output_is_caught(arm_tools, tmp_path, graph):
         run_checked(compile_firmware(built, M4, tmp_path), built, [vector])
 
 
-@pytest.mark.parametrize("target", [CortexM4(), CortexM0(), CortexM7(), CortexM33()])
+@pytest.mark.parametrize("target", [CortexM4(), CortexM0(), CortexM7(), CortexM33(), CortexM55()])
 def test_the_command_reports_totals_and_layers(arm_tools, tmp_path, capsys, graph, target):
     qir.save(graph, tmp_path / "model.qir")
     assert not main(["bench", str(tmp_path / "model.qir"), "--target", target.name, "--json"])
@@ -81,7 +80,7 @@ def test_the_command_reports_totals_and_layers(arm_tools, tmp_path, capsys, grap
     for key in ("instructions", "flash_bytes"):
         assert sum(layer[key] for layer in found["layers"]) == pytest.approx(found[key], rel=0.02)
     assert found["flash_bytes"] <= cost.flash_bytes <= 1.05 * found["flash_bytes"]
-    assert cost.arena_bytes < found["ram_bytes"] <= cost.arena_bytes + STACK_BYTES
+    assert cost.arena_bytes < found["ram_bytes"] <= cost.arena_bytes + target.stack_bytes
 
 
 @pytest.mark.parametrize("target", [Host(), Portable()])
@@ -102,7 +101,7 @@ def test_missing_tools_are_named_with_their_packages(monkeypatch, graph):
 
 def test_limits_name_the_layers_at_fault(tmp_path, graph):
     cost = CortexM4().cost(graph)
-    ram, flash = cost.arena_bytes + STACK_BYTES, cost.flash_bytes
+    ram, flash = cost.arena_bytes + CortexM4.stack_bytes, cost.flash_bytes
     qir.compile(graph, "", target=f"cortex-m4(ram={ram},flash={flash})")
     with pytest.raises(BudgetError, match=r"of RAM.*'heavy'"):
         qir.compile(graph, "", target=f"cortex-m4(ram={ram - 1})")
@@ -124,6 +123,10 @@ def test_half_the_instructions_of_cmsis_nn_in_less_ram(arm_tools, zoo, tmp_path,
     assert found["instructions"] <= peer.m4_instructions / 2
     assert found["flash_bytes"] <= 1.1 * peer.flash_bytes
     assert found["ram_bytes"] <= peer.arena_bytes / (1 if name == "ad01" else 2)
+
+    helium = CortexM55().bench(graph, 1)
+    assert helium["instructions"] <= peer.m55_instructions / 2
+    assert helium["ram_bytes"] <= peer.arena_bytes / (1 if name == "ad01" else 2)
 
     portable = Program.of(graph, CortexM0())
     firmware = compile_firmware(portable, M0, tmp_path)

@@ -14,7 +14,7 @@ from qir.ops import Rescale
 @dataclass(frozen=True)
 class Rescaling:
     """`clamp((sum of x[i] * multipliers[i] + bias) >> shift, limits)`, in Python integers that
-    broadcast to the result. The rounding term is in the bias; tie rules are the caller's."""
+    broadcast to the result. The rounding term is in the bias; ties to even are the caller's."""
 
     operands: list[Bounds]
     multipliers: list[Array]
@@ -22,6 +22,7 @@ class Rescaling:
     shift: Array
     limits: Bounds
     clamped: int | None = None  # an operand that must first be clamped to its entry in `operands`
+    negative: Array | None = None  # to round ties away from zero, take 1 off any total under this
 
     @staticmethod
     def of(node: Node, offsets: Sequence[Array], result_offset: Array) -> Rescaling:
@@ -42,7 +43,11 @@ class Rescaling:
             operands.append(x.bounds.exact() + Bounds(offset, offset))
             bias = bias - offset * multiplier
         limits = op.limits(node).exact() + Bounds(lift, lift)
-        return Rescaling(operands, multipliers, bias, shift, limits)
+        rule = Rescaling(operands, multipliers, bias, shift, limits)
+        if op.rounding != "half_away":
+            return rule
+        turn = (lift << shift) + rounding_term(shift, op.rounding)
+        return replace(rule, negative=np.where(fixed | (shift == 0), rule.total.lo, turn))
 
     @property
     def products(self) -> list[Bounds]:
@@ -56,14 +61,29 @@ class Rescaling:
     def shifted(self) -> Bounds:
         """The range of the result before it is clamped."""
         total = self.total
-        return Bounds(total.lo >> self.shift, total.hi >> self.shift)
+        lowest = total.lo if self.negative is None else total.lo - (total.lo < self.negative)
+        return Bounds(lowest >> self.shift, total.hi >> self.shift)
 
     def in_32_bits(self) -> Rescaling | None:
         """The same function with a total that fits 32 bits, so that wrapping sums are exact."""
         if max(x.signed_bits for x in self.operands) > 32 or self.shift.max() > 31:
             return None
+        if self.negative is not None:  # clamping an operand could make a tie of the extremes
+            total = self.total
+            return self if _fits(Bounds.spanning(total.lo - 1, total.hi, self.negative)) else None
         narrow = self if _fits(self.total) else self.saturated()
         return narrow if _fits(narrow.total) else None
+
+    def raised(self, shift: Array) -> Rescaling:
+        """The same function at a `shift` that is no smaller."""
+        up = shift - self.shift
+        return replace(
+            self,
+            multipliers=[m << up for m in self.multipliers],
+            bias=self.bias << up,
+            shift=self.shift + up,
+            negative=None if self.negative is None else self.negative << up,
+        )
 
     def saturated(self) -> Rescaling:
         """With the widest operand clamped to where the result saturates whatever the others are."""

@@ -12,6 +12,10 @@ from qir_backends.c.code import content_name
 
 MAX_OFFSET = 4095  # of a load or store with an immediate offset
 
+NEEDS_DSP = """\
+#if !defined(__ARM_FEATURE_DSP) || !defined(__thumb2__) || defined(__ARM_BIG_ENDIAN)
+#error "Build this for a Cortex-M4, M7 or M33, or generate it again with --target portable"
+#endif"""
 _ARGUMENTS = ("r0", "r1", "r2", "r3", "r12")  # where a routine finds its own
 
 Lines = list[str]
@@ -24,6 +28,7 @@ class Routine:
     stem: str
     parameters: tuple[str, ...]
     body: tuple[str, ...]
+    spoils: tuple[str, ...] = ()  # vector registers
 
     @property
     def name(self) -> str:
@@ -39,7 +44,8 @@ class Routine:
         ]
         lines += ["__asm__ volatile(", *(f'    "{line}\\n"' for line in self.body)]
         changed = ", ".join(f'"+r"({register})' for register in passed)
-        spoiled = ", ".join(f'"{x}"' for x in (*_ARGUMENTS[len(names) :], "cc", "memory"))
+        others = *_ARGUMENTS[len(names) :], *self.spoils, "cc", "memory"
+        spoiled = ", ".join(f'"{x}"' for x in others)
         lines.append(f"    : {changed} : : {spoiled});")
         body = "".join(f"    {line}\n" for line in lines)
         return f"QIR_LAYER {self.name}({', '.join(self.parameters)})\n{{\n{body}}}"

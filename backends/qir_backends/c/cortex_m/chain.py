@@ -6,15 +6,15 @@ variable holds a node's value plus an offset, which the next rescale takes off i
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from qir import ops
-from qir.ir import I32, Array, Bounds, Node, constant_values
+from qir.ir import Array, Bounds, Node, constant_values
 from qir_backends.c.code import Code, wrapped
-from qir_backends.c.cortex_m.layers import NEEDS_DSP
+from qir_backends.c.cortex_m.assembly import NEEDS_DSP
 from qir_backends.c.cortex_m.scaling import Operand, Saturation, fit_scaling
 from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.portable.elementwise import Element, ScalarKernel, clamp, tap
@@ -36,36 +36,51 @@ class Held(NamedTuple):
         return code.variable("const int32_t", code.plus(self.name, -self.offset, at))
 
 
-class Chain(ScalarKernel):
-    def __init__(self, layer: Layer, unroll: int) -> None:
-        super().__init__(layer)
-        tensors = {x for node in layer.chain for x in (node, *node.inputs)}
-        demand(
-            not layer.head and any(isinstance(x.op, ops.Rescale | ops.Table) for x in layer.chain)
-        )
-        demand(all(x.type.zero.ndim <= 1 and _stored_bounds(x).signed_bits <= 32 for x in tensors))
-        demand(all(x.bounds.signed_bits <= 32 for x in tensors))
-        if self.extent.x >= _FEWEST_COLUMNS:
-            self.order, self.tile = "ycx", Tile(1, min(unroll // 6, _FEWEST_COLUMNS), 1)
+class DspKernel(ScalarKernel):
+    """Finishes elements with the DSP instructions, if all of its chain fits 32 bits."""
 
-    def compute(self, code: Code, tile: Tile) -> None:
+    @cached_property
+    def fits_registers(self) -> bool:
+        tensors = {x for node in self.layer.chain for x in (node, *node.inputs)}
+        widths = (b.signed_bits for x in tensors for b in (x.bounds, _stored_bounds(x)))
+        return bool(tensors) and max(widths) <= 32 and all(x.type.zero.ndim <= 1 for x in tensors)
+
+    def finish(self, code: Code, at: Position, head: str | None = None) -> None:
+        if not self.fits_registers:
+            super().finish(code, at, head)
+            return
         code.helper(NEEDS_DSP)
-        for column in range(tile.x):
-            at, held = self.at.moved(columns=column), dict[Node, Held]()
-            for node in self.layer.chain:
-                held |= {x: self._load(code, x, at) for x in node.inputs if x not in held}
-                held[node] = _apply(code, node, [held[x] for x in node.inputs], at)
-                if node is not self.layer.result:
-                    tap(code, node, at, *held[node])
-            name, offset = held[self.layer.result]
-            lift = self.layer.result.type.zero - offset
-            code.line(self.layer.output.store(at, code.plus(name, lift, at)))
+        layer, held = self.layer, dict[Node, Held]()
+        if head and (first := layer.pool or layer.head):
+            held[first] = Held(code.variable("int32_t", head), _ZERO)
+        for node in layer.chain:
+            held |= {x: self._load(code, x, at) for x in node.inputs if x not in held}
+            held[node] = _apply(code, node, [held[x] for x in node.inputs], at)
+        for node in layer.nodes[bool(layer.pool) : -1]:
+            tap(code, node, at, *held[node])
+        name, offset = held[layer.result]
+        code.line(layer.output.store(at, code.plus(name, layer.result.type.zero - offset, at)))
 
     def _load(self, code: Code, node: Node, at: Position) -> Held:
         at = at.within(node.shape)
         if node.is_constant:
             return Held(code.variable("int32_t", code.element(constant_values(node), at)), _ZERO)
         return Held(code.variable("int32_t", self.stored(code, node, at)), node.type.zero)
+
+
+class Chain(DspKernel):
+    """A layer with no head."""
+
+    def __init__(self, layer: Layer, unroll: int) -> None:
+        super().__init__(layer)
+        demand(not layer.head and self.fits_registers)
+        demand(any(isinstance(x.op, ops.Rescale | ops.Table) for x in layer.chain))
+        if self.extent.x >= _FEWEST_COLUMNS:
+            self.order, self.tile = "ycx", Tile(1, min(unroll // 6, _FEWEST_COLUMNS), 1)
+
+    def compute(self, code: Code, tile: Tile) -> None:
+        for column in range(tile.x):
+            self.finish(code, self.at.moved(columns=column))
 
 
 def _stored_bounds(node: Node, offset: Array | None = None) -> Bounds:
@@ -75,7 +90,7 @@ def _stored_bounds(node: Node, offset: Array | None = None) -> Bounds:
 
 def _apply(code: Code, node: Node, operands: list[Held], at: Position) -> Held:
     op = node.op
-    if isinstance(op, ops.Rescale) and op.rounding in ("half_up", "floor"):
+    if isinstance(op, ops.Rescale) and op.rounding != "half_even":
         if held := _narrow_rescale(code, node, operands, at) or _rescale(code, node, operands, at):
             return held
     elif isinstance(op, ops.Table) and (held := _table(code, node, op, operands[0], at)):
@@ -92,17 +107,17 @@ def _narrow_rescale(code: Code, node: Node, operands: list[Held], at: Position) 
     saturation, zero = Saturation(*node.op.stored_limits(node)), node.type.zero
     rule = Rescaling.of(node, [x.offset for x in operands], zero - saturation.origin)
     shift = int(rule.shift.max())
-    up = shift - rule.shift
-    multipliers = [m << up for m in rule.multipliers]
-    rule = replace(rule, multipliers=multipliers, bias=rule.bias << up, shift=rule.shift + up)
-    if shift > 31 or not saturation.fits or not I32.holds(rule.total.least, rule.total.greatest):
+    rule = rule.raised(np.asarray(shift, object))
+    if not saturation.fits or rule.in_32_bits() is not rule:
         return None
     terms = [
         f"(uint32_t){x.name} * (uint32_t){code.element(wrapped(m), at)}"
-        for x, m in zip(operands, multipliers, strict=True)
+        for x, m in zip(operands, rule.multipliers, strict=True)
     ]
     terms.append(f"(uint32_t){code.element(wrapped(rule.bias), at)}")
     total = code.variable("int32_t", f"(int32_t)({' + '.join(terms)})")
+    if rule.negative is not None:
+        code.line(f"{total} -= {total} < {code.element(wrapped(rule.negative), at)};")
     shifted, limits = rule.shifted, rule.limits
     if (shifted.lo >= limits.lo).all() and (shifted.hi <= limits.hi).all():
         code.line(f"{total} >>= {shift};")

@@ -13,19 +13,17 @@ from qir import ops
 from qir.ir import Array, Node
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.code import Code, arithmetic_type
-from qir_backends.c.cortex_m.assembly import Element, Routine
+from qir_backends.c.cortex_m.assembly import NEEDS_DSP, Element, Routine
+from qir_backends.c.cortex_m.chain import DspKernel
 from qir_backends.c.cortex_m.runs import packer, reader
 from qir_backends.c.cortex_m.scaling import Operand, Scaling, fit_scaling
+from qir_backends.c.filters import Filters
 from qir_backends.c.kernel import Declined, Tile, demand
-from qir_backends.c.portable.elementwise import ScalarKernel, tap
+from qir_backends.c.portable.elementwise import tap
 from qir_backends.c.portable.linear import filters_of
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
-NEEDS_DSP = """\
-#if !defined(__ARM_FEATURE_DSP) || !defined(__thumb2__) || defined(__ARM_BIG_ENDIAN)
-#error "Build this for a Cortex-M4, M7 or M33, or generate it again with --target portable"
-#endif"""
 _LARGEST_POOL = 16  # elements of a window; their sums all lie in the scratch space at once
 
 
@@ -51,7 +49,7 @@ def call(code: Code, routine: Routine, *arguments: str) -> None:
     code.line(f"{routine.name}({', '.join(arguments)});")
 
 
-class LinearKernel(ScalarKernel):
+class LinearKernel(DspKernel):
     """Sums products of *stored* inputs, and takes the zero points off afterwards."""
 
     finishes = False  # its assembly computes the layer's chain too
@@ -70,19 +68,18 @@ class LinearKernel(ScalarKernel):
         demand(dtype.holds(int(self.zero.min()), int(self.zero.max())))
         demand(head.bounds.signed_bits <= 32 and rows * columns <= _LARGEST_POOL)
         demand(dtype.bits <= 16 and head.inputs[1].bounds.signed_bits <= 16)
-        self.sums = self.sums_of(self.zero)
+        self.sums = self.sums_of(0)
 
-    def sums_of(self, zeros: Array) -> Operand:
-        """Each filter's sum of products with inputs that are `zeros` above their values."""
-        bounds = self.source.node.bounds.with_zero()
+    def sums_of(self, lift: int) -> Operand:
+        """Each filter's sum of products with inputs that are `lift` above their stored integers."""
+        bounds, groups = self.source.node.bounds.with_zero(), self.op.group_count
         rising, falling = (f(self.weights, 0).sum((1, 2)) for f in (np.maximum, np.minimum))
-        groups = self.op.group_count
-        lo, zero, hi = (
-            (zeros + end).reshape(groups, -1).repeat(len(rising) // groups, 0)
-            for end in (bounds.lo, 0, bounds.hi)
+        lo, hi = (
+            (self.zero + lift + end).reshape(groups, -1).repeat(len(rising) // groups, 0)
+            for end in (bounds.lo, bounds.hi)
         )
         least, most = ((rising * a + falling * b).sum(1) for a, b in ((lo, hi), (hi, lo)))
-        offset = ((rising + falling) * zero).sum(1) - self.op.bias(self.head)
+        offset = lift * (rising + falling).sum(1) - Filters(self.head).bias
         return Operand(0, offset, np.maximum(-least, most))
 
     @cached_property

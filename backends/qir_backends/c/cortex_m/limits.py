@@ -7,19 +7,18 @@ from collections.abc import Iterable
 from qir.errors import BudgetError
 from qir_backends.c.program import Program
 
-STACK_BYTES = 512  # set aside for the deepest call
 _NAMED = 3  # layers in a message
 
 
-def check(program: Program, ram: int | None, flash: int | None) -> None:
+def check(program: Program, ram: int | None, flash: int | None, stack: int) -> None:
     """Raise `BudgetError`, naming the layers at fault, if a limit is exceeded."""
     cost, faults = program.cost(), []
     layers = {k.layer.name: cost.layers[k.layer.name] for k in program.plan.kernels}
-    if ram and cost.arena_bytes + STACK_BYTES > ram:
-        held = {name: layer.arena_bytes + STACK_BYTES for name, layer in layers.items()}
+    if ram and cost.arena_bytes + stack > ram:
+        held = {name: layer.arena_bytes + stack for name, layer in layers.items()}
         least = min(ram + 1, max(held.values(), default=0))
         faults.append(
-            f"it needs {cost.arena_bytes + STACK_BYTES:,} B of RAM ({STACK_BYTES} B of it stack), "
+            f"it needs {cost.arena_bytes + stack:,} B of RAM ({stack} B of it stack), "
             f"and the limit is {ram:,} B; in use during "
             + _largest(item for item in held.items() if item[1] >= least)
         )

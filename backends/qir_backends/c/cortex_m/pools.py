@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qir import Op, ops
 from qir_backends.c.code import Code
-from qir_backends.c.cortex_m.layers import NEEDS_DSP
+from qir_backends.c.cortex_m.assembly import NEEDS_DSP
 from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.portable.pooling import Accumulating, Pooling, Reduction
 from qir_backends.c.position import Position

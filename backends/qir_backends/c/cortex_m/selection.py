@@ -1,4 +1,4 @@
-"""Which kernels compute a layer on the Cortex-M4.
+"""Which kernels compute a layer on a Cortex-M with the DSP instructions.
 
 A tile can finish its sums with one rescale, at a quarter of what the same costs in C. So a layer
 that goes on after that is cut in two, and the planner streams the rows between the parts.
@@ -6,7 +6,7 @@ that goes on after that is cut in two, and the planner streams the rows between 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -15,6 +15,9 @@ from qir_backends.c.buffers import Buffer
 from qir_backends.c.cortex_m.chain import Chain
 from qir_backends.c.cortex_m.depthwise import SlidingDepthwise, TapsDepthwise
 from qir_backends.c.cortex_m.dot import Dot
+from qir_backends.c.cortex_m.helium.depthwise import VectorDepthwise
+from qir_backends.c.cortex_m.helium.dot import VectorDot
+from qir_backends.c.cortex_m.helium.finish import VectorChain
 from qir_backends.c.cortex_m.layers import LinearKernel
 from qir_backends.c.cortex_m.lookup import Lookup
 from qir_backends.c.cortex_m.pools import WordMaxPool, WordReduction
@@ -28,7 +31,15 @@ Favor = Literal["size", "balance", "speed"]
 
 class Tuning(NamedTuple):
     unroll: int  # about the most steps in the body of a loop
-    kernels: tuple[type[LinearKernel], ...] = (Lookup, SlidingDepthwise, TapsDepthwise, Dot)
+    weighted: tuple[type[LinearKernel], ...] = (Lookup, SlidingDepthwise, TapsDepthwise, Dot)
+    others: tuple[type[Kernel], ...] = (WordMaxPool, WordReduction)
+
+    def with_helium(self) -> Tuning:
+        """What Helium's kernels decline, such as few-bit layers, goes to the DSP instructions."""
+        scalar = (kernel for kernel in self.weighted if kernel is not Winograd)
+        return Tuning(
+            self.unroll, (VectorDepthwise, VectorDot, *scalar), (VectorChain, *self.others)
+        )
 
 
 TUNINGS: dict[Favor, Tuning] = {
@@ -39,10 +50,11 @@ TUNINGS: dict[Favor, Tuning] = {
 
 
 def kernels_for(layer: Layer, tuning: Tuning) -> list[Kernel]:
-    others = WordMaxPool, WordReduction, partial(Chain, unroll=tuning.unroll)
+    others: Sequence[Callable[[Layer], Kernel]]
+    others = *tuning.others, partial(Chain, unroll=tuning.unroll)
     if other := first_fit(layer, *others):
         return [other]
-    weighted = [partial(kernel, unroll=tuning.unroll) for kernel in tuning.kernels]
+    weighted = [partial(kernel, unroll=tuning.unroll) for kernel in tuning.weighted]
     whole = first_fit(layer, *weighted)
     if whole and (whole.finishes or isinstance(whole, Lookup)):
         return [whole]

@@ -9,8 +9,9 @@ from qir.errors import PipelineError
 from qir.ir import Graph
 from qir_backends.c.cortex_m import limits
 from qir_backends.c.cortex_m.bench import bench
-from qir_backends.c.cortex_m.emulator import M0, M4, M7, M33, Core
-from qir_backends.c.cortex_m.selection import TUNINGS, Favor, kernels_for
+from qir_backends.c.cortex_m.emulator import M0, M4, M7, M33, M55, Core
+from qir_backends.c.cortex_m.helium.finish import HELIUM
+from qir_backends.c.cortex_m.selection import TUNINGS, Favor, Tuning, kernels_for
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.program import Program
 from qir_backends.c.schedule import Schedule
@@ -20,6 +21,7 @@ from qir_backends.c.target import CTarget
 @dataclass(frozen=True)
 class CortexM(CTarget):
     core: ClassVar[Core]
+    stack_bytes: ClassVar[int] = 512  # set aside for the deepest call
 
     ram: int | None = field(
         default=None, metadata={"help": "the most bytes of RAM, for the arena and the stack"}
@@ -35,7 +37,7 @@ class CortexM(CTarget):
 
     def check(self, graph: Graph) -> None:
         if self.ram or self.flash:
-            limits.check(Program.of(graph, self), self.ram, self.flash)
+            limits.check(Program.of(graph, self), self.ram, self.flash, self.stack_bytes)
 
     def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
         self.check(graph)
@@ -63,8 +65,12 @@ class CortexM4(CortexM):
         metadata={"help": "what to do with flash: `speed` unrolls further, and uses Winograd"},
     )
 
+    @property
+    def tuning(self) -> Tuning:
+        return TUNINGS[self.favor]
+
     def kernels(self, schedule: Schedule) -> list[Kernel]:
-        return [k for layer in schedule.layers for k in kernels_for(layer, TUNINGS[self.favor])]
+        return [k for layer in schedule.layers for k in kernels_for(layer, self.tuning)]
 
 
 @dataclass(frozen=True)
@@ -81,3 +87,21 @@ class CortexM33(CortexM4):
 
     name = "cortex-m33"
     core = M33
+
+
+@dataclass(frozen=True)
+class CortexM55(CortexM4):
+    """Cortex-M55 and M85: kernels on Helium, for GCC or Clang."""
+
+    name = "cortex-m55"
+    core = M55
+    statement_bytes = 4
+    stack_bytes = 1024
+
+    @property
+    def prelude(self) -> str:
+        return HELIUM.prelude
+
+    @property
+    def tuning(self) -> Tuning:
+        return super().tuning.with_helium()

@@ -40,7 +40,7 @@ class Winograd(Dot):
         reach = MAX_OFFSET // (TERMS - 1)  # of a term's place from the first one's
         self.quads = min(MAX_PIXELS, self.extent.x // OUTPUTS, reach // (4 * filters))
         demand(self.quads and channels <= reach)
-        self.sums = self.sums_of(self.zero + 128 * self.element.signed)
+        self.sums = self.sums_of(128 * self.element.signed)
         scaling = self.scaling(np.arange(filters), SCALE)
         if not scaling:
             raise Declined

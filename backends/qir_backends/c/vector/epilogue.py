@@ -37,13 +37,16 @@ class Epilogue:
     so keeps its zero point, and the rescale that reads it takes that into its bias at no cost.
     """
 
-    def __init__(self, layer: Layer, isa: Isa, *, head_bits: int = 0) -> None:
-        """If the head is a sum in so many `head_bits`, its kernel adds `head_offset` to it."""
+    def __init__(
+        self, layer: Layer, isa: Isa, *, head_bits: int = 0, free_offset: Array = _ZERO
+    ) -> None:
+        """If the head is a sum in so many `head_bits`, its kernel adds `head_offset` to it. That
+        is `free_offset`, which costs the kernel nothing, unless another saves more."""
         self.layer, self.isa, self.head_bits = layer, isa, head_bits
         self.in_top_bytes = False  # whether the results end in the top byte of their lanes
         self.first = layer.pool or layer.head
         self.wide = self.first if head_bits > 32 else None
-        self.offsets: dict[Node, Array] = {self.first: _ZERO} if self.first else {}
+        self.offsets: dict[Node, Array] = {self.first: free_offset} if self.first else {}
         self.emitters: dict[Node, Emitter] = {}
         demand(layer.result.type.dtype.storage.itemsize <= 4 and layer.result is not self.wide)
         for node in layer.chain:
@@ -95,7 +98,7 @@ class Epilogue:
             case Copy():
                 self.offsets[node] = offsets[0]
                 return lambda simd, at: lambda x: x
-            case ops.Rescale(rounding="half_up" | "floor"):
+            case ops.Rescale(rounding="half_up" | "floor" | "half_away"):
                 return self._rescale(node)
             case ops.Staircase():
                 bits = 64 if node.inputs[0] is self.wide else 32
@@ -121,12 +124,15 @@ class Epilogue:
         self._absorb_bias(node, lift)
         rule = Rescaling.of(node, [self.offsets[x] for x in node.inputs], lift)
         operands, narrow = rule.operands, rule.in_32_bits()
-        if self.isa.narrows_top_bytes and is_stored and storage.itemsize == 1:
+        plain = rule.negative is None  # only sums of 32 bits can round ties away from zero
+        demand(plain or narrow)
+        if self.isa.narrows_top_bytes and plain and is_stored and storage.itemsize == 1:
             clamps = narrow is not rule or rule.limits.hi.min() - rule.limits.lo.max() < 255
             if clamps and (top := rescales.in_top_byte(rule)):
                 self.in_top_bytes = True
                 return rescales.sum_in_32_bits(top, operands)
-        rule = narrow or rule
+        own = self.isa.rescale(rule, narrow) if plain else None
+        rule = rule if own else narrow or rule
         factors = (Bounds(m, m) for m in rule.multipliers)
         ranges = (rule.shifted, rule.limits, *rule.operands, *factors)
         demand(all(bounds.signed_bits <= 32 for bounds in ranges))
@@ -135,7 +141,7 @@ class Epilogue:
             ends = np.iinfo(storage)
             known = Bounds(np.maximum(known.lo, ends.min), np.minimum(known.hi, ends.max))
         total = rescales.sum_in_32_bits(rule, operands) if narrow else rescales.sum_in_64_bits(rule)
-        return in_turn(total, clamp(known, rule.limits))
+        return in_turn(own or total, clamp(known, rule.limits))
 
     def _absorb_bias(self, node: Node, lift: Array) -> None:
         """If all that a rescale adds is a whole number of its multiplier, the head's sums can start

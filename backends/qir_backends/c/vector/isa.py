@@ -10,6 +10,8 @@ import numpy as np
 if TYPE_CHECKING:
     from qir_backends.c.code import Code
     from qir_backends.c.filters import Filters
+    from qir_backends.c.rescaling import Rescaling
+    from qir_backends.c.vector.emitters import Emitter
     from qir_backends.c.vector.products import Product
     from qir_backends.c.vector.simd import Simd
 
@@ -43,6 +45,11 @@ class Isa:
 
     def simd(self, code: Code) -> Simd:
         raise NotImplementedError
+
+    def rescale(self, rule: Rescaling, narrow: Rescaling | None) -> Emitter | None:
+        """The shifted sum of `rule`, if the set has a better way to it than 32-bit lanes, which
+        would compute `narrow`, and than 64-bit ones."""
+        return None
 
     def byte_product(self, filters: Filters, greatest: int) -> Product | None:
         """For signed byte weights, and inputs that as unsigned bytes are at most `greatest`.

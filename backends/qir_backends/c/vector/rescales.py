@@ -47,7 +47,15 @@ def sum_in_32_bits(rule: Rescaling, known: Sequence[Bounds]) -> Emitter:
 
         return apply
 
-    return in_turn(total, plus(rule.bias), with_constant("shift_right", rule.shift, rule.shift))
+    def ties(simd: Simd, at: Position) -> Callable[..., str]:
+        if rule.negative is None:
+            return lambda x: x
+        turn = simd.elements(rule.negative, at)
+        return lambda x: simd.op("add", x, simd.op("greater", turn, x))
+
+    return in_turn(
+        total, plus(rule.bias), ties, with_constant("shift_right", rule.shift, rule.shift)
+    )
 
 
 def sum_in_64_bits(rule: Rescaling) -> Emitter:
