@@ -3,7 +3,15 @@
 from qir.errors import UnsupportedError
 from qir.integer_forms import Affine, Lowering, Operand, Precision
 from qir.ir import Form, Graph, Node, Role, Trait, decompose
-from qir_passes.lowering import arithmetic, functions, inputs, layers, movement, quantizers  # noqa: F401
+from qir_passes.lowering import (  # noqa: F401
+    arithmetic,
+    functions,
+    inputs,
+    layers,
+    movement,
+    quantizers,
+    transformers,
+)
 
 
 def lower_graph(source: Graph, precision: Precision) -> Lowering:

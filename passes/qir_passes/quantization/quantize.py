@@ -18,9 +18,11 @@ from qir.quantization import (
 from qir_passes.integer_inputs import declare_integer_inputs
 from qir_passes.lowering import Lower
 from qir_passes.pruning import prune
+from qir_passes.quantization.attention import fuse_attention
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
 from qir_passes.quantization.bias import cancel_mean_error
 from qir_passes.quantization.calibration.ranges import Ranges, judged
+from qir_passes.quantization.embeddings import has_float_table, keep_indices_whole, quantize_table
 from qir_passes.quantization.placement import Placement
 from qir_passes.quantization.scheme import Scheme, option
 from qir_passes.quantization.sensitivity import noise_gains
@@ -44,9 +46,13 @@ class Calibrate(Scheme):
         decompose(
             graph, lambda node: bool(type(node.op) in BUILT_IN or node.op.lowering("integer"))
         )
+        keep_indices_whole(graph)
         declare_integer_inputs(graph, context)
         options = _fold_keeping_options(graph, context)
+        _fuse_keeping_options(graph, options)
         reference = graph.copy()
+        for x in filter(has_float_table, graph.nodes):
+            quantize_table(graph, x, self.overridden(options.get(x, {}), x.name).embeddings)
         layers = [node for node in graph.nodes if has_float_weights(node)]
         placement = Placement(graph, self, options)
         placement.place()
@@ -101,3 +107,11 @@ def _fold_keeping_options(graph: Graph, context: Context) -> dict[Node, dict[str
             layers[node] = layer = layer if layer in graph else layers[layer]
             options[layer] = options.pop(node, {}) | options.get(layer, {})
     return options
+
+
+def _fuse_keeping_options(graph: Graph, options: dict[Node, dict[str, Any]]) -> None:
+    """Fuse attention. The layers that this makes take the overrides of those that they replace."""
+    by_origin = {node.origin: own for node, own in options.items()}
+    with graph.recording() as added:
+        fuse_attention(graph)
+    options.update({node: by_origin[node.origin] for node in added if node.origin in by_origin})

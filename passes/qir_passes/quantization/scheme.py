@@ -11,10 +11,10 @@ from qir.errors import PipelineError
 
 Steps: TypeAlias = Literal["channel", "tensor"]
 
-WIDTHS = ("weights", "activations", "edges", "vectors", "outputs")
+WIDTHS = ("weights", "activations", "edges", "vectors", "outputs", "embeddings")
 LAYER_OPTIONS = (
     *("weights", "activations", "weight_steps", "activation_steps"),
-    *("symmetric", "weight_zero", "pow2", "calibrator", "balance", "correct_bias"),
+    *("symmetric", "weight_zero", "pow2", "calibrator", "balance", "correct_bias", "embeddings"),
 )
 _MODEL_OPTIONS = ("samples", "edges", "vectors", "outputs", "fuse", "accumulator")
 
@@ -43,6 +43,7 @@ class Scheme(Pass):
     edges: int = option(8, "fewest bits for the weights and input of the first and last layers")
     vectors: int = option(12, "fewest bits for what follows a global pool")
     outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
+    embeddings: int = option(8, "bits of each element of an embedding table, 2 to 16")
     balance: bool = option(True, "widen ranges per channel where the next weights gain by it")
     correct_bias: bool = option(True, "cancel the mean error of rounding a layer's weights")
     fuse: bool = option(True, "leave an accumulator unrounded until after its residual add")
