@@ -61,7 +61,7 @@ class Preprocessing:
                 f"the model already starts with {recorded}, so it cannot take {self} too; "
                 "leave those options out, or start from the source model"
             )
-        for node in graph.inputs:
+        for node in graph.data_inputs:
             if not node.is_float and graph.stage is not Stage.FLOAT:
                 _quantize_inside(graph, node)
             self._insert(graph, node)
@@ -99,7 +99,7 @@ def set_input_range(graph: Graph, span: Any) -> None:
     ends = numbers(span, "the input range", ":")
     if len(ends) != 2 or ends[0] >= ends[1]:
         raise DataError(f"the input range must be LO:HI, rising, such as 0:255; not {span!r}")
-    for node in graph.inputs:
+    for node in graph.data_inputs:
         if isinstance(node.op, Input):
             graph.update(node, replace(node.op, range=(ends[0], ends[1])))
 

@@ -26,7 +26,7 @@ class _Samples(NamedTuple):
 
 def declare_integer_inputs(graph: Graph, context: Context) -> None:
     """Give each float input that is fed integers their type, with step 1 and zero point 0."""
-    for node in graph.inputs:
+    for node in graph.data_inputs:
         if node.is_float and (dtype := _raw_type(node, graph, context.calib)):
             graph.update(node, Input(node.shape), dtype=dtype)
             context.reporter.note(f"input {node.name!r} takes raw integers ({dtype})")

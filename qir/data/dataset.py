@@ -19,6 +19,8 @@ class Dataset:
     """Samples that can be read any number of times, in any order, a few at a time."""
 
     labelled: bool
+    # For a model with state: how many steps of its recording come before each sample.
+    steps: Ints | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -41,6 +43,8 @@ class Dataset:
 class _Subset(Dataset):
     def __init__(self, whole: Dataset, indices: Ints) -> None:
         self._whole, self._indices, self.labelled = whole, indices, whole.labelled
+        if whole.steps is not None:
+            self.steps = whole.steps[indices]
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -50,6 +54,33 @@ class _Subset(Dataset):
 
     def element_type(self, name: str) -> np.dtype[Any]:
         return self._whole.element_type(name)
+
+
+class Joined(Dataset):
+    """One data set after another. As `recordings`, each is steps in time that begin at a reset."""
+
+    def __init__(self, parts: Sequence[Dataset], *, recordings: bool) -> None:
+        self._parts, self._ends = parts, np.cumsum([len(part) for part in parts])
+        self.labelled = all(part.labelled for part in parts)
+        if recordings:
+            self.steps = np.concatenate([np.arange(len(part)) for part in parts])
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def read(self, indices: Ints) -> Batch:
+        owners = np.searchsorted(self._ends, indices, "right")
+        batches = [
+            self._parts[i].read(indices[owners == i] - self._ends[i] + len(self._parts[i]))
+            for i in np.unique(owners)
+        ]
+        order = np.argsort(np.argsort(owners, kind="stable"))
+        x = {name: np.concatenate([b.x[name] for b in batches])[order] for name in batches[0].x}
+        ys = [batch.y for batch in batches if batch.y is not None]
+        return Batch(x, np.concatenate(ys)[order] if self.labelled else None)
+
+    def element_type(self, name: str) -> np.dtype[Any]:
+        return np.result_type(*{part.element_type(name) for part in self._parts})
 
 
 class ArrayDataset(Dataset):

@@ -21,6 +21,8 @@ from numpy.lib import format as npy
 from qir.errors import DataError
 from qir.ir import Array, Shape
 
+_HELD_ELEMENTS = 1 << 22
+
 
 class StoredArray:
     """An array in a file, which it closes when it is itself dropped."""
@@ -93,6 +95,14 @@ def open_npz(path: Path, name: str) -> StoredArray:
         file = _scratch_file()
         shutil.copyfileobj(member, file)
         return NpyArray(file)
+
+
+def scratch_array(shape: Shape) -> Array:
+    """Room for float32 elements, which is on disk if they are many."""
+    if math.prod(shape) <= _HELD_ELEMENTS:
+        return np.empty(shape, np.float32)
+    with _scratch_file() as file:
+        return np.asarray(np.memmap(file, np.float32, "w+", shape=shape))
 
 
 def _scratch_file() -> IO[bytes]:

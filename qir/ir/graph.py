@@ -17,7 +17,7 @@ from qir.errors import GraphError, unknown
 from qir.ir.arrays import Shape, frozen
 from qir.ir.display import html_table
 from qir.ir.node import Form, Node, Op, require
-from qir.ir.sources import Constant, Input
+from qir.ir.sources import Constant, Input, State
 from qir.ir.traits import Role, Trait
 from qir.ir.types import F32, I32, I64, DType, TensorType
 
@@ -66,6 +66,23 @@ class Graph:
     @property
     def outputs(self) -> Mapping[str, Node]:
         return MappingProxyType(self._outputs)
+
+    @property
+    def state(self) -> dict[Node, Node]:
+        """Each input that is state, with the output that it takes in the next step."""
+        states = ((x, x.op.next) for x in self._inputs if isinstance(x.op, State))
+        return {x: self._outputs[name] for x, name in states if name in self._outputs}
+
+    @property
+    def data_inputs(self) -> tuple[Node, ...]:
+        """The inputs that callers give: all but the state."""
+        return tuple(x for x in self._inputs if not isinstance(x.op, State))
+
+    @property
+    def data_outputs(self) -> dict[str, Node]:
+        """The outputs that callers get: all but the next state."""
+        tied = {x.op.next for x in self._inputs if isinstance(x.op, State)}
+        return {name: node for name, node in self._outputs.items() if name not in tied}
 
     @property
     def stage(self) -> Stage:
@@ -256,6 +273,13 @@ class Graph:
         """Remove every node, inputs apart, that no output depends on."""
         self._sweep(list(self._edges))
 
+    def remove_input(self, node: Node) -> None:
+        require(not (self.readers(node) or self.is_output(node)), f"{node} is still read")
+        self._inputs.remove(node)
+        self._edges.remove_node(node)
+        del self._named[node.name]
+        self._order = None
+
     def copy(self) -> Graph:
         """An independent graph with the same names. Arrays are immutable, so they are shared."""
         twin = Graph(self.name)
@@ -266,10 +290,16 @@ class Graph:
         return twin
 
     def cut(self, names: Iterable[str]) -> Graph:
-        """A copy whose outputs are the named values."""
+        """A copy whose outputs are the named values, with the state that they depend on."""
         twin = self.copy()
-        twin.set_outputs({name: twin[name] for name in names})
+        outputs = {name: twin[name] for name in names}
+        unread = {x: x.op.next for x in twin.inputs if isinstance(x.op, State)}
+        while read := [x for x in ancestry(outputs.values()) if x in unread]:
+            outputs |= {name: twin.outputs[name] for name in map(unread.pop, read)}
+        twin.set_outputs(outputs)
         twin.remove_dead()
+        for x in unread:
+            twin.remove_input(x)
         return twin
 
     def _fresh(self, name: str) -> str:

@@ -1,14 +1,18 @@
-"""The two ops that have no operands."""
+"""The ops that have no operands."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from qir.ir.arrays import Array
+from qir.ir.arrays import Array, Floats, broadcasts_to
 from qir.ir.bounds import Bounds
-from qir.ir.node import Form, Kernel, Node, Op, require
+from qir.ir.node import Form, Kernel, Node, Op, default, require
 from qir.ir.rounding import Rounding, round_real
 from qir.ir.types import BIPOLAR, F32, TensorType
+
+# Some backends hand state on as float32. That keeps this many bits if the step is a power of two,
+# and otherwise two fewer.
+STATE_BITS = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +47,32 @@ class Input(Op):
         if node.type.dtype == BIPOLAR:
             return np.where(reals >= 0, np.int8(1), np.int8(-1))
         return saturate(node, round_real(reals / node.type.step, self.rounding), self.bounds(node))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class State(Input):
+    """An input that is fed the graph's output `next` of the step before, and at first `initial`.
+
+    In an integer program, it and that output have one type.
+    """
+
+    name = "state"
+
+    next: str
+    initial: Floats = default(0.0)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        fits = broadcasts_to(self.initial.shape, self.shape) and np.isfinite(self.initial).all()
+        require(fits, f"initial must be finite, and broadcast to {list(self.shape)}")
+        return super().infer(*operands)
+
+    def check(self, node: Node) -> None:
+        if not node.is_float:
+            is_exact = (np.frexp(node.type.step)[0] == 0.5).all()
+            most = STATE_BITS if is_exact else STATE_BITS - 2
+            require(
+                node.type.dtype.bits <= most, f"with this step, it may have {most} bits at most"
+            )
 
 
 @dataclass(frozen=True, eq=False)

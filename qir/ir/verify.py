@@ -6,19 +6,31 @@ from qir.errors import GraphError
 from qir.ir.arrays import Array
 from qir.ir.bounds import Bounds
 from qir.ir.evaluate import constant_values, kernel_of
-from qir.ir.graph import Graph
+from qir.ir.graph import Graph, Stage
 from qir.ir.node import Form, Node, Op, require
+from qir.ir.sources import State
 from qir.ir.types import BIPOLAR
 
 
 def verify(graph: Graph) -> None:
     """Raise `GraphError` unless `graph` is well typed and no integer in it can overflow."""
-    require(graph.inputs, "the graph has no input")
-    require(graph.outputs, "the graph has no output")
+    require(graph.data_inputs, "the graph has no input")
+    require(graph.data_outputs, "the graph has no output")
     for name, node in graph.outputs.items():
         require(node in graph, f"output {name!r} is not in the graph")
     for node in graph.nodes:
         verify_node(node)
+    verify_state(graph)
+
+
+def verify_state(graph: Graph) -> None:
+    states = [(x, x.op.next) for x in graph.inputs if isinstance(x.op, State)]
+    is_integer = states and graph.stage is Stage.INTEGER
+    for x, name in states:
+        require(name in graph.outputs, f"{x}: there is no output {name!r} for its next value")
+        y = graph.outputs[name]
+        require(y.shape == x.shape, f"{x} is {x.type}, but its next value is {y.type}")
+        require(not is_integer or y.type == x.type, f"{y} needs the type, step and zero of {x}")
 
 
 def verify_node(node: Node) -> None:

@@ -1,7 +1,7 @@
 """The built-in ops. Each is defined once: attributes, letter, type rule, meaning and range."""
 
 from qir.ir import Op
-from qir.ir.sources import Constant, Input
+from qir.ir.sources import STATE_BITS, Constant, Input, State
 from qir.ops.arithmetic import Add, Binary, Div, Maximum, Minimum, Mul, Sub, channel_affine
 from qir.ops.attention import Attention, IntAttention, MaskedSoftmax, MultiHead
 from qir.ops.composite import BatchNorm, Resample, Softmax
@@ -36,6 +36,7 @@ from qir.ops.pointwise import (
 )
 from qir.ops.pooling import AvgPool, Max, MaxPool, Mean, Pool, Reduce, Sum, SumPool
 from qir.ops.quantizers import Quantize, Staircase, Threshold
+from qir.ops.scan import IntScan, Scan
 
 BUILT_IN: tuple[type[Op], ...] = tuple(
     op for op in globals().values() if isinstance(op, type) and "name" in vars(op)

@@ -50,13 +50,32 @@ class _Printer:
     def __init__(self, graph: Graph, checksums: bool) -> None:
         self._checksums = checksums
         self.arrays: dict[str, Array] = {}
-        self.header = [f"qir {VERSION}", f"graph {spell_name(graph.name)}"]
-        for key, value in graph.meta.items():
-            self.header.append(f"meta {spell_name(key)} = {self._value(value, key)}")
-        self.body = [self._node(node) for node in graph.nodes]
+        self._bodies: dict[Graph, str] = {}
+        self.header = [f"qir {VERSION}", f"graph {spell_name(graph.name)}", *self._meta(graph)]
+        self.body = self._statements(graph)
+
+    def _meta(self, graph: Graph) -> list[str]:
+        return [f"meta {spell_name(k)} = {self._value(v, k)}" for k, v in graph.meta.items()]
+
+    def _statements(self, graph: Graph) -> list[str]:
+        lines = []
+        for node in graph.nodes:
+            for body in node.op.attributes().values():
+                if isinstance(body, Graph) and body not in self._bodies:
+                    lines += self._block(body)
+            lines.append(self._node(node))
         for name, node in graph.outputs.items():
             alias = "" if name == node.name else f" = {spell_name(node.name)}"
-            self.body.append(f"output {spell_name(name)}{alias}")
+            lines.append(f"output {spell_name(name)}{alias}")
+        return lines
+
+    def _block(self, body: Graph) -> list[str]:
+        name = body.name
+        while name in self._bodies.values():
+            name += "_"
+        self._bodies[body] = name
+        inside = (f"    {line}" for line in (*self._meta(body), *self._statements(body)))
+        return [f"body {spell_name(name)} {{", *inside, "}"]
 
     def _node(self, node: Node) -> str:
         op, name = node.op, node.name
@@ -82,6 +101,8 @@ class _Printer:
         return f"{line} {{{', '.join(properties)}}}" if properties else line
 
     def _value(self, value: Any, key: str) -> str:
+        if isinstance(value, Graph):
+            return spell_name(self._bodies[value])
         if isinstance(value, np.ndarray):
             return spell_array(value) if value.size <= INLINE_ELEMENTS else self._refer(value, key)
         if isinstance(value, tuple | list):

@@ -13,16 +13,18 @@ from qir.files import WEIGHTS, protect
 from qir.ir import F32, Array, DType, Floats, Form, Graph, Ints, Node, Op, Role, TensorType
 from qir.ir.arrays import frozen
 from qir.ir.sources import Constant, Input
-from qir.ir.verify import verify_node
+from qir.ir.verify import verify_node, verify_state
 from qir.options import Word, coerce, options_of, require_all
 from qir.source import Mistake, Source, brief
 from qir.text.literals import VERSION, checksum, is_number
 from qir.text.migration import migrate
 from qir.text.syntax import (
     Arguments,
+    Block,
     Definition,
     Directive,
     Reference,
+    Statement,
     Type,
     Value,
     parse_statements,
@@ -53,20 +55,26 @@ class _Reader:
         self._graph = Graph()
         self._nodes: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
+        self._bodies: dict[str, Graph] = {}
         self._arrays: dict[str, Array] = {}
         self._array_file: str | None = None
 
-    def read(self, statements: list[Definition | Directive], end: int) -> Graph:
+    def read(self, statements: list[Statement], end: int) -> Graph:
         _check_version(statements[0] if statements else None)
+        return self._read(statements[1:], end)
+
+    def _read(self, statements: list[Statement], end: int) -> Graph:
         # Arrays come before what reads them, and outputs after, wherever they are written.
         order = {"arrays": 0, "array": 1, "output": 3}
         for statement in sorted(
-            statements[1:],
+            statements,
             key=lambda s: order.get(s.keyword.content, 2) if isinstance(s, Directive) else 2,
         ):
             try:
                 if isinstance(statement, Directive):
                     self._directive(statement)
+                elif isinstance(statement, Block):
+                    self._body(statement)
                 else:
                     self._define(statement)
             except (Mistake, GraphError, ArithmeticError) as error:
@@ -76,8 +84,25 @@ class _Reader:
             missing = "`output NAME`" if self._graph.inputs else "`x = input() : f32[4]`"
             raise Mistake(f"the text ends with no line such as {missing}; is it cut short?", end)
         self._graph.set_outputs(self._outputs)
+        try:
+            verify_state(self._graph)
+        except GraphError as error:
+            raise Mistake(str(error), end) from None
         migrate(self._graph)
         return self._graph
+
+    def _body(self, block: Block) -> None:
+        name = str(block.name.content)
+        if block.keyword.content != "body" or name in self._bodies:
+            raise Mistake("write this as `body NAME { ... }`, with a name that no other body has")
+        inner = _Reader(self._ops, self._folder)
+        inner._arrays, inner._array_file, inner._bodies = (
+            self._arrays,
+            self._array_file,
+            self._bodies,
+        )
+        inner._graph.name = name
+        self._bodies[name] = inner._read(block.statements, block.name.at)
 
     def _directive(self, directive: Directive) -> None:
         keyword, name, value = (
@@ -134,9 +159,10 @@ class _Reader:
             stored = self._stored(definition.arguments, dtype, shape)
             node = self._graph.constant(stored, name, dtype, **meaning)
         else:
-            if cls is Input and shape is None:
+            if issubclass(cls, Input) and shape is None:
                 raise Mistake("an input needs a type with a shape: `x = input() : f32[4]`")
-            op = self._op(cls, definition.arguments, {"shape": shape} if cls is Input else {})
+            given = {"shape": shape} if issubclass(cls, Input) else {}
+            op = self._op(cls, definition.arguments, given)
             operands = [self._operand(x, name) for x in definition.arguments.positional]
             node = self._graph.add(op, *operands, name=name, dtype=dtype, **meaning)
         if node.name != name:  # an unnamed constant took it
@@ -214,6 +240,10 @@ class _Reader:
 
     def _typed(self, value: Value, hint: Any, what: str) -> Any:
         content = self._content(value)
+        if hint is Graph:
+            if not isinstance(content, str) or content not in self._bodies:
+                raise Mistake(unknown("body", str(content), self._bodies), value.at)
+            return self._bodies[content]
         try:
             return coerce(content, hint, what)
         except Mistake as mistake:
@@ -243,7 +273,7 @@ class _Reader:
         return array
 
 
-def _check_version(first: Definition | Directive | None) -> None:
+def _check_version(first: Statement | None) -> None:
     if not isinstance(first, Directive) or first.keyword.content != "qir" or first.value:
         raise Mistake(f"a model starts with the line `qir {VERSION}`", first[0].at if first else 0)
     if (version := first.subject.content) != str(VERSION):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from lark import Token, Transformer
 
@@ -16,10 +16,11 @@ from qir.text.literals import read_array
 
 # No word is reserved, so a value can be called `output`. An array is one token, for speed.
 _GRAMMAR = r"""
-start: (definition | directive)*
+start: (definition | directive | block)*
+block: text text LEFT start RIGHT
 definition: text "=" text OPEN pairs CLOSE [":" type]
 directive: text text ["=" value]
-type: text [array] ["{" pairs "}"]
+type: text [array] [LEFT pairs RIGHT]
 pairs: (_argument ("," _argument)* ","?)?
 _argument: value | pair
 pair: text "=" value
@@ -30,6 +31,8 @@ text: WORD | STRING
 array: ARRAY
 OPEN: "("
 CLOSE: ")"
+LEFT: "{"
+RIGHT: "}"
 WORD: /[\w.+\-\/]+/
 STRING: /"(?>(?:[^"\\\n]+|\\.)*)"/
 %ignore /(?>(?:\s+|#[^\n]*)+)/
@@ -75,6 +78,17 @@ class Directive(NamedTuple):
     value: Value | None
 
 
+class Block(NamedTuple):
+    """A graph within the graph."""
+
+    keyword: Value
+    name: Value
+    statements: list[Statement]
+
+
+Statement: TypeAlias = Definition | Directive | Block
+
+
 class _Builder(Transformer[Token, Any]):
     def start(self, statements: list[Any]) -> list[Any]:
         return statements
@@ -86,7 +100,10 @@ class _Builder(Transformer[Token, Any]):
         return Directive(*parts)
 
     def type(self, parts: list[Any]) -> Type:
-        return Type(*parts)
+        return Type(parts[0], parts[1], parts[3])
+
+    def block(self, parts: list[Any]) -> Block:
+        return Block(parts[0], parts[1], parts[3])
 
     def pairs(self, parts: list[Any]) -> Arguments:
         arguments = Arguments([], {})
@@ -131,6 +148,6 @@ def _language() -> Language:
     return Language(_GRAMMAR, _Builder(), terms)
 
 
-def parse_statements(text: str) -> list[Definition | Directive]:
-    statements: list[Definition | Directive] = _language().parse(text)
+def parse_statements(text: str) -> list[Statement]:
+    statements: list[Statement] = _language().parse(text)
     return statements

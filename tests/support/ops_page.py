@@ -77,7 +77,7 @@ def lists():
         "\n".join([*header, *map(_row, sorted(BUILT_IN, key=lambda op: op.name))]),
         "## Source ops",
         _wrapped(
-            "Recurrent and attention layers are not covered yet, nor are 3-D convolution and "
+            "Attention layers are not covered yet, nor are 3-D convolution and "
             "pooling. Weights, shapes, indices and scales must be constant. Any standard "
             "ONNX or `aten` op that is not random is covered where all its operands are constant. "
             "[Importing](importing.md) says what each op becomes."

@@ -12,7 +12,7 @@ from torch import Tensor
 from qir import Runner, ops
 from qir.errors import ToolError, UnsupportedError
 from qir.ir import Array, Form, Graph, Node, constant_reals, decompose
-from qir_backends.torch import transformers  # noqa: F401
+from qir_backends.torch import loops, transformers  # noqa: F401
 from qir_backends.torch.rounding import on_grid, rounded
 
 _RECTIFIERS = (ops.Clip, ops.LeakyRelu, ops.Elu, ops.HardSwish, ops.Silu, ops.Gelu, ops.Softplus)
@@ -55,6 +55,10 @@ class TorchRunner(Runner):
     def __reduce__(self) -> tuple[Any, ...]:
         options = str(self.device), self._dtype is torch.float64, self._threads
         return type(self), (self.graph, *options), {"parameters": self.parameters}
+
+    def nested(self, body: Graph) -> "TorchRunner":
+        """A runner like this one, for the body of a loop."""
+        return TorchRunner(body, str(self.device), self._dtype is torch.float64, self._threads)
 
     def tensor(self, array: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(array, self._precision, order="C")).to(self.device)

@@ -78,12 +78,27 @@ class Builder:
             self._report_problems()
             raise ModelError(f"{kind} {name!r} is malformed: {error}") from error
 
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """Tell the nodes added inside from the rest of the layer, as one gate of a cell."""
+        layer, self._layer = self._layer, f"{self._layer}.{name}".rstrip(".")
+        try:
+            yield
+        finally:
+            self._layer = layer
+
+    def nested(self, name: str) -> Builder:
+        """A builder for the body of a loop that is part of the current layer."""
+        inner = Builder(f"{self._layer}.{name}", 1, {})
+        inner._layer = inner.graph.name
+        return inner
+
     def emit(self, op: Op, *inputs: Node, role: str = "", **declared: Any) -> Node:
         """Add a part of the current layer. One with a `role` never takes the layer's own name."""
         node = self.graph.add(op, *inputs, name=f"{self._layer}.{role or op.name}", **declared)
         if not role:
             self._parts.append(node)
-        if not isinstance(op, ops.Transpose | ops.Reshape | ops.Linear | ops.Pool):
+        if not isinstance(op, ops.Transpose | ops.Reshape | ops.Linear | ops.Pool | ops.Scan):
             sources = [self._early.get(x, frozenset()) for x in node.variables]
             if sources and all(sources):
                 self._early[node] = frozenset().union(*sources)

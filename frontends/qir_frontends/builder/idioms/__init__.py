@@ -4,6 +4,7 @@ from qir import Graph, rewrite
 from qir_frontends.builder.idioms.activations import merge_activations, merge_clips
 from qir_frontends.builder.idioms.gates import soften_gates
 from qir_frontends.builder.idioms.linear import absorb_moves, attach_biases, drop_straight_through
+from qir_frontends.builder.idioms.loops import keep_last_step
 from qir_frontends.builder.idioms.pools import absorb_pool_padding
 from qir_frontends.builder.idioms.rounding import merge_roundings
 from qir_frontends.builder.idioms.staircases import merge_staircases
@@ -19,5 +20,5 @@ def recognise(graph: Graph) -> None:
     soften_gates(graph)
     attach_biases(graph)
     absorb_moves(graph)
-    rewrite(graph, absorb_pool_padding)
+    rewrite(graph, absorb_pool_padding, keep_last_step)
     find_integer_weights(graph)

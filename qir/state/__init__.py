@@ -1,0 +1,6 @@
+"""Models that carry state from one step to the next. See docs/streaming.md."""
+
+from qir.state.playing import Played, play, with_state
+from qir.state.tying import state_pairs, suggestion, tie
+
+__all__ = ["Played", "play", "state_pairs", "suggestion", "tie", "with_state"]
