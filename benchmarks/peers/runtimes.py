@@ -31,13 +31,17 @@ def peer_calls(model: Model, x: Array, threads: int = 1) -> dict[str, Call]:
     return calls
 
 
-def onnxruntime_call(path: Path, x: Array, threads: int = 1) -> Call:
+def onnxruntime_call(path: Path, x: Array | dict[str, Array], threads: int = 1) -> Call:
     import onnx
     import onnxruntime as ort
 
     source = onnx.load(path)
-    name = source.graph.input[0].name
-    source.graph.input[0].type.tensor_type.shape.dim[0].dim_value = len(x)
+    feeds = x if isinstance(x, dict) else {source.graph.input[0].name: x}
+    for port in (port for port in source.graph.input if port.name in feeds):
+        for dim, length in zip(
+            port.type.tensor_type.shape.dim, feeds[port.name].shape, strict=True
+        ):
+            dim.dim_value = length
     del source.graph.value_info[:]  # they still speak of a dynamic batch
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -45,28 +49,31 @@ def onnxruntime_call(path: Path, x: Array, threads: int = 1) -> Call:
     session = ort.InferenceSession(
         source.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
-    buffer = x.copy()
-    output: Array = session.run(None, {name: x})[0]
+    copies = [(array.copy(), array) for array in feeds.values()]
+    output: Array = session.run(None, feeds)[0]
     binding = session.io_binding()
-    binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(buffer))
+    for name, (buffer, _) in zip(feeds, copies, strict=True):
+        binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(buffer))
     binding.bind_ortvalue_output(
         session.get_outputs()[0].name, ort.OrtValue.ortvalue_from_numpy(output)
     )
 
     def call() -> Array:
-        buffer[...] = x
+        for buffer, array in copies:
+            buffer[...] = array
         session.run_with_iobinding(binding)
         return output
 
     return call
 
 
-def openvino_call(path: Path, x: Array, threads: int = 1) -> Call:
+def openvino_call(path: Path, x: Array | dict[str, Array], threads: int = 1) -> Call:
     import openvino as ov
 
     core = ov.Core()
     source = core.read_model(path)
-    source.reshape(list(x.shape))
+    feeds = x if isinstance(x, dict) else {source.input().any_name: x}
+    source.reshape({name: list(array.shape) for name, array in feeds.items()})
     config = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
@@ -74,12 +81,13 @@ def openvino_call(path: Path, x: Array, threads: int = 1) -> Call:
         "ENABLE_CPU_PINNING": False,
     }
     request = core.compile_model(source, "CPU", config).create_infer_request()
-    buffer = request.get_input_tensor().data
+    copies = [(request.get_tensor(name).data, array) for name, array in feeds.items()]
     output: Array = request.get_output_tensor().data
     infer = super(ov.InferRequest, request).infer  # the binding under the slow Python wrapper
 
     def call() -> Array:
-        buffer[...] = x
+        for buffer, array in copies:
+            buffer[...] = array
         infer({}, True, False)  # no new inputs, outputs not copied, no strings
         return output
 

@@ -1,0 +1,1 @@
+"""Transformers and ConvNeXt against the peers. See docs/transformers.md."""
