@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from qir.data.fitting import as_array, by_input, common_length, fitted, reals
+from qir.data.indices import check_indices, checked_lookups
 from qir.errors import UnsupportedError
 from qir.ir import Array, Graph
 from qir.ops import State
@@ -22,6 +23,7 @@ class Runner:
         self._inputs = graph.data_inputs
         self._next = {x.name: x.op.next for x in graph.state if isinstance(x.op, State)}
         self._state: dict[str, Array] | None = None
+        self.lookups = checked_lookups(graph)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """From a float32 batch for each input, already checked, to one for each output.
@@ -59,7 +61,8 @@ class Runner:
         nodes, run = self._inputs, self.stream if self._next else self.run
         if len(args) == 1 and not named and len(nodes) == 1 and type(x := args[0]) is np.ndarray:
             (node,) = nodes  # data that fits as it is takes the short way: small models notice
-            if x.dtype == np.float32 and x.shape[1:] == node.shape and x.size and x.ndim:
+            fits = x.dtype == np.float32 and x.shape[1:] == node.shape and x.size and x.ndim
+            if fits and not self.lookups:
                 return _results(run({node.name: reals(x, node.name)}), batched=True)
         if args and isinstance(args[0], Mapping):
             args, named = args[1:], {**args[0], **named}
@@ -67,6 +70,7 @@ class Runner:
         fit = {node.name: fitted(as_array(x, "the data"), node) for node, x in given}
         inputs = {name: reals(batch, name) for name, (batch, _) in fit.items()}
         common_length(inputs)
+        check_indices(self.lookups, inputs)
         return _results(run(inputs), any(batched for _, batched in fit.values()))
 
 

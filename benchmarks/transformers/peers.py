@@ -20,11 +20,18 @@ def samples(feeds: Feeds) -> Iterator[Feeds]:
         yield {name: row[None] for name, row in zip(feeds, rows, strict=True)}
 
 
+def _source(task: Task) -> onnx.ModelProto:
+    model = onnx.load(task.path)
+    if model.opset_import[0].version < 13:  # which has no steps per channel
+        return onnx.version_converter.convert_version(model, 13)
+    return model
+
+
 def _static(task: Task, path: Path) -> None:
     feeds = samples(task.calib)
     reader = type("Reader", (), {"get_next": lambda self: next(feeds, None)})()
     ortq.quantize_static(
-        task.path,
+        _source(task),
         path,
         reader,
         per_channel=True,
@@ -41,11 +48,8 @@ def _nncf(task: Task, path: Path) -> None:
     import nncf
 
     nncf.set_log_level(logging.ERROR)
-    model = onnx.load(task.path)
-    if model.opset_import[0].version < 13:  # which has no steps per channel
-        model = onnx.version_converter.convert_version(model, 13)
     data, kind = nncf.Dataset(list(samples(task.calib))), nncf.ModelType.TRANSFORMER
-    onnx.save(nncf.quantize(model, data, model_type=kind), path)
+    onnx.save(nncf.quantize(_source(task), data, model_type=kind), path)
 
 
 QUANTIZERS = {"ORT static": _static, "ORT dynamic": _dynamic, "NNCF": _nncf}

@@ -25,7 +25,8 @@ class NativeRunner(Runner):
         super().__init__(graph)
         self._target, self._threads = target, threads
         self.library = Library(graph, target, threads)
-        self._entry = self.library.shortcut(self._call)
+        # The shortcut would skip the check of indices.
+        self._entry = super().__call__ if self.lookups else self.library.shortcut(self._call)
         self._shapes = [x.shape for x in (*graph.inputs, *graph.outputs.values())]
         # Not `cached_property`, whose lock a forked child can find held.
         self._stacked, self._tracer = cache(self._new_stacked), cache(self._new_tracer)

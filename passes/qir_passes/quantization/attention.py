@@ -14,6 +14,7 @@ import numpy as np
 
 from qir import Layer, Match, ops, rewrite, rule
 from qir.ir import Array, Floats, Graph, Node, Shape, Trait, collapsed, constant_reals
+from qir_passes.pruning.tokens import drop_unread_tokens
 
 _MASKING_BIAS = -1e4  # from here down, a constant that is added to a score hides it
 
@@ -22,6 +23,7 @@ def fuse_attention(graph: Graph) -> None:
     if rewrite(graph, _attention, repeat=False):
         rewrite(graph, _undone_moves, _split_dense, repeat=False)
         graph.remove_dead()
+        drop_unread_tokens(graph)
 
 
 class _Scores(NamedTuple):

@@ -1,9 +1,11 @@
 """Quantizers for embedding tables, which are most of a small language model."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from qir.ir import Array, DType, Graph, Node, Role, constant_reals
-from qir.ops import Embedding, Quantize
+from qir.ir import I32, Array, DType, Graph, Node, Role, Trait, constant_reals
+from qir.ops import Embedding, Input, Quantize
 from qir_passes.quantization.grids import SMALLEST_STEP
 
 # A table with fewer elements, such as that of token types, costs little at 16 bits, and its
@@ -17,10 +19,15 @@ def keep_indices_whole(graph: Graph) -> None:
     """Round indices that a model holds in floats, so that no calibrated step is put on them."""
     for node in graph.nodes:
         if isinstance(node.op, Embedding) and not node.is_constant and node.inputs[0].is_float:
-            indices, table = node.inputs
-            with graph.parts_of(indices):
-                whole = graph.add(Quantize(), indices, dtype=DType.integer(32, signed=True))
-            graph.update(node, inputs=(whole, table))
+            source, table = node.inputs
+            while source.has(Trait.MOVES) and len(source.inputs) == 1:
+                (source,) = source.inputs
+            if isinstance(source.op, Input):
+                graph.update(source, replace(source.op, range=None), dtype=I32)
+            if node.inputs[0].is_float:
+                with graph.parts_of(node.inputs[0]):
+                    whole = graph.add(Quantize(), node.inputs[0], dtype=I32)
+                graph.update(node, inputs=(whole, table))
 
 
 def has_float_table(node: Node) -> bool:
