@@ -19,8 +19,9 @@ def qir_passes() -> list[type[Pass]]:
     from qir_passes.mixed.passes import MIXED
     from qir_passes.pruning import Prune
     from qir_passes.quantization.passes import QUANTIZATION
+    from qir_passes.streaming import Stream
 
-    return [Fold, Prune, Compact, Fixpoint, Lower, *QUANTIZATION, *MIXED]
+    return [Fold, Prune, Compact, Fixpoint, Lower, Stream, *QUANTIZATION, *MIXED]
 
 
 @hookimpl
