@@ -73,7 +73,7 @@ def peer_sqnr(case: Network, path: Path) -> float:
 
 def chosen(word: str) -> list[str]:
     sets = {"tuning": TUNING, "confirming": CONFIRMING}
-    return sets.get(word) or [n for n in TUNING + CONFIRMING if n.startswith(f"{word}-")] or [word]
+    return sets.get(word) or [n for n in TUNING if n.startswith(f"{word}-")] or [word]
 
 
 def summary(title: str, found: list[Outcome]) -> None:

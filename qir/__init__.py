@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from qir.api import build, compile, evaluate, load, parse, save, show, to_text
+    from qir.api import build, compile, evaluate, layer_errors, load, parse, save, show, to_text
     from qir.data import Dataset
     from qir.errors import QirError
     from qir.ir import Bounds, DType, Form, Graph, Node, Op, Role, Stage, TensorType, Trait, lowers
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         Frontend,
         LayerCost,
         LoadOptions,
+        Metric,
         Pass,
         SourceOp,
         Target,
@@ -28,26 +29,29 @@ if TYPE_CHECKING:
     from qir.plugins.hookspecs import hookimpl
     from qir.quantization import Calibrator, Refinement
     from qir.runner import Runner
+    from qir.strategy import Ranking, Search, Strategy
 
     __version__: str
 
 # The same names, to be imported on first use so that `qir --help` need not wait for NumPy.
 _HOMES = {
-    "api": "build compile evaluate load parse save show to_text",
+    "api": "build compile evaluate layer_errors load parse save show to_text",
     "data": "Dataset",
     "errors": "QirError",
     "ir": "Bounds DType Form Graph Node Op Role Stage TensorType Trait lowers",
     "patterns": "Layer Match Rule rewrite rule",
     "pipeline.context": "Context Override Reporter",
     "plugins.components": "Backend Component Cost Frontend LayerCost LoadOptions Pass SourceOp "
-    "Target WeightLimit",
+    "Metric Target WeightLimit",
     "plugins.hookspecs": "hookimpl",
     "quantization": "Calibrator Refinement",
     "runner": "Runner",
+    "strategy": "Ranking Search Strategy",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 SUBMODULES = (
+    "accuracy",
     "data",
     "differentiable",
     "errors",

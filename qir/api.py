@@ -1,15 +1,16 @@
 """The Python interface. See docs/python.md.
 
-Every function takes `plugins`: paths of one-file plugins, or modules, beside the installed ones.
+Every function takes `plugins`: paths of one-file plugins, or modules, beside the installed ones;
+or, within a pass, its `context.registry`.
 """
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from qir import compiler, evaluation
+from qir import accuracy, compiler
 from qir.compiler import Compilation, Settings
 from qir.data import open_data
 from qir.errors import PipelineError
@@ -23,6 +24,7 @@ from qir.runner import Runner
 from qir.summary import summarize
 
 StrPath = str | os.PathLike[str]
+Plugins = Iterable[Any] | Registry
 Numbers = float | Sequence[float] | None
 
 
@@ -36,7 +38,7 @@ def load(
     input_range: tuple[float, float] | None = None,
     outputs: Iterable[str] | None = None,
     dims: Mapping[str, int] | None = None,
-    plugins: Iterable[Any] = (),
+    plugins: Plugins = (),
 ) -> Graph:
     """Read a model from a file, or from a `torch.nn.Module` and its `example_inputs`.
 
@@ -44,7 +46,7 @@ def load(
     it is fed. `outputs` cuts it at named values. `dims` fixes dynamic dimensions, by name.
     """
     settings = Settings(None, None, None, scale, mean, std, input_range, outputs)
-    return compiler.load(source, Registry(plugins), settings, example_inputs, dims)
+    return compiler.load(source, _registry(plugins), settings, example_inputs, dims)
 
 
 @guarding_inputs()
@@ -60,24 +62,28 @@ def compile(
     std: Numbers = None,
     input_range: tuple[float, float] | None = None,
     outputs: Iterable[str] | None = None,
-    metric: Callable[..., float] | None = None,
+    goal: float | None = None,
+    metric: Callable[..., float] | str | None = None,
     loss: Callable[..., Any] | None = None,
     report: StrPath | None = None,
-    plugins: Iterable[Any] = (),
+    plugins: Plugins = (),
 ) -> Graph:
     """Run a pipeline on a copy of `graph`: text, the path of a TOML file, or passes.
 
-    With none, a float graph gets `int8` and a quantized one `fold,fixpoint`. `metric` and `loss`
-    are for search passes, and `report` is an HTML file to write. The rest are as for `load`.
+    With none, a float graph gets `int8` and a quantized one `fold,fixpoint`. An integer program
+    is measured on some of `calib`, and repaired until its worst output has `goal` dB; its
+    `accuracy` has the figures. `metric` and `loss` are for search passes, and `report` is an HTML
+    file to write. The rest are as for `load`.
     """
     chosen = compiler.read_pipeline(pipeline)
-    settings = Settings(calib, eval, target, scale, mean, std, input_range, outputs).over(chosen)
+    settings = Settings(calib, eval, target, scale, mean, std, input_range, outputs, goal)
+    settings = settings.over(chosen)
     source = settings.adapt(compiler.checked(graph).copy())
     compilation = Compilation.prepare(
         source,
         chosen,
         settings,
-        Registry(plugins),
+        _registry(plugins),
         metric=metric,
         loss=loss,
         reporter=ProgressReporter(),
@@ -101,13 +107,13 @@ def save(
     *,
     format: str | None = None,
     target: str | None = None,
-    plugins: Iterable[Any] = (),
+    plugins: Plugins = (),
 ) -> list[Path]:
     """Write `graph` by the suffix of `path`, or by a `format` such as `onnx(form=qdq)`.
 
     Returns the files written: all of them appear, or none.
     """
-    registry, path = Registry(plugins), Path(path)
+    registry, path = _registry(plugins), Path(path)
     backend = compiler.exporter(path, registry, [format] if format else [])
     device = registry.create("target", target) if target else None
     return write_files(backend.export(compiler.checked(graph), path, device))
@@ -119,7 +125,7 @@ def build(
     threads: int = 1,
     target: str = "host",
     *,
-    plugins: Iterable[Any] = (),
+    plugins: Plugins = (),
 ) -> Runner:
     """A function from real inputs to real outputs, at any batch size."""
     if not isinstance(threads, int) or threads < 1:
@@ -133,24 +139,38 @@ def evaluate(
     against: Graph | None = None,
     backend: str | None = None,
     *,
-    plugins: Iterable[Any] = (),
-) -> evaluation.Scores:
-    """Top-1 on labelled `data`; and agreement and SQNR with another model, if one is given."""
-    dataset = open_data(data, compiler.checked(graph))
-    return compiler.score(graph, dataset, _context(plugins), against, backend)
+    metric: Callable[..., float] | str | None = None,
+    plugins: Plugins = (),
+) -> accuracy.Scores:
+    """Scores against the labels of `data`; and agreement and SQNR with another model, if given.
+
+    `metric(outputs, labels)` is a further score, or the name of a plugin's.
+    """
+    dataset, context = open_data(data, compiler.checked(graph)), _context(plugins)
+    context = replace(context, metric=compiler.metric_of(metric, context.registry))
+    return compiler.score(graph, dataset, context, against, backend)
 
 
-def show(graph: Graph, target: str = "host", *, plugins: Iterable[Any] = ()) -> dict[str, Any]:
+def layer_errors(
+    graph: Graph, data: Any, against: Graph, *, plugins: Plugins = ()
+) -> accuracy.LayerErrors:
+    """Each layer's error against the source model, its causes, and what would remedy them."""
+    graph, against = compiler.comparable(compiler.checked(graph), against)
+    dataset = open_data(data, graph, strict_labels=False)
+    return accuracy.layer_errors(graph, against, dataset, _context(plugins))
+
+
+def show(graph: Graph, target: str = "host", *, plugins: Plugins = ()) -> dict[str, Any]:
     """Layers, widths and sizes, as `qir show --json` prints them."""
     return asdict(summarize(compiler.checked(graph), _context(plugins, target).target))
 
 
-def parse(text: str, *, plugins: Iterable[Any] = ()) -> Graph:
+def parse(text: str, *, plugins: Plugins = ()) -> Graph:
     """The graph that `text`, in the text form, spells."""
     from qir.source import Source
     from qir.text import parse_graph
 
-    return parse_graph(Source(text, "the text"), Registry(plugins).classes("op"))
+    return parse_graph(Source(text, "the text"), _registry(plugins).classes("op"))
 
 
 def to_text(graph: Graph) -> str:
@@ -160,6 +180,10 @@ def to_text(graph: Graph) -> str:
     return format_graph(compiler.checked(graph))
 
 
-def _context(plugins: Iterable[Any], target: str = "host") -> Context:
-    registry = Registry(plugins)
+def _context(plugins: Plugins, target: str = "host") -> Context:
+    registry = _registry(plugins)
     return Context(registry, registry.create("target", target))
+
+
+def _registry(plugins: Plugins) -> Registry:
+    return plugins if isinstance(plugins, Registry) else Registry(plugins)

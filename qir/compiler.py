@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from qir.accuracy import Check, Measurer, Scores, leeway_of, repairable
+from qir.accuracy.holdout import affordable, split
 from qir.data import Dataset, open_data
-from qir.errors import ModelError, OutputError, PipelineError, QirError, ToolError, UnsupportedError
-from qir.evaluation import Scores, evaluate
+from qir.errors import ModelError, OutputError, PipelineError, QirError
 from qir.files import MODEL, is_stream, protect
 from qir.ir import Graph, Stage
 from qir.ir.verify import verify
@@ -21,11 +23,7 @@ from qir.pipeline.run import run_pipeline
 from qir.plugins.components import Backend, LoadOptions, Pass
 from qir.plugins.registry import Registry
 from qir.preprocessing import Preprocessing, set_input_range
-from qir.runner import Runner
-from qir.summary import operations
-
-# Below this many operations in all, NumPy is done before a C compiler would be.
-_WORTH_BUILDING = 5e9
+from qir.quantization import spread
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Settings:
     std: Any = None
     input_range: Any = None
     outputs: str | Iterable[str] | None = None
+    goal: float | None = None
 
     def over(self, pipeline: Any) -> Settings:
         """These settings, and where they say nothing, those of a pipeline file."""
@@ -118,6 +117,7 @@ class Compilation:
     source: Graph
     steps: list[Step]
     context: Context
+    goal: float | None = None  # dB for the worst output, if not the default
     records: list[PassRecord] = field(default_factory=list)  # of the passes that have run
 
     @staticmethod
@@ -126,24 +126,68 @@ class Compilation:
     ) -> Compilation:
         steps = plan(pipeline, registry, source.stage)
         target = registry.create("target", settings.target or "host")
-        calib, test = (
-            None if given is None else open_data(given, source, f"the {purpose} data")
-            for purpose, given in (("calibration", settings.calib), ("evaluation", settings.eval))
-        )
-        return Compilation(source, steps, Context(registry, target, calib, test, **context))
+        calib, test = settings.calib, settings.eval
+        if calib is not None:
+            calib = open_data(calib, source, "the calibration data", strict_labels=False)
+        if test is not None:
+            test = open_data(test, source, "the evaluation data")
+        goal = settings.goal
+        if goal is not None and not (isinstance(goal, int | float) and 0 <= goal < math.inf):
+            raise PipelineError(f"the goal must be a number of dB from 0 up, not {goal!r}")
+        context["metric"] = metric_of(context.get("metric"), registry)
+        return Compilation(source, steps, Context(registry, target, calib, test, **context), goal)
 
     def run(self, after: Callable[[PassRecord], None] | None = None) -> Graph:
-        """The result. `after` is called with the record of each pass."""
+        """The result, with its `accuracy` if there are samples to measure it on. `after` is called
+        with the record of each pass, again in each round of repairs."""
+        records: dict[Graph, list[PassRecord]] = {}
 
-        def observe(action: Pass, graph: Graph, seconds: float) -> None:
-            self.records.append(PassRecord(action, graph.copy(), seconds))
-            if after:
-                after(self.records[-1])
+        def make(context: Context) -> Graph:
+            made: list[PassRecord] = []
 
-        graph = run_pipeline(self.source, self.steps, self.context, observe)
-        if graph.stage is Stage.INTEGER:
-            self.context.target.check(graph)
+            def observe(action: Pass, graph: Graph, seconds: float) -> None:
+                made.append(PassRecord(action, graph.copy(), seconds))
+                if after:
+                    after(made[-1])
+
+            graph = run_pipeline(self.source, self.steps, context, observe)
+            if graph.stage is Stage.INTEGER:
+                context.target.check(graph)
+            records[graph] = made
+            return graph
+
+        context, samples = self._divided()
+        graph = make(context)
+        if samples is not None and graph.stage is Stage.INTEGER:
+            best, accuracy = self._check(samples, context).run(graph, context, make)
+            graph, context = best.program, best.context
+            graph.accuracy = accuracy
+        self.records = records[graph]
+        self.context = replace(self.context, findings=context.findings, files=context.files)
         return graph
+
+    def _divided(self) -> tuple[Context, Dataset | None]:
+        """The context for the passes, and the samples on which to check what they make."""
+        context, source = self.context, self.source
+        leaves = [step.action.leaves for step in self.steps]
+        if context.calib is None or Stage.INTEGER not in leaves:
+            return context, None
+        fit = data = context.calib
+        if source.stage is Stage.FLOAT or repairable(self.steps):
+            fit, data = split(source, context.calib)
+        return replace(context, calib=fit), data.subset(spread(len(data), affordable(source)))
+
+    def _check(self, samples: Dataset, context: Context) -> Check:
+        source = self.source
+        default = plan(Config(), context.registry, source.stage)
+        return Check(
+            Measurer(source, samples, context, "numpy", labelled=False),
+            held_out=context.calib is not self.context.calib,
+            leeway=leeway_of(source, self.steps, context),
+            goal=self.goal,
+            refuses=[(x.action, x.overrides) for x in self.steps]
+            == [(x.action, ()) for x in default],
+        )
 
     def scores(self, result: Graph) -> Scores | None:
         """How `result` compares with the source on the evaluation data, if there is any."""
@@ -166,16 +210,22 @@ def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Bac
     raise OutputError(f"cannot tell the format of {path}; end its name with one of {suffixes}")
 
 
-def fastest_runner(graph: Graph, context: Context, samples: int) -> Runner:
-    """The backend that gets through `samples` soonest, of those that keep every integer exact."""
-    name = {Stage.INTEGER: "native", Stage.FLOAT: "onnxruntime"}.get(graph.stage)
-    work = samples * sum(map(operations, graph.live_nodes))
-    if name and name in context.registry.classes("backend") and work > _WORTH_BUILDING:
-        try:
-            return context.build(graph, name)
-        except (ToolError, UnsupportedError) as error:
-            context.reporter.note(f"using the numpy backend, as {name} cannot be used: {error}")
-    return context.build(graph, "numpy")
+def metric_of(metric: Any, registry: Registry) -> Callable[..., float] | None:
+    """A caller's function, or the plugin's metric that it names."""
+    if isinstance(metric, str):
+        metric = registry.create("metric", metric)
+    if metric is not None and not callable(metric):
+        raise PipelineError(f"a metric is a function or the name of a plugin's, not {metric!r}")
+    return metric  # type: ignore[no-any-return]
+
+
+def comparable(graph: Graph, against: Graph) -> tuple[Graph, Graph]:
+    """Copies of two models. If only one has preprocessing, the other gets it."""
+    graph, against = graph.copy(), checked(against).copy()
+    for model, partner in ((against, graph), (graph, against)):
+        if not Preprocessing.recorded(model):
+            Preprocessing.recorded(partner).apply(model)
+    return graph, against
 
 
 def score(
@@ -185,16 +235,10 @@ def score(
     against: Graph | None = None,
     backend: str | None = None,
 ) -> Scores:
-    """Evaluate `graph`. If only one of the two models has preprocessing, the other gets it."""
-    other = None
-    if against is not None:
-        graph, against = graph.copy(), checked(against).copy()
-        for model, partner in ((against, graph), (graph, against)):
-            if not Preprocessing.recorded(model):
-                Preprocessing.recorded(partner).apply(model)
-        other = fastest_runner(against, context, len(data))
-    runner = context.build(graph, backend) if backend else fastest_runner(graph, context, len(data))
-    return evaluate(runner, data, other, context.reporter)
+    if against is None:
+        return Measurer(graph, data, context, backend).alone()
+    graph, against = comparable(graph, against)
+    return Measurer(against, data, context).measure(graph, backend).scores
 
 
 def checked(graph: Graph) -> Graph:

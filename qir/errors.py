@@ -32,6 +32,10 @@ class BudgetError(QirError):
     """A stated limit of accuracy or memory cannot be met."""
 
 
+class AccuracyError(QirError):
+    """A program is too far from its source to be of use."""
+
+
 class PluginError(QirError):
     """A plugin is broken, or clashes with another."""
 

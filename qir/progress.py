@@ -11,10 +11,11 @@ T = TypeVar("T")
 
 
 class ProgressReporter(Reporter):
-    """Draws bars if standard error is a terminal, and logs notes to the logger `qir`."""
+    """Draws bars if standard error is a terminal, and tells the rest to the logger `qir`."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self._bars: Any = None
 
     def progress(
@@ -25,10 +26,15 @@ class ProgressReporter(Reporter):
     def note(self, text: str) -> None:
         if text not in self.notes:  # a search runs the same passes many times
             self.notes.append(text)
-            self.tell(text)
+            self.tell(text, logging.INFO)
 
-    def tell(self, note: str) -> None:
-        logging.getLogger("qir").info(note)
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.tell(text, logging.WARNING)
+
+    def tell(self, text: str, level: int) -> None:
+        logging.getLogger("qir").log(level, "%s", text)
 
     def _tracked(self, items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
         from rich.console import Console

@@ -5,6 +5,7 @@ import enum
 import inspect
 import re
 import textwrap
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
@@ -53,11 +54,13 @@ def members(cls):
     elif dataclasses.is_dataclass(cls) and (fields := dataclasses.fields(cls)):
         yield "Fields: " + ", ".join(f"`{x.name}`" for x in fields if not x.name.startswith("_"))
     public = {name: member for name, member in vars(cls).items() if not name.startswith("_")}
-    if plain := [k for k, x in public.items() if isinstance(x, property) and not x.__doc__]:
+    if plain := [
+        k for k, x in public.items() if isinstance(x, property | cached_property) and not x.__doc__
+    ]:
         yield "Properties: " + ", ".join(f"`{name}`" for name in plain)
     for name, member in public.items():
-        if isinstance(member, property) and member.__doc__:
-            yield f"`{name}` {summary(member)}"
+        if isinstance(member, property | cached_property):
+            yield from [f"`{name}` {summary(member)}"] if member.__doc__ else ()
         elif inspect.isroutine(member):
             yield f"`{call(name, getattr(cls, name))}` {summary(getattr(cls, name))}"
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from qir import Context, Pass
+from qir.accuracy import Measurer
 from qir.errors import PipelineError
-from qir.evaluation import evaluate
 from qir.integer_forms import Lowering, Precision, Ranges
 from qir.ir import Graph, Stage
 from qir.ops import IntThreshold
@@ -65,10 +65,10 @@ def _lowered(graph: Graph, precision: Precision, context: Context) -> Lowering:
     if context.calib is None or precision.q is not None:
         return narrow
     samples = context.calib.subset(range(min(len(context.calib), _CHECKED_SAMPLES)))
-    source = context.build(graph)
+    measurer = Measurer(graph, samples, context, "numpy", labelled=False)
 
     def sqnr(lowering: Lowering) -> float:
-        return evaluate(context.build(lowering.graph), samples, source).sqnr or 0.0
+        return measurer.measure(lowering.graph).worst_sqnr
 
     if (reached := sqnr(narrow)) >= _ENOUGH_DECIBELS:
         return narrow

@@ -35,7 +35,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
     for name, add_options, summary in (
         ("compile", _compile, "run a pipeline on a model, and write the result"),
         ("run", _run, "run a model on data"),
-        ("eval", _eval, "measure top-1, and agreement and SQNR with another model"),
+        ("eval", _eval, "measure accuracy against labels, and against another model"),
         ("show", _show, "list a model's layers, widths and sizes"),
         ("bench", _bench, "measure an integer program's speed, layer by layer"),
         ("passes", _passes, "list passes, presets and other components, or describe one"),
@@ -80,6 +80,14 @@ def _compile(parser: ArgumentParser) -> None:
     which("-c", "--config", type=Path, metavar="FILE.toml", help="a pipeline file")
     add("--calib", metavar="DATA", help=f"sample inputs: {_DATA}")
     add("--eval", metavar="DATA", help="data on which to measure accuracy against the source")
+    add(
+        "--goal",
+        type=float,
+        metavar="DB",
+        help="the SQNR to which every output is repaired; 0 keeps the first guess "
+        "(default: 30, and less for large or few-bit models)",
+    )
+    _metric(parser)
     add("--target", metavar="NAME", help="the device (default: the host, and portable for .c)")
     add(
         "-o",
@@ -120,6 +128,7 @@ def _eval(parser: ArgumentParser) -> None:
     _model(parser)
     _data(parser)
     parser.add_argument("--against", metavar="MODEL", help="another model, such as the source")
+    _metric(parser)
     _json(parser)
 
 
@@ -160,6 +169,10 @@ def _model(parser: ArgumentParser) -> None:
 def _data(parser: ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument("-b", "--backend", help="such as numpy or native (default: the fastest)")
+
+
+def _metric(parser: ArgumentParser) -> None:
+    parser.add_argument("--metric", metavar="NAME", help="a plugin's score of the outputs")
 
 
 def _json(parser: ArgumentParser) -> None:

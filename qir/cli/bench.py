@@ -4,9 +4,9 @@ from argparse import Namespace
 
 from qir.cli.session import open_model
 from qir.cli.terminal import print_json, table
+from qir.display import cell
 from qir.errors import UnsupportedError
 from qir.ir import Stage
-from qir.report.rows import cell
 
 
 def run(args: Namespace) -> None:

@@ -6,16 +6,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from qir import compiler
+from qir.accuracy import Scores
 from qir.cli.session import registry_of, settings_of
-from qir.cli.terminal import TerminalReporter, describe_scores, describe_size, print_json
+from qir.cli.terminal import TerminalReporter, describe_size, print_json
 from qir.compiler import Compilation, PassRecord
+from qir.display import printable
 from qir.errors import OutputError, PipelineError, unknown
-from qir.evaluation import Scores
 from qir.files import allow_rewriting_model, check_writable, is_same_file, write_files
+from qir.ir import Graph
 from qir.pipeline.plan import spell_component
 from qir.plugins.components import Backend
 from qir.plugins.registry import Registry
-from qir.report.rows import printable
 from qir.summary import Summary, summarize
 
 
@@ -25,8 +26,9 @@ def run(args: Namespace) -> None:
     settings = settings_of(args).over(pipeline)
     exporters = _exporters(args, registry)
     source = compiler.load(args.model, registry, settings, dims=args.dims)
-    compilation = Compilation.prepare(source, pipeline, settings, registry, reporter=reporter)
-    context = compilation.context
+    compilation = Compilation.prepare(
+        source, pipeline, settings, registry, reporter=reporter, metric=args.metric
+    )
     if any(_rewrites(Path(args.model), *output) for output in exporters.items()):
         allow_rewriting_model()
     check_writable(*exporters, *filter(None, [args.report]))
@@ -38,7 +40,7 @@ def run(args: Namespace) -> None:
 
             print(f"# after {record.action.name}\n{format_outline(record.graph)}", file=sys.stderr)
 
-    graph = compilation.run(after)
+    graph, context = compilation.run(after), compilation.context
     named = context.target if settings.target else None
     groups = [backend.export(graph, path, named) for path, backend in exporters.items()]
     # The sizes are those of the C file if there is one, and that is portable by default.
@@ -58,14 +60,21 @@ def run(args: Namespace) -> None:
             {"name": record.action.name, "seconds": record.seconds}
             for record in compilation.records
         ]
-        extras = {"passes": passes, "notes": reporter.notes, "files": list(map(str, files))}
-        print_json(asdict(summary) | extras | {"eval": scores and asdict(scores)})
+        extras = {
+            "passes": passes,
+            "notes": reporter.notes,
+            "warnings": reporter.warnings,
+            "files": list(map(str, files)),
+            "accuracy": graph.accuracy and asdict(graph.accuracy),
+            "eval": scores and asdict(scores),
+        }
+        print_json(asdict(summary) | extras)
     elif not exporters:
         from qir.text import format_graph, format_outline
 
         sys.stdout.write((format_outline if sys.stdout.isatty() else format_graph)(graph))
         sys.stdout.flush()
-    print("\n".join(_describe(compilation, summary, scores, files)), file=sys.stderr)
+    print("\n".join(_describe(compilation, graph, summary, scores, files)), file=sys.stderr)
 
 
 def _exporters(args: Namespace, registry: Registry) -> dict[Path, Backend]:
@@ -92,15 +101,21 @@ def _printed(wanted: list[str], compilation: Compilation) -> set[str]:
 
 
 def _describe(
-    compilation: Compilation, summary: Summary, scores: Scores | None, files: list[Path]
+    compilation: Compilation,
+    graph: Graph,
+    summary: Summary,
+    scores: Scores | None,
+    files: list[Path],
 ) -> list[str]:
     lines = [f"{printable(summary.name)}: {summary.heading}"]
     if compilation.records:
         timed = (f"{spell_component(r.action)} {r.seconds:.2f} s" for r in compilation.records)
         lines.append(f"  passes    {', '.join(timed)}")
     lines.append(f"  size      {describe_size(summary)}")
+    for heading, text in graph.accuracy.describe() if graph.accuracy else ():
+        lines.append(f"  {heading:10}{printable(text)}")
     if scores:
-        accuracy = ", ".join(describe_scores(scores, "source"))
+        accuracy = printable(", ".join(scores.describe()))
         lines.append(f"  accuracy  {accuracy}, on {scores.samples:,} samples")
     if files:
         lines.append(f"  wrote     {', '.join(map(str, files))}")

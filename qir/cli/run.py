@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from qir import compiler
+from qir.accuracy.measurer import batches, fastest_runner
 from qir.cli.session import open_model
 from qir.data import open_data
+from qir.display import printable
 from qir.errors import OutputError
-from qir.evaluation import batches
 from qir.files import check_writable, write_files
 from qir.ir import Array
-from qir.report.rows import printable
 
 
 def run(args: Namespace) -> None:
@@ -23,12 +22,12 @@ def run(args: Namespace) -> None:
     as_archive = args.output and args.output.suffix.lower() == ".npz"
     if args.output and not as_archive and len(graph.outputs) > 1:
         raise OutputError(f"the model has {len(graph.outputs)} outputs; write them to a .npz file")
-    data = open_data(args.data, graph)
+    data = open_data(args.data, graph, strict_labels=False)
     check_writable(*filter(None, [args.output, args.trace]))
     if args.backend or args.trace:
         runner = context.build(graph, args.backend or "numpy")
     else:
-        runner = compiler.fastest_runner(graph, context, len(data))
+        runner = fastest_runner(graph, context, len(data))
 
     def collect(call: Callable[..., dict[str, Array]], doing: str) -> dict[str, Array]:
         parts = [call(batch.x) for batch in batches(data, graph, context.reporter, doing)]

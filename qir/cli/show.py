@@ -3,15 +3,15 @@
 from argparse import Namespace
 from dataclasses import asdict
 
+from qir.accuracy import layer_errors
 from qir.cli.session import open_against, open_model
 from qir.cli.terminal import describe_size, print_json, table
 from qir.data import open_data
+from qir.display import cell
 from qir.errors import DataError
 from qir.patterns import letters
 from qir.pipeline.config import format_override
-from qir.report.advice import worth_widening
-from qir.report.fidelity import measure
-from qir.report.rows import COLUMNS, cell, layer_rows
+from qir.report.rows import COLUMNS, layer_rows
 from qir.summary import Port, summarize
 
 
@@ -24,10 +24,15 @@ def run(args: Namespace) -> None:
         return
     summary, measured = summarize(graph, context.target), None
     if source := open_against(args, graph, context):
-        measured = measure(graph, source, open_data(args.eval, graph), context.reporter)
+        data = open_data(args.eval, graph, strict_labels=False)
+        measured = layer_errors(graph, source, data, context)
     rows = layer_rows(summary, measured)
     if args.json:
-        print_json(asdict(summary) | {"layers": rows})
+        errors = measured and {
+            "eval": asdict(measured.scores),
+            "causes": list(map(asdict, measured.causes)),
+        }
+        print_json(asdict(summary) | {"layers": rows} | (errors or {}))
         return
     if rows:
         headings = [heading for heading, _ in COLUMNS.values()]
@@ -35,9 +40,12 @@ def run(args: Namespace) -> None:
     print(*(_port("input ", port) for port in summary.inputs), sep="\n")
     print(*(_port("output", port) for port in summary.outputs), sep="\n")
     print(f"{summary.heading}: {describe_size(summary)}, {summary.operations:,} operations")
-    for advice in worth_widening(graph, measured) if measured else ():
-        print(f"\n# Worth widening: it causes {advice.error_share:.0f}% of the error.")
-        print(*map(cell, format_override(advice.override).split("\n")), sep="\n")
+    if measured:
+        print(cell(", ".join(measured.scores.describe())))
+    for advice in measured.advice if measured else ():
+        print(f"\n# {cell(advice)}.")
+        for override in advice.overrides:
+            print(*map(cell, format_override(override).split("\n")), sep="\n")
 
 
 def _port(kind: str, port: Port) -> str:

@@ -1,22 +1,23 @@
 """Tables, figures and progress, as the commands print them."""
 
 import json
+import logging
 import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from qir.evaluation import Scores
+from qir.display import cell, printable
 from qir.progress import ProgressReporter
-from qir.report.rows import cell, printable
 from qir.summary import Summary
 
 _KEPT_END = 32  # characters at each end of a long name
 
 
 class TerminalReporter(ProgressReporter):
-    def tell(self, note: str) -> None:
-        print(f"note: {printable(note)}", file=sys.stderr)
+    def tell(self, text: str, level: int) -> None:
+        heading = "warning" if level == logging.WARNING else "note"
+        print(f"{heading}: {printable(text)}", file=sys.stderr)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -52,20 +53,6 @@ def _finite(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else math.copysign(sys.float_info.max, value)
     return value
-
-
-def describe_scores(scores: Scores, other: str) -> list[str]:
-    lines = []
-    if scores.top1 is not None:
-        theirs = "" if scores.against_top1 is None else f" ({other}: {scores.against_top1:.2f}%)"
-        lines.append(f"top-1 {scores.top1:.2f}%{theirs}")
-    if scores.agreement is not None:
-        lines.append(f"agreement {scores.agreement:.2f}%")
-    if scores.sqnr is not None:
-        lines.append(
-            "identical outputs" if scores.sqnr == math.inf else f"SQNR {scores.sqnr:.1f} dB"
-        )
-    return lines
 
 
 def describe_size(summary: Summary) -> str:

@@ -32,6 +32,10 @@ class Dataset:
         """The type that an input's samples had before they were made float32."""
         return np.dtype(np.float32)
 
+    def number(self, index: int) -> int:
+        """Where a sample stands in the data that the user gave, for messages."""
+        return index
+
     def batches(self, size: int) -> Iterator[Batch]:
         for start in range(0, len(self), size):
             yield self.read(np.arange(start, min(start + size, len(self))))
@@ -54,6 +58,9 @@ class _Subset(Dataset):
 
     def element_type(self, name: str) -> np.dtype[Any]:
         return self._whole.element_type(name)
+
+    def number(self, index: int) -> int:
+        return self._whole.number(int(self._indices[index]))
 
 
 class Joined(Dataset):

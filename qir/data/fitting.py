@@ -89,13 +89,21 @@ def common_length(batches: Mapping[str, Array], origin: str = "the data") -> int
     return next(iter(counts.values()))
 
 
-def labels(y: Array, count: int, origin: str) -> Array:
-    """`y` as one class number for each sample, if that is what it says; else as it is."""
+def by_sample(y: Array, count: int, origin: str) -> Array:
+    """`y`, which must have a label for each of `count` samples."""
     y = y.reshape(1) if y.ndim == 0 else y
     if len(y) != count:
         raise DataError(f"{origin} has {count} samples but {len(y)} labels; it needs one for each")
+    return y
+
+
+def labels(y: Array, count: int, origin: str) -> Array:
+    """`y` as one class number for each sample, if that is what it says; else as it is."""
+    y = by_sample(y, count, origin)
+    if not np.isfinite(y).all():
+        raise DataError(f"the labels of {origin} hold NaN or an infinity; repair or remove those")
     if y.size == count:
-        whole = np.isfinite(y).all() and (y % 1 == 0).all()
+        whole = (y % 1 == 0).all() and np.abs(y.astype(np.float64)).max() < 2**53
         return y.reshape(count).astype(np.int64) if whole else y
     if y.ndim == 2 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
         return np.asarray(y.argmax(1))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qir.data.dataset import Batch, Dataset
-from qir.data.fitting import as_array, by_input, common_length, fitted, labels, reals
+from qir.data.fitting import as_array, by_input, by_sample, common_length, fitted, labels, reals
 from qir.data.stored import Spool, StoredArray, npz_names, open_npy, open_npz
 from qir.errors import DataError
 from qir.files import protect
@@ -17,34 +18,51 @@ from qir.ir import Array, Graph, Ints, Node
 
 _SCAN_ELEMENTS = 1 << 19
 
+Lenience = AbstractContextManager[None]  # around the reading of labels
 
-def open_data(source: Any, graph: Graph, origin: str = "the data") -> Dataset:
-    """`source` as samples for the inputs of `graph`. `origin` is what messages call it."""
+
+def open_data(
+    source: Any, graph: Graph, origin: str = "the data", *, strict_labels: bool = True
+) -> Dataset:
+    """`source` as samples for the inputs of `graph`. `origin` is what messages call it.
+
+    Without `strict_labels`, labels that cannot be read, such as text or boxes, are left out.
+    """
+    lenience = nullcontext() if strict_labels else suppress(DataError)
     if isinstance(source, Dataset):
         return source
     if isinstance(source, str | os.PathLike):
-        return _from_path(Path(source), graph.inputs)
+        return _from_path(Path(source), graph.inputs, lenience)
     if isinstance(source, tuple | Mapping) or _is_array(source):
-        return _Arrays(graph.inputs, *_split(source, graph.inputs, origin), origin)
+        x, y = _split(source, graph.inputs, origin)
+        data = _Arrays(graph.inputs, x, origin)
+        with lenience:
+            data.label(y)
+        return data
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
-        return _from_batches(source, graph.inputs, origin)
+        return _from_batches(source, graph.inputs, origin, lenience)
     raise DataError(f"{origin} must be a path, arrays or batches, not {type(source).__name__}")
 
 
 class _Arrays(Dataset):
     """Arrays in their own type and layout, converted a batch at a time."""
 
-    def __init__(self, inputs: Sequence[Node], x: Sequence[Any], y: Any, origin: str) -> None:
+    def __init__(self, inputs: Sequence[Node], x: Sequence[Any], origin: str) -> None:
         self._origin = origin
         self._views = {node: _viewer(each, origin) for node, each in zip(inputs, x, strict=True)}
         self._count = common_length({n.name: self._batch(n) for n in inputs}, origin)
-        self._y = None if y is None else labels(np.array(_viewer(y, origin)()), len(self), origin)
-        self.labelled = y is not None
+        self._y: Array | None = None
+        self.labelled = False
         self.element_types = {node.name: self._batch(node).dtype for node in inputs}
         # Bad values are found now, whichever samples a pass goes on to read.
         if any(self._batch(node).dtype.kind == "f" for node in inputs):
             for _ in self.batches(max(1, _SCAN_ELEMENTS // max(n.type.size for n in inputs))):
                 pass
+
+    def label(self, y: Any) -> None:
+        if y is not None:
+            given = _viewer(y, f"the labels of {self._origin}")()
+            self._y, self.labelled = labels(np.array(given), len(self), self._origin), True
 
     def __len__(self) -> int:
         return self._count
@@ -103,47 +121,53 @@ def _split(item: Any, inputs: Sequence[Node], origin: str) -> tuple[list[Any], A
         return by_input(inputs, [item], {}), None
     if len(item) == 2 and isinstance(item[0], Mapping | tuple):
         return _split(item[0], inputs, origin)[0], item[1]
-    if len(item) == len(inputs) + 1:
-        return list(item[:-1]), item[-1]
+    if len(item) > len(inputs):  # what follows the labels, such as file names, is not needed
+        return list(item[: len(inputs)]), item[len(inputs)]
     return by_input(inputs, item, {}), None
 
 
-def _from_batches(batches: Any, inputs: Sequence[Node], origin: str) -> Dataset:
+def _from_batches(batches: Any, inputs: Sequence[Node], origin: str, lenience: Lenience) -> Dataset:
     spools, ys = [Spool(node.shape) for node in inputs], []
     types: dict[str, np.dtype[Any]] = {}
     for number, item in enumerate(batches):
         where = f"batch {number} of {origin}"
         x, y = _split(item, inputs, where)
-        fit = {
-            n.name: fitted(as_array(v, where), n, where)[0] for n, v in zip(inputs, x, strict=True)
-        }
+        found = [fitted(as_array(v, where), n, where) for n, v in zip(inputs, x, strict=True)]
+        fit = {n.name: batch for n, (batch, _) in zip(inputs, found, strict=True)}
+        is_batch = any(had_axis for _, had_axis in found)
         count = common_length(fit, where)
         for spool, (name, batch) in zip(spools, fit.items(), strict=True):
             spool.append(reals(batch, name, np.arange(count) + len(spool), origin))
             types[name] = np.result_type(batch.dtype, types.get(name, batch.dtype))
         if y is not None:
-            ys.append(labels(as_array(y, f"the labels of {where}"), count, where))
-    if len({y.shape[1:] for y in ys}) > 1:
-        raise DataError(f"the labels of {origin} must have one shape in every batch")
-    data = _Arrays(inputs, spools, np.concatenate(ys) if ys else None, origin)
+            with lenience:
+                y = as_array(y, f"the labels of {where}")
+                ys.append(by_sample(y if is_batch else y[None], count, where))
+    data = _Arrays(inputs, spools, origin)
     data.element_types = types
+    with lenience:
+        if len({y.shape[1:] for y in ys}) > 1:
+            raise DataError(f"the labels of {origin} must have one shape in every batch")
+        data.label(np.concatenate(ys) if ys else None)
     return data
 
 
-def _from_path(path: Path, inputs: Sequence[Node]) -> Dataset:
+def _from_path(path: Path, inputs: Sequence[Node], lenience: Lenience) -> Dataset:
     suffix = "" if path.is_dir() else path.suffix.lower()
     if not path.exists():
         raise DataError(f"{path}: there is no such file or folder")
     protect(path, "the data")
     if suffix == ".npz":
         keys, label_key = _keys(npz_names(path), inputs, str(path))
-        y = open_npz(path, label_key) if label_key else None
-        return _Arrays(inputs, [open_npz(path, key) for key in keys], y, str(path))
+        data = _Arrays(inputs, [open_npz(path, key) for key in keys], str(path))
+        with lenience:
+            data.label(open_npz(path, label_key) if label_key else None)
+        return data
     if len(inputs) > 1:
         names = ", ".join(node.name for node in inputs)
         raise DataError(f"{path} can feed one input; give a .npz file with arrays named {names}")
     if suffix == ".npy":
-        return _Arrays(inputs, [open_npy(path)], None, str(path))
+        return _Arrays(inputs, [open_npy(path)], str(path))
     from qir.data.images import SUFFIXES, ImageDataset
 
     if not path.is_dir() and suffix not in SUFFIXES:

@@ -35,6 +35,8 @@ class Graph:
         self.name = name
         # Facts that are no part of the computation: numbers, strings and tuples of them.
         self.meta: dict[str, Any] = {}
+        # The `qir.accuracy.Accuracy` that `compile` measured, if it did. Not copied, nor saved.
+        self.accuracy: Any = None
         # Keyed by operand position, so that add(x, x) has two edges.
         self._edges: nx.MultiDiGraph[Node] = nx.MultiDiGraph()
         self._named: dict[str, Node] = {}

@@ -29,6 +29,7 @@ _SETTINGS: dict[str, Any] = {
     "std": tuple[float, ...],
     "input_range": tuple[float, float],
     "outputs": tuple[str, ...],
+    "goal": float,
 }
 _KEYS: dict[str, Any] = {"version": int, "description": str, "passes": Any, "layers": Any}
 

@@ -54,6 +54,15 @@ class SourceOp(Component):
 
 
 @dataclass(frozen=True)
+class Metric(Component):
+    """A score of a model's outputs, to keep high. `--metric` names one."""
+
+    def __call__(self, outputs: Any, labels: Any) -> float:
+        """`outputs` has every sample: an array, or a tuple of them. `labels` may be None."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class LoadOptions:
     ops: Mapping[str, Any]  # every registered op class, by name
     example_inputs: Any = None  # for a model that is a Python object

@@ -69,6 +69,11 @@ def qir_strategies() -> Iterable[type[Component]] | None:
 
 
 @hookspec
+def qir_metrics() -> Iterable[type[Component]] | None:
+    """Scores that `--metric` can name, as subclasses of `Metric`."""
+
+
+@hookspec
 def qir_before_pass(action: Pass, graph: Graph, context: Context) -> None:
     """Called before each pass runs, in nested pipelines too. It must not change `graph`."""
 

@@ -15,7 +15,7 @@ from qir.errors import PipelineError, PluginError, PluginWarning, unknown
 from qir.ir import Op
 from qir.ops import BUILT_IN
 from qir.plugins import hookspecs
-from qir.plugins.components import Backend, Component, Frontend, Pass, SourceOp, Target
+from qir.plugins.components import Backend, Component, Frontend, Metric, Pass, SourceOp, Target
 from qir.plugins.discovery import Provider, installed, load_file
 from qir.plugins.hookspecs import hookimpl
 
@@ -30,6 +30,7 @@ HOOKS: dict[str, tuple[str, type]] = {
     "target": ("qir_targets", Target),
     "calibrator": ("qir_calibrators", Component),
     "strategy": ("qir_strategies", Component),
+    "metric": ("qir_metrics", Metric),
 }
 _BASES = dict(HOOKS.values())
 _QIR = Provider("qir")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+from qir.accuracy.attribution import BINS
 from qir.ir import Graph, Node
-from qir.report.fidelity import BINS
 from qir.summary import layers_of
 
 ROW_HEIGHT = 26  # as in the style sheet, so that the lanes of neighbouring rows meet

@@ -7,21 +7,21 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
+from qir.accuracy import LayerErrors, Scores, layer_errors
+from qir.accuracy.tasks import title_of
 from qir.compiler import Compilation
-from qir.evaluation import Scores
+from qir.display import cell, html_table
 from qir.ir import Graph, Node
 from qir.options import options_of
 from qir.patterns import chains, matches
 from qir.pipeline.config import format_override
 from qir.pipeline.plan import offered_options, spell_component
 from qir.report import drawing
-from qir.report.advice import worth_widening
-from qir.report.fidelity import Measurements, measure
-from qir.report.rows import COLUMNS, cell, layer_rows
+from qir.report.rows import COLUMNS, layer_rows
 from qir.summary import Summary, estimate_cost, layers_of
 
 _BLOCKS = "[CF][^CF]*"  # shown when no pass has a pattern of its own
-_TEXT = ("name", "op", "type")
+_TEXT = ("name", "op", "type", "cause")
 # Columns in which a bar behind each figure shows its size.
 _METERED = {
     "error_share": "harm",
@@ -40,10 +40,12 @@ def render_report(
 ) -> str:
     context = compilation.context
     data = context.eval or context.calib
-    measured = measure(program, compilation.source, data, context.reporter) if data else None
+    measured = layer_errors(program, compilation.source, data, context) if data else None
     rows = layer_rows(summary, measured)
     sections = {
-        "Worth widening": _advice(compilation, program, measured),
+        "Outputs": _outputs(scores or (measured.scores if measured else None)),
+        "Repairs": _repairs(program),
+        "Causes of error": _advice(compilation, measured),
         "Error along the network": _errors(rows, measured),
         "Layers": _layers(program, rows, context.findings.get("contribution", {})),
         "Substructures of the source": _substructures(compilation),
@@ -93,38 +95,53 @@ def _headline(source: Graph, summary: Summary, scores: Scores | None) -> str:
     ]
     if scores:
         on = f"{scores.samples:,} samples"
-        if scores.top1 is not None:
-            cards.append(("top-1", f"{scores.top1:.2f}%", f"from {scores.against_top1:.2f}%"))
+        for key, value in scores.metrics.items():
+            title, spell = title_of(key)
+            cards.append(
+                (escape(title), spell(value), f"from {spell(scores.against_metrics[key])}")
+            )
         if scores.agreement is not None:
             cards.append(("agreement", f"{scores.agreement:.2f}%", on))
-        cards.append(("SQNR, dB", cell(scores.sqnr), on))
+        cards.append(("SQNR of the worst output, dB", cell(scores.worst_sqnr), on))
     shown = (f"<div>{label}<b>{value}</b>{escape(note)}</div>" for label, value, note in cards)
     return f'<div class="cards">{"".join(shown)}</div>'
 
 
-def _advice(compilation: Compilation, program: Graph, measured: Measurements | None) -> str:
+def _outputs(scores: Scores | None) -> str:
+    if scores is None:
+        return ""
+    rows = [
+        (x.name, x.sqnr, x.worst_sqnr, x.worst, ", ".join(map(cell, x.columns or ())) or None)
+        for x in scores.outputs
+    ]
+    caption = f"SQNR about the mean, in dB, on {scores.samples:,} samples."
+    return html_table(caption, ("output", "in all", "at worst", "in", "each column"), rows)
+
+
+def _repairs(program: Graph) -> str:
+    return program.accuracy.repairs_html() if program.accuracy and program.accuracy.repairs else ""
+
+
+def _advice(compilation: Compilation, measured: LayerErrors | None) -> str:
     if measured is None:
         return "<p>Compile with <code>--calib</code> or <code>--eval</code> to measure errors.</p>"
-    if not (advice := worth_widening(program, measured)):
-        return "<p>No layer that could be wider adds any error.</p>"
-    items = "".join(
-        f"<li><code>{_text(each.layer)}</code> causes {each.error_share:.0f}% of the error</li>"
-        for each in advice
-    )
+    if not (advice := measured.advice):
+        return "<p>No layer adds much error.</p>"
+    items = "".join(f"<li>{_text(each)}.</li>" for each in advice)
     steps = compilation.steps
     if "weights" not in offered_options(steps, compilation.context.registry):
         return f"<ol>{items}</ol><p>This pipeline has no option for a layer's width.</p>"
     passes = ",".join(span.text for span in dict.fromkeys(step.at for step in steps) if span)
-    lines = "\n\n".join(format_override(each.override) for each in advice)
+    lines = "\n\n".join(format_override(x) for each in advice for x in each.overrides)
     return (
-        f'<div class="advice"><div><ol>{items}</ol><p>To widen them, add these lines to your '
+        f'<div class="advice"><div><ol>{items}</ol><p>To apply the remedies, add these to your '
         "pipeline file (<code>-c FILE.toml</code>).<br>A new one starts with "
         f"<code>passes = {escape(json.dumps(passes, ensure_ascii=False))}</code>.</p></div>"
         f"<pre>{escape(lines, False)}</pre></div>"
     )
 
 
-def _errors(rows: list[dict[str, Any]], measured: Measurements | None) -> str:
+def _errors(rows: list[dict[str, Any]], measured: LayerErrors | None) -> str:
     if measured is None or not (chart := drawing.error_chart(rows)):
         return ""
     return (

@@ -124,7 +124,7 @@ def test_bad_checkpoints_are_refused_and_run_no_code(imported, tmp_path):
 
 
 def test_training_moves_weights_as_pytorch_would(module, imported):
-    x, y = samples(imported, 32, 0)
+    x, y = samples(imported, 15, 0)  # so few that none is held out
     y = (y + 1) % 5
     found = statistics(imported, "cycles=1", (x, y))
     loss = nn.functional.cross_entropy(module(torch.tensor(x)), torch.tensor(y))

@@ -35,7 +35,7 @@ def test_only_the_lowered_layer_changes(pipeline, labels, tmp_path):
 def test_limits_are_held_against_the_fixed_point_network(pipeline):
     source = fixed_point(pipeline)
     program = mixed(source, "min_sqnr=18")
-    assert 18 <= scores(program, source).sqnr < 25
+    assert 18 <= scores(program, source).worst_sqnr < 25
     assert max(widths(program).values()) <= 6 and size(program) < 0.75 * size(source)
 
 

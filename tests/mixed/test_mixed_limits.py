@@ -89,13 +89,13 @@ def test_without_labels_the_drop_is_disagreement():
 
 def test_without_eval_the_calibration_samples_serve_and_the_user_is_told(command):
     code, err = command("-p", "mixed(max_drop=3)", "-o", "out.qir")
-    assert code == 0 and "128 calibration samples" in err and "--eval" in err
+    assert code == 0 and "calibration samples" in err and "--eval" in err
 
 
 @pytest.mark.parametrize("by", ["budget", "raise"])
 def test_min_sqnr_serves_a_regression_model(by):
     graph = chain(4, outputs=1)
-    assert 25 <= scores(mixed(graph, f"by={by},min_sqnr=25", labels=False), graph).sqnr < 32
+    assert 25 <= scores(mixed(graph, f"by={by},min_sqnr=25", labels=False), graph).worst_sqnr < 32
     with pytest.raises(PipelineError, match="min_sqnr"):
         mixed(graph, "max_drop=1", labels=False)
 
@@ -193,11 +193,12 @@ def test_bisection_takes_log2_of_the_layers(tmp_path):
     def lowering(options):
         return mixed(graph, f"by=backwards,spare_first=true,{options}", plugins=[Plugin()])
 
-    limit = scores(lowering("count=5"), graph).sqnr - 1e-6
+    limit = scores(lowering("count=5"), graph).worst_sqnr - 1e-6
     found = lowering(f"min_sqnr={limit},margin=none,save='{path}'")
     lowered = [*widths(found).values()].count(4)
     assert int(re.search(r"in (\d+) trials", path.read_text())[1]) <= 5
-    assert scores(lowering(f"count={lowered + 1}"), graph).sqnr < limit <= scores(found, graph).sqnr
+    assert scores(lowering(f"count={lowered + 1}"), graph).worst_sqnr < limit
+    assert limit <= scores(found, graph).worst_sqnr
 
 
 @pytest.mark.parametrize("target", ["host", "cortex-m4"])

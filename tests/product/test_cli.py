@@ -43,7 +43,8 @@ def test_eval_agrees_with_a_direct_computation(cli):
     data, got = np.load("test.npz"), np.load("y.npy")
     feed = {"image": data["x"].transpose(0, 3, 1, 2) / np.float32(255)}
     (wanted,) = onnxruntime.InferenceSession("model.onnx").run(None, feed)
-    assert scores == pytest.approx(
+    keys = "samples", "top1", "against_top1", "agreement", "sqnr"
+    assert {key: scores[key] for key in keys} == pytest.approx(
         {
             "samples": 200,
             "top1": 100 * np.mean(got.argmax(1) == data["y"]),

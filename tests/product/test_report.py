@@ -8,9 +8,6 @@ import numpy as np
 import pytest
 
 import qir
-from qir.data import open_data
-from qir.pipeline.context import Reporter
-from qir.report.fidelity import measure
 from qir.testing import graph_of
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -22,11 +19,11 @@ NARROW = 'passes = "quantize"\n[[layers]]\nname = "conv2"\nweights = 3\n'
 def test_errors_are_those_of_a_direct_computation():
     source = graph_of("x = input() : f32[50]  a = mul(x, 2)  b = mul(a, 3)  output b")
     program = graph_of(
-        "x = input() : f32[50]  a = mul(x, 2)  a.q = quantize(a) : i4 {step=0.125}"
-        "b = mul(a.q, 3)  b.q = quantize(b) : i8 {step=0.1}  output b = b.q"
+        "x = input() : f32[50]  a = mul(x, 2)  a.q = quantize(a) : i4 {step=0.125, origin=a}"
+        "b = mul(a.q, 3)  b.q = quantize(b) : i8 {step=0.1, origin=b}  output b = b.q"
     )
     x = np.random.default_rng(0).uniform(-1, 1, (20, 50)).astype(np.float32)
-    layers = measure(program, source, open_data(x, source), Reporter()).layers
+    layers = qir.layer_errors(program, x, source).layers
     a = np.clip(np.rint(16 * x), -8, 7) / 8
     b = np.rint(3 * a / np.float32(0.1)) * 0.1
 
@@ -46,8 +43,8 @@ def test_a_tensor_is_compared_with_the_channels_that_pruning_kept():
     text = "x = input() : f32[2]  a = dense(x, {})  b = tanh(a)  y = dense(b, {})  output y"
     source = graph_of(text.format([[1, 2], [3, 1], [2, -2], [0, 1]], [[1, 0, 2, 0]]))
     program = graph_of(text.format([[1, 2], [2, -2]], [[1, 2]]))
-    data = open_data(np.random.default_rng(0).normal(size=(9, 2)), source)
-    layers = measure(program, source, data, Reporter()).layers
+    data = np.random.default_rng(0).normal(size=(9, 2))
+    layers = qir.layer_errors(program, data, source).layers
     assert min(layers[name].cumulative_sqnr for name in "aby") > 100
 
 
@@ -57,7 +54,7 @@ def test_equalized_channels_are_no_error():
     assert not np.allclose(
         *(qir.build(g.cut(["relu1"]))(np.ones((28, 28))) for g in (source, program))
     )
-    layers = measure(program, source, open_data("samples.npz", source), Reporter()).layers
+    layers = qir.layer_errors(program, "samples.npz", source).layers
     assert min(layers[name].cumulative_sqnr for name in ("relu1", "relu2", "classifier")) > 90
 
 
@@ -67,9 +64,10 @@ def test_the_advice_finds_a_narrow_layer_and_its_lines_repair_it(cli):
         "compile", *CALIBRATED, "-c", "p.toml", "--report", "r.html", "--json", "-o", "m.qir"
     )
     lines = unescape(re.search(r"<pre>(.*?)</pre>", Path("r.html").read_text(), re.S)[1])
-    assert lines.startswith('[[layers]]\nname = "conv2"\nweights = 8\n')
-    assert lines.count("[[layers]]") == 3
+    assert lines == '[[layers]]\nname = "conv2"\nweights = 8'
+    assert "from the 3-bit weights of &#x27;conv2&#x27;" in Path("r.html").read_text()
     shown = cli("show", "m.qir", "--against", "model.onnx", "--eval", "test.npz").out
+    assert "cost 720 B more of weights" in shown and " 0% of the error" not in shown
     assert "own dB" in shown and lines.split("\n\n")[0] in shown
 
     Path("p.toml").write_text(NARROW + lines)

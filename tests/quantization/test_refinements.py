@@ -131,7 +131,7 @@ def test_each_refinement_beats_rounding_to_nearest(refinement, gain):
 def test_corrected_biases_leave_no_mean_error(pipeline):
     net = Net(4, 4, 4)
     graph = net.done(net.conv(net.x, 6, groups=2))
-    x = samples(graph) + 3
+    x = samples(graph)[:15] + 3  # so few that none is held out
     errors = qir.build(qir.compile(graph, pipeline, calib=x))(x) - qir.build(graph)(x)
     assert np.abs(errors.mean((0, 1, 2))).max() < errors.std() / 50
 

@@ -310,7 +310,7 @@ def _names(families, seeds):
 
 
 TUNING = _names(_TUNING, range(4))
-CONFIRMING = _names(_TUNING, range(4, 6)) + _names(_KEPT_APART, range(4))
+CONFIRMING = _names(_TUNING, range(6, 8)) + _names(_KEPT_APART, range(4))
 
 
 def network(name):

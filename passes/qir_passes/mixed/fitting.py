@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from qir import Strategy
 from qir.errors import BudgetError
 from qir_passes.mixed.search import Search, Trial, Widths
-from qir_passes.mixed.strategies.base import Strategy
 
 _PACKED_WIDTHS = 4, 2  # an activation of 5 to 7 bits would still take a byte
 _MOST_CORRECTIONS = 4

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qir.plugins.components import Cost
+from qir import Cost
 
 
 class Accuracy(NamedTuple):

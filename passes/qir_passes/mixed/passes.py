@@ -3,19 +3,15 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qir import Context, Pass, Strategy
 from qir.errors import PipelineError, PluginError
-from qir.files import check_writable
 from qir.ir import Graph, Stage
-from qir.options import options_of
-from qir.pipeline.context import Context
-from qir.pipeline.plan import spell_component
-from qir.plugins.components import Pass
+from qir.pipeline import check_writable, options_of, spell_component
 from qir_passes.mixed.fitting import best_within, smallest_accurate, unmet
 from qir_passes.mixed.limits import Limits
 from qir_passes.mixed.requantize import Requantize
 from qir_passes.mixed.results import front, replay_config
 from qir_passes.mixed.search import MOST_BITS, Search, Trial
-from qir_passes.mixed.strategies.base import Strategy
 from qir_passes.mixed.strategies.by_loss import Budget, Raise
 from qir_passes.mixed.strategies.drift import Drift
 from qir_passes.quantization.scheme import option
@@ -99,9 +95,7 @@ class Mixed(Pass):
     def _strategy(self, context: Context) -> Strategy:
         strategy = context.registry.create("strategy", self.by)
         if not isinstance(strategy, Strategy):
-            raise PluginError(
-                f"strategy {strategy.name} must derive from {Strategy.__module__}.Strategy"
-            )
+            raise PluginError(f"strategy {strategy.name} must derive from qir.Strategy")
         given = {k: v for k in _STRATEGY_OPTIONS if (v := getattr(self, k)) is not None}
         for name in given.keys() - options_of(strategy).keys():
             raise PipelineError(f"mixed(by={strategy.name}) takes no {name}; that is for by=drift")

@@ -1,22 +1,18 @@
 """Estimates that spare a search most of its trials, all from one run of the quantizer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 
 import numpy as np
 
+from qir import Context, Cost, Override
+from qir.accuracy import Cause, Kind, Measurer, attribute, operations
 from qir.data import Dataset
-from qir.ir import Array, DType, Graph, Node, Stage
-from qir.ir.evaluate import constant_reals
-from qir.ir.graph import ancestry
-from qir.ops import Linear, Quantize
-from qir.pipeline.context import Context, Override
-from qir.pipeline.plan import Step, plan
-from qir.pipeline.run import run_pipeline
-from qir.plugins.components import Cost
+from qir.ir import DType, Graph, Node, Stage, ancestry
+from qir.ops import Linear
+from qir.pipeline import Step, plan, run_pipeline
 from qir.quantization import float_network, is_placed, original, spread
-from qir.summary import operations
 from qir_passes.lowering import lower
 from qir_passes.mixed.judge import logits_of
 from qir_passes.mixed.requantize import with_float_weights
@@ -28,10 +24,8 @@ from qir_passes.quantization.scheme import Scheme
 _BITS = 4  # the width at which losses are measured; each bit less makes four times the noise
 # Fitted to whole runs with one layer lowered: the filter size at which half of the noise goes.
 _INPUTS_HALF_UNDONE, _MOST_UNDONE = 64, 4
-# In a deep network neighbours are measured together, so that the work stays linear.
-_NODES_IN_ALL_RUNS, _FEWEST_RUNS = 30_000, 8
-_WORK = 5e11  # operations for all the runs
-_FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256
+_WORK = 1e12  # multiply-accumulates for attributing the error to the layers
+_FEWEST_SAMPLES, _MOST_SAMPLES = 16, 128
 
 
 class Probe:
@@ -49,10 +43,18 @@ class Probe:
         self._graph = run_pipeline(
             opened, steps, replace(context, overrides=overrides, findings={})
         )
-        self._exact = float_network(self._graph)
-        # A softmax hides the noise of all but a few samples, so its logits stand in for it.
-        self._logits = {name: logits_of(y) for name, y in self._exact.outputs.items()}
-        self._exact.set_outputs({k: self._logits[k] or y for k, y in self._exact.outputs.items()})
+
+    def _causes(self, kind: Kind) -> list[Cause]:
+        graphs = self._graph.copy(), float_network(self._graph)
+        for graph in graphs:
+            # A softmax hides the noise of all but a few samples, so its logits stand in for it.
+            graph.set_outputs({name: logits_of(y) or y for name, y in graph.outputs.items()})
+        work = len(self._layers) * sum(map(operations, self._graph.live_nodes))
+        count = int(np.clip(_WORK / (work + 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
+        data = self._data.subset(spread(len(self._data), count))
+        quantized, exact = graphs
+        measured = Measurer(exact, data, self._context, "numpy", labelled=False).measure(quantized)
+        return attribute(quantized, measured, [kind], _WORK).causes
 
     def cost(self, weights: Mapping[str, int], activations: Mapping[str, int]) -> Cost:
         """What a program with these widths takes, from one that only has its structure."""
@@ -89,11 +91,10 @@ class Probe:
 
     @cached_property
     def _weight_losses(self) -> dict[str, float]:
-        def round_weights(graph: Graph, layer: Node) -> None:
-            rounded = map(constant_reals, self._graph.named[layer.name].inputs[1:])
-            graph.update(layer, inputs=(layer.inputs[0], *map(graph.constant, rounded)))
-
-        losses = self._losses(self._layers, round_weights, "measuring each layer's loss")
+        losses = dict.fromkeys(self._layers, 0.0)
+        for cause in self._causes(Kind.WEIGHTS):
+            if cause.layer in losses:
+                losses[cause.layer] += float(cause.noise.sum())
         if not self._feeds_back:
             return losses
         # Later layers, fitted to their real input, undo noise that depends on few values.
@@ -110,41 +111,11 @@ class Probe:
     @cached_property
     def activation_losses(self) -> dict[str, float]:
         """The same for each activation, at one low width."""
-
-        def round_result(graph: Graph, node: Node) -> None:
-            kind = self._stored[node.name].type
-            quantizer = graph.add(
-                Quantize(), node, dtype=kind.dtype, step=kind.step, zero=kind.zero
-            )
-            _set_bits(graph, quantizer, _BITS)
-            graph.replace(node, quantizer)
-
-        return self._losses(list(self._stored), round_result, "measuring each activation's loss")
-
-    def _losses(
-        self, names: Sequence[str], disturb: Callable[[Graph, Node], None], doing: str
-    ) -> dict[str, float]:
-        runs = max(_NODES_IN_ALL_RUNS // len(self._exact.nodes), _FEWEST_RUNS)
-        groups = np.array_split(np.arange(len(names)), min(len(names), runs))
-        work = len(groups) * sum(map(operations, self._exact.live_nodes))
-        count = int(np.clip(_WORK / work, _FEWEST_SAMPLES, _MOST_SAMPLES))
-        x = self._data.read(spread(len(self._data), count)).x
-        reference, losses = self._outputs(self._exact, x), dict[str, float]()
-        for group in self._context.reporter.progress(groups, doing, len(groups)):
-            graph = self._exact.copy()
-            for i in group:
-                disturb(graph, graph.named[names[i]])
-            pairs = zip(self._outputs(graph, x), reference, strict=True)
-            noise = sum(np.square(y - r, dtype=np.float64).sum() / len(y) for y, r in pairs)
-            losses |= {names[i]: float(noise) / len(group) for i in group}
-        return losses
-
-    def _outputs(self, graph: Graph, x: Mapping[str, Array]) -> list[Array]:
-        """Only the part of the outputs in which noise would last, and would matter."""
-        outputs = self._context.simulator(graph).run(x)
-        if self._feeds_back and len(self._data) > 1:
-            outputs = {name: y - y.mean(0) for name, y in outputs.items()}
-        return [y - y.mean(-1, keepdims=True) if self._logits[k] else y for k, y in outputs.items()]
+        noise = {cause.tensor.name: cause.noise.sum() for cause in self._causes(Kind.ROUNDING)}
+        return {
+            name: float(noise.get(x.name, 0) * 4.0 ** (x.type.dtype.bits - _BITS))
+            for name, x in self._stored.items()
+        }
 
 
 def _until_quantized(pipeline: str, context: Context) -> list[Step]:

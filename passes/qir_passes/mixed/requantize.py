@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qir import Context, Pass
 from qir.integer_forms import Affine, Grid, add_rescale
-from qir.ir import Graph, Node, Role, Stage
-from qir.ir.evaluate import constant_reals, constant_values
+from qir.ir import Graph, Node, Role, Stage, constant_reals, constant_values
 from qir.ops import Linear, Quantize, Rescale
-from qir.pipeline.context import Context
-from qir.pipeline.plan import DEFAULTS
-from qir.plugins.components import Pass
+from qir.pipeline import DEFAULTS
 from qir.quantization import original
 from qir_passes.accumulators import per_weight
 from qir_passes.lowering import MULTIPLIER_TOLERANCE

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from qir.ops import Input
-from qir.pipeline.config import format_config
-from qir.pipeline.plan import spell_component
+from qir.pipeline import format_config, spell_component
 from qir.preprocessing import Preprocessing
 from qir_passes.mixed.search import Search, Trial, Widths
 
@@ -39,6 +38,7 @@ def replay_config(trial: Trial, comment: str) -> str:
     settings |= {
         "input_range": ranges.pop() if len(ranges) == 1 else None,
         "outputs": source.meta.get("outputs"),
+        "goal": 0,  # the overrides hold the repairs
         "target": None if target.name == "host" else spell_component(target),
     }
     return format_config(trial.search.pipeline, trial.context.overrides, comment, **settings)

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
+from qir import Context, Cost, Override
 from qir.data import Dataset
 from qir.errors import PipelineError, unknown
 from qir.ir import Graph, Stage
-from qir.pipeline.context import Context, Override
-from qir.plugins.components import Cost
 from qir_passes.mixed.judge import Judge, Verdict
 from qir_passes.mixed.limits import Limits
 from qir_passes.mixed.probe import Probe

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qir_passes.mixed.search import Search, Widths
-from qir_passes.mixed.strategies.base import Strategy, widening
+from qir import Search, Strategy
+from qir_passes.mixed.search import Widths
+from qir_passes.mixed.strategies.base import widening
 
 _TABLE_CELLS = 1 << 23  # of the knapsack's table, over all the layers
 _CAUTION = 2  # how much more than estimated each missing bit is taken to cost

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from qir import compiler
+import qir
+from qir import Context, Search
 from qir.errors import DataError, QirError, ToolError
-from qir.files import protect
-from qir.ir import Array, Graph, Node
-from qir.ir.evaluate import constant_reals
+from qir.ir import Array, Graph, Node, constant_reals
 from qir.ops import BatchNorm, Constant, Reshape
-from qir.pipeline.context import Context
-from qir_passes.mixed.search import Search
+from qir.pipeline import protect
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".th", ".tar")
 _NORM_STATISTICS = ("running_var", "moving_variance")
@@ -132,7 +130,7 @@ def _read(path: Path, context: Context) -> dict[str, Array]:
             f"cannot read checkpoint {path}, which is damaged or holds more than tensors "
             f"({type(error).__name__}); save its state dict as a .safetensors or .npz file"
         ) from error
-    model = compiler.load(path, context.registry, compiler.Settings())
+    model = qir.load(path, plugins=context.registry)
     return {
         x.name: constant_reals(x, np.float32) for x in model.nodes if isinstance(x.op, Constant)
     }

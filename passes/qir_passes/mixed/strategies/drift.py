@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from qir import Ranking, Search
 from qir.errors import PipelineError
-from qir_passes.mixed.search import Search
-from qir_passes.mixed.strategies.base import Ranking
 from qir_passes.quantization.scheme import option
 
 

@@ -9,19 +9,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qir import Override, Runner, Search
+from qir.accuracy import as_returned, operations, task_of
 from qir.data import Batch, Dataset
 from qir.differentiable import Differentiable, differentiable
 from qir.errors import DataError
-from qir.evaluation import checked_labels
-from qir.ir import Array, Graph, Node, Stage
-from qir.ir.evaluate import constant_reals
-from qir.pipeline.context import Override
+from qir.ir import Array, Graph, Node, Stage, constant_reals
 from qir.quantization import original, spread
-from qir.runner import Runner
-from qir.summary import operations
-from qir_passes.mixed.judge import are_probabilities, as_returned, logits_of
+from qir_passes.mixed.judge import are_probabilities, logits_of
 from qir_passes.mixed.requantize import with_float_weights
-from qir_passes.mixed.search import Search
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -121,9 +117,9 @@ def _lesson(search: Search, source: Graph) -> tuple[Graph, Dataset, Loss]:
         if context.loss:
             return source.copy(), data, partial(_own_loss, context.loss)
         some = data.read(spread(len(data), _LARGEST_BATCH))
-        scores = next(iter(teacher.run(some.x).values()))
-        if checked_labels(some.y, scores) is not None:
-            output = next(iter(source.outputs.values()))
+        outputs = teacher.run(some.x)
+        if (task := task_of(search.source, outputs, some.y)) and task.classifies:
+            output, scores = source.outputs[task.output], outputs[task.output]
             logits = logits_of(output)
             take_log = not logits and are_probabilities(scores.reshape(len(scores), -1))
             return source.copy(), data, partial(_cross_entropy, (logits or output).name, take_log)
@@ -145,9 +141,8 @@ def _cross_entropy(scores: str, take_log: bool, model: Differentiable, batch: Ba
     import torch
 
     y = model.forward(batch.x, [scores])[scores].flatten(1)
-    labels = checked_labels(batch.y, y.detach().cpu().numpy())
     logits = (y + _LEAST_PROBABILITY).log() if take_log else y
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(labels, device=model.device))
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(batch.y, device=model.device))
 
 
 def _mismatch(

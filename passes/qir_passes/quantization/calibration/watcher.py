@@ -82,6 +82,7 @@ class Watcher:
         for batch in self.batches("calibrating") if new else ():
             for name, statistics in new.items():
                 if (sample := statistics.add(batch[name])) is not None:
+                    sample = self._data.number(sample)
                     raise DataError(
                         f"calibration sample {sample} makes {name!r} infinite or NaN; expected "
                         "samples like those that the model was trained on, so check their scaling"

@@ -1,0 +1,37 @@
+"""How far a program is from its source, why, and what repairs it. See docs/repair.md."""
+
+from qir.accuracy.attribution import Cause, Kind, attribute
+from qir.accuracy.check import Accuracy, Check
+from qir.accuracy.layer_errors import LayerErrors, layer_errors
+from qir.accuracy.measurer import Measurement, Measurer, as_returned, inputs_for
+from qir.accuracy.quantities import Quantities, sqnr
+from qir.accuracy.repair import Trial, default_goal, leeway_of, repair, repairable
+from qir.accuracy.scores import Scores
+from qir.accuracy.tasks import classes_of, task_of, title_of
+from qir.summary import operations
+
+__all__ = [
+    "Accuracy",
+    "Cause",
+    "Check",
+    "Kind",
+    "LayerErrors",
+    "Measurement",
+    "Measurer",
+    "Quantities",
+    "Scores",
+    "Trial",
+    "as_returned",
+    "attribute",
+    "classes_of",
+    "default_goal",
+    "inputs_for",
+    "layer_errors",
+    "leeway_of",
+    "operations",
+    "repair",
+    "repairable",
+    "sqnr",
+    "task_of",
+    "title_of",
+]

@@ -1,0 +1,162 @@
+"""The check that ends every compilation: measure, repair, and tell the user what came of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from qir.accuracy.measurer import Measurer, inputs_for
+from qir.accuracy.remedies import Advice, Leeway, Price, advise, spell_options
+from qir.accuracy.repair import USELESS, Trial, default_goal, repair
+from qir.accuracy.scores import OutputScore, Scores
+from qir.display import html_table
+from qir.errors import AccuracyError
+from qir.ir import Evaluator, Graph, Trait, ancestry, input_values
+from qir.pipeline.context import Context
+from qir.summary import estimate_cost, operations
+
+GOOD = 27  # dB: on a few samples, the least that is surely 25 on new ones
+_UNREPAIRED = 10  # dB less are expected of a pipeline that settles its own widths, as `mixed` does
+_FEWEST_TO_JUDGE = 4  # samples; fewer say nothing of how outputs vary
+_FLAT = 1e-3  # of its power: a tensor that varies less than this barely varies
+_SHOWN_REPAIRS = 4
+
+
+@dataclass(frozen=True)
+class Repair:
+    layer: str
+    options: dict[str, Any]  # as in a `[[layers]]` table
+    cause: str
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """What `compile` measured of its result. Figures are dB about the mean."""
+
+    samples: int
+    held_out: bool  # whether the passes never saw those samples
+    worst_sqnr: float
+    outputs: list[OutputScore]
+    goal: float
+    first_guess: float  # the worst figure before any repair
+    repairs: list[Repair]
+    cost: Price  # of the repairs
+    cause: Advice | None  # of most of the error, if the program falls short
+
+    def describe(self) -> Iterator[tuple[str, str]]:
+        """Lines of a summary, each with its heading."""
+        (figure,) = Scores(self.samples, outputs=self.outputs).describe()
+        kind = "held-out" if self.held_out else "calibration"
+        yield "checked", f"{figure}, on {self.samples:,} {kind} sample{'s' * (self.samples > 1)}"
+        if self.repairs:
+            shown = [f"{x.layer} ({spell_options(x.options)})" for x in self.repairs]
+            if len(shown) > _SHOWN_REPAIRS + 1:
+                shown[_SHOWN_REPAIRS:] = [f"and {len(shown) - _SHOWN_REPAIRS} more layers"]
+            yield "repaired", f"from {self.first_guess:.1f} dB: {', '.join(shown)}"
+            yield "at a cost", f"of {self.cost}"
+
+    def _repr_html_(self) -> str:
+        outputs = Scores(self.samples, outputs=self.outputs)._repr_html_()
+        return outputs + self.repairs_html() * bool(self.repairs)
+
+    def repairs_html(self) -> str:
+        rows = [(x.layer, spell_options(x.options), x.cause) for x in self.repairs]
+        caption = f"From {self.first_guess:.1f} to {self.worst_sqnr:.1f} dB, for {self.cost}."
+        return html_table(caption, ("layer", "repair", "for"), rows)
+
+
+@dataclass(frozen=True)
+class Check:
+    measurer: Measurer
+    held_out: bool
+    leeway: Leeway
+    goal: float | None  # None for the default, and 0 to keep the first guess in silence
+    refuses: bool  # whether a useless program is an error, rather than a warning
+
+    def run(
+        self, program: Graph, context: Context, make: Callable[[Context], Graph]
+    ) -> tuple[Trial, Accuracy]:
+        """`program`, which `make` gave in `context`, or its best repair."""
+        first = Trial(program, context, self.measurer.measure(program))
+        goal = default_goal(self.measurer, program) if self.goal is None else self.goal
+        if self.goal is None and not self.leeway.options:
+            goal = max(goal - _UNREPAIRED, USELESS)
+        is_sound = len(self.measurer.data) >= _FEWEST_TO_JUDGE
+        if is_sound and (is_flat := self._is_flat()):
+            context.reporter.warn(
+                "the model's output barely varies over the calibration samples, so they are "
+                "probably not what it expects: check --scale, --mean and --std, and that the "
+                "samples differ"
+            )
+        is_sound = is_sound and not is_flat
+        leeway = self.leeway if goal > 0 else replace(self.leeway, options=frozenset())
+        best = repair(first, make, goal, leeway)
+        reached, cause = best.measured.worst_sqnr, None
+        if goal > 0 and reached < (goal if self.goal else min(goal, GOOD)):
+            cause = self._cause(best)
+            complaint = f"{best.measured.worst} has an SQNR of only {reached:.1f} dB"
+            complaint += f": {cause}" if cause else ""
+            if self.refuses and leeway.options and is_sound and reached < USELESS:
+                raise AccuracyError(
+                    f"the program is useless, as {complaint}. Cut the model before that layer with "
+                    "--outputs, or give --goal 0 to have the program as it is"
+                )
+            context.reporter.warn(complaint)
+        elif self.goal is None and leeway.options and reached < min(GOOD - 2, goal + 9):
+            context.reporter.note(
+                f"an SQNR of {reached:.1f} dB is usual for such a program; --report shows where "
+                "the error arises, and --goal buys more"
+            )
+        repairs = [Repair(x, dict(given), best.reasons[x]) for x, given in best.options.items()]
+        return best, Accuracy(
+            samples=len(self.measurer.data),
+            held_out=self.held_out,
+            worst_sqnr=reached,
+            outputs=best.measured.output_scores,
+            goal=goal,
+            first_guess=first.measured.worst_sqnr,
+            repairs=repairs,
+            cost=Price() if best is first else _growth(first.program, best.program),
+            cause=cause,
+        )
+
+    def _cause(self, trial: Trial) -> Advice | None:
+        """What harms the worst quantity most, with what the user could still do about it."""
+        ratios = trial.measured.ratios
+        worst = int(ratios.argmax())
+        cause = max(trial.attribution.causes, key=lambda x: x.noise[worst], default=None)
+        if cause is None or not cause.noise[worst]:
+            return None
+        whole = sum(each.noise[worst] for each in trial.attribution.causes)
+        cause = replace(cause, share=100 * cause.noise[worst] / max(whole, min(ratios[worst], 1)))
+        leeway = Leeway(self.leeway.source, asked=trial.options)
+        return advise(trial.program, [cause], ratios, leeway)[0]
+
+    def _is_flat(self) -> bool:
+        """Whether the outputs barely vary, and not merely because they have an offset."""
+        quantities, source = self.measurer.quantities, self.measurer.reference
+        if any(each.variance > _FLAT * each.power for each in quantities):
+            return False
+        layers = [node for node in source.live_nodes if node.has(Trait.WEIGHTED)]
+        if len(layers) < 2 or any(each.is_probability for each in quantities):
+            return all(x.is_probability or x.variance < _FLAT**3 * x.power for x in quantities)
+        features = layers[-1].inputs[0]
+        batch = self.measurer.data.read(np.arange(_FEWEST_TO_JUDGE)).x
+        given = input_values(source.inputs, inputs_for(source, batch))
+        x = features.type.real(
+            Evaluator(ancestry([features])).run(given, [features])[0], np.float64
+        )
+        return bool(x.var(0).sum() <= _FLAT * np.square(x).mean(0).sum())
+
+
+def _growth(before: Graph, after: Graph) -> Price:
+    def price(graph: Graph) -> tuple[int, int, int]:
+        layers = (node for node in graph.live_nodes if node.has(Trait.WEIGHTED))
+        wide = (x for x in layers if any(operand.type.dtype.bits > 8 for operand in x.inputs[:2]))
+        cost = estimate_cost(graph)
+        return cost.weight_bytes, cost.arena_bytes, sum(map(operations, wide))
+
+    return Price(*(max(new - old, 0) for old, new in zip(price(before), price(after), strict=True)))

@@ -1,0 +1,200 @@
+"""What a model's outputs consist of, so that a large one cannot hide the error of a small one.
+
+Each column of a regression is a quantity. Noise is measured against how much a quantity varies
+between samples, so an offset hides nothing either.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qir.ir import Array, Bools, Floats, Graph, Ints, Node, Trait
+from qir.ops import Clip, Table
+
+_CHUNK_ELEMENTS = 1 << 20
+_MOST_COLUMNS = 32  # with more, as in an embedding, those of one scale are measured together
+_ONE_SCALE = 1000  # the ratio of variances that counts as one scale
+_FLOAT_NOISE = 1e-10  # of a value's power: less variance than this is float32's own rounding
+# Class scores compete, so they have like variances, and the best is within reach of the next.
+_LIKE_VARIANCE, _WITHIN_REACH = 64, 10
+
+
+def sqnr(signal: float, noise: float) -> float:
+    """Decibels, from two powers."""
+    if not noise:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
+
+
+def chunks(y: Array) -> Iterator[slice]:
+    """Groups of samples that are small enough to copy."""
+    count = max(1, _CHUNK_ELEMENTS // y[0].size)
+    return (slice(start, start + count) for start in range(0, len(y), count))
+
+
+@dataclass(frozen=True)
+class Quantity:
+    output: str
+    columns: tuple[int, ...] | None  # None for all of the output
+    variance: float  # its power about the mean, in one sample
+    power: float  # the same, about zero
+    is_probability: bool
+
+    @property
+    def signal(self) -> float:
+        """What its noise is measured against: the variance, unless it is constant."""
+        return self.variance if self.variance > _FLOAT_NOISE * self.power else self.power
+
+    def __str__(self) -> str:
+        if self.columns is None:
+            return f"output {self.output!r}"
+        if len(self.columns) == 1:
+            return f"column {self.columns[0]} of output {self.output!r}"
+        kind = "probabilities" if self.is_probability else "columns"
+        return f"{len(self.columns)} {kind} of output {self.output!r}, from {self.columns[0]} on"
+
+
+class Quantities(Sequence[Quantity]):
+    """The quantities of `graph`, found from its `outputs` on some samples. An output that is
+    known to score `classes` is one quantity."""
+
+    def __init__(self, graph: Graph, outputs: Mapping[str, Array], classes: str | None) -> None:
+        self._outputs = {
+            name: _Columns(name, graph.outputs[name], y, whole=name == classes)
+            for name, y in outputs.items()
+        }
+        self._all = [each for columns in self._outputs.values() for each in columns.quantities]
+        self.signal = np.array([each.signal for each in self._all])
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __getitem__(self, index: int) -> Quantity:  # type: ignore[override]
+        return self._all[index]
+
+    def noise(self, errors: Mapping[str, Array]) -> Floats:
+        """[samples, quantities]: the power of `errors`, in which an output that has none is left
+        out."""
+        count = len(next(iter(errors.values())))
+        parts = (
+            columns.power(errors[name]) if name in errors else np.zeros((count, len(columns)))
+            for name, columns in self._outputs.items()
+        )
+        return np.hstack(list(parts))
+
+    def relative(self, noise: Floats) -> Floats:
+        """Each quantity's `noise` as a share of its signal. One that is always zero has none."""
+        return np.asarray(
+            np.divide(noise, self.signal, np.zeros_like(noise), where=self.signal > 0)
+        )
+
+    def are_class_scores(self, output: str) -> bool:
+        """Whether an output looks like a score for each class, when no label says what it is."""
+        return self._outputs[output].are_class_scores
+
+
+class _Columns:
+    """One output, as columns along one axis, which are grouped into quantities."""
+
+    def __init__(self, name: str, node: Node, y: Array, *, whole: bool) -> None:
+        self._shape = tuple(n for n in y.shape[1:] if n > 1) or (1,)
+        y = y.reshape(len(y), *self._shape)
+        mean = y.mean(0, dtype=np.float64)
+        squares = sum(np.square(y[part] - mean).sum(0) for part in chunks(y))
+        variances = np.asarray(squares) / max(len(y) - 1, 1)
+        self._axis = _column_axis(node, variances)
+        variance, level = self._by_column(variances), self._by_column(mean**2)
+        power = level + variance * (1 - 1 / len(y))
+        signal = np.where(variance > _FLOAT_NOISE * power, variance, power)
+
+        beyond = sum(((y[part] < 0) | (y[part] > 1)).sum(0) for part in chunks(y))
+        probable = (self._by_column(np.asarray(beyond)) == 0) & is_squashed(node)
+        zeros = self._by_column(np.asarray(sum((y[part] == 0).sum(0) for part in chunks(y))))
+        sparse = zeros > y.size / len(signal) / 2
+        self._group = _groups(signal, probable | whole, sparse)
+        members = [np.flatnonzero(self._group == i) for i in range(self._group.max() + 1)]
+        self.quantities = [
+            Quantity(
+                name,
+                tuple(map(int, each)) if len(members) > 1 else None,
+                float(variance[each].sum()),
+                float(power[each].sum()),
+                bool(probable[each].all()),
+            )
+            for each in members
+        ]
+        is_list = len(self._shape) == 1 and len(signal) > 1
+        self.are_class_scores = is_list and (
+            bool(np.allclose(y.sum(1), 1, atol=0.1)) if probable.all() else _compete(mean, variance)
+        )
+
+    def __len__(self) -> int:
+        return len(self.quantities)
+
+    def power(self, error: Array) -> Floats:
+        squares = np.square(error, dtype=np.float64).reshape(len(error), *self._shape)
+        others = tuple(axis + 1 for axis in range(len(self._shape)) if axis != self._axis)
+        # An output that is not a number is as wrong as can be, but sums of such must stay finite.
+        columns = np.nan_to_num(squares.sum(others), nan=1e200, posinf=1e200)
+        members = self._group[:, None] == np.arange(len(self))
+        return np.asarray(columns.reshape(len(error), -1) @ members)
+
+    def _by_column(self, elements: Array) -> Floats:
+        others = tuple(axis for axis in range(elements.ndim) if axis != self._axis)
+        return np.atleast_1d(elements.sum(others))
+
+
+def _column_axis(node: Node, variances: Floats) -> int | None:
+    """The first axis or the last, whichever has the more unlike scales. A picture of one channel
+    has no columns."""
+    if variances.ndim == 1:
+        return 0
+    if len(node.shape) > 2 and 1 in (node.shape[0], node.shape[-1]):
+        return None
+
+    def unlikeness(axis: int) -> float:
+        each = np.moveaxis(variances, axis, 0).reshape(variances.shape[axis], -1).sum(1)
+        return float(np.log(each[each > 0]).std()) if each.any() else 0
+
+    return max(variances.ndim - 1, 0, key=unlikeness)
+
+
+def _groups(signal: Floats, probable: Bools, sparse: Bools) -> Ints:
+    """The quantity of each column, numbered from 0.
+
+    Probabilities share one scale, and the column of a rare class says little alone. The same goes
+    for features that are mostly zero.
+    """
+    keys = np.where(probable, -2, np.where(sparse, -1, np.arange(len(signal))))
+    if np.count_nonzero(~probable) > _MOST_COLUMNS:
+        top = signal[~probable].max()
+        scales = np.log(top / np.maximum(signal, top * 1e-100)) // np.log(_ONE_SCALE) if top else 0
+        keys = np.where(probable, -2, np.where(sparse, 0, scales))
+    return np.asarray(np.unique(keys, return_inverse=True)[1])
+
+
+def _compete(mean: Floats, variance: Floats) -> bool:
+    if not variance.any():
+        return True
+    least, most = np.quantile(variance, (0.1, 0.9), method="nearest")
+    second, best = np.sort(mean)[-2:]
+    return bool(most < _LIKE_VARIANCE * least and best - second < _WITHIN_REACH * most**0.5)
+
+
+def is_squashed(output: Node) -> bool:
+    """Whether a function that gives probabilities comes after the last weights before `output`."""
+    pending, seen = [output], {output}
+    while pending:
+        node = pending.pop()
+        if node.op.name in ("sigmoid", "hard_sigmoid", "softmax") or isinstance(node.op, Table):
+            return True
+        if isinstance(node.op, Clip) and (node.op.lo, node.op.hi) == (0, 1):
+            return True
+        if not node.has(Trait.WEIGHTED):
+            pending += (fresh := [x for x in node.variables if x not in seen])
+            seen.update(fresh)
+    return False

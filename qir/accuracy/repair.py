@@ -1,0 +1,139 @@
+"""The loop that makes precision follow measurement.
+
+A pipeline's rules give the first guess. If that falls short on samples that it did not fit, the
+causes are found, and the pipeline runs again with overrides that buy the cheapest remedies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qir.accuracy.attribution import Attribution, attribute
+from qir.accuracy.measurer import Measurement, Measurer
+from qir.accuracy.remedies import Leeway, Remedy, cheapest
+from qir.errors import BudgetError, GraphError, UnsupportedError
+from qir.ir import Floats, Graph, Trait
+from qir.pipeline.context import Context, Override
+from qir.pipeline.plan import Step
+from qir.summary import operations
+
+# Goals, in dB. One of 25 on new data takes 30 on a few dozen samples. Past a million operations
+# wide kernels cost real time, and an output has enough elements to be measured more closely.
+_GOAL, _LARGE_GOAL, _LARGE_OPERATIONS = 30, 26, 1e6
+# A deep classifier gathers noise from every layer, and keeps its top-1 well below those.
+_DEEP_CLASSIFIER_GOAL, _DEEP_OPERATIONS = 16, 3e7
+USELESS = 6  # dB: the error is half as large as the signal
+_DECIBELS_PER_BIT = 4  # by which each bit under 8 lowers the goal, as it does the zoo's figures
+_AIM_OVER = 3  # dB: remedies are planned for more than the goal, since they are only estimates
+_LEAST_GAIN = 0.5  # dB, for another run of the pipeline to be worth making, or keeping
+_MOST_ROUNDS, _MOST_IN_VAIN = 8, 2
+
+Options = Mapping[str, Mapping[str, Any]]  # by layer
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One run of the pipeline."""
+
+    program: Graph
+    context: Context  # with the overrides that made it, and what its passes found
+    measured: Measurement
+    options: Options = field(default_factory=dict)  # the repairs among those overrides
+    reasons: Mapping[str, str] = field(default_factory=dict)  # for each layer's
+
+    @cached_property
+    def attribution(self) -> Attribution:
+        return attribute(self.program, self.measured)
+
+
+def default_goal(measurer: Measurer, program: Graph) -> float:
+    """The dB that the worst output of `program` can be expected to reach."""
+    work = sum(map(operations, measurer.reference.live_nodes))
+    goal = _GOAL if work < _LARGE_OPERATIONS else _LARGE_GOAL
+    if work >= _DEEP_OPERATIONS and len(measurer.outputs) == 1 and measurer.class_scores:
+        goal = _DEEP_CLASSIFIER_GOAL
+    if (bits := _narrowest(program)) < _narrowest(measurer.reference):
+        goal -= _DECIBELS_PER_BIT * max(8 - bits, 0)
+    return max(goal, USELESS)
+
+
+def _narrowest(graph: Graph) -> int:
+    layers = (node for node in graph.live_nodes if node.has(Trait.WEIGHTED))
+    return min((x.type.dtype.bits for node in layers for x in node.inputs[:2]), default=32)
+
+
+def repairable(steps: Sequence[Step]) -> frozenset[str]:
+    """The options that repairs may set: those that every pass with a `repairable` allows."""
+    allowed = [x.action.repairable for x in steps if hasattr(x.action, "repairable")]
+    return frozenset.intersection(*allowed) if allowed else frozenset()
+
+
+def leeway_of(source: Graph, steps: Sequence[Step], context: Context) -> Leeway:
+    """What repairs of a pipeline may change: no width under 8, and nothing that the user set."""
+    overrides = (*(override for step in steps for override in step.overrides), *context.overrides)
+    context, options = replace(context, overrides=overrides), repairable(steps)
+    pinned = set()
+    for node, given in context.layer_options(source).items():
+        keys = {"headroom" if key == "calibrator" else key for key in given}
+        # An option holds for what the layer's block stores, wherever that block ends.
+        while True:
+            pinned |= {(name, key) for key in keys for name in (node.name, node.origin)}
+            reader = source.sole_reader(node)
+            if reader is None or reader.has(Trait.WEIGHTED):
+                break
+            node = reader
+    return Leeway(source, options, frozenset(pinned), fewest_bits=8)
+
+
+def repair(first: Trial, make: Callable[[Context], Graph], goal: float, leeway: Leeway) -> Trial:
+    """The best of `first` and its repairs. `make` runs the pipeline in a context."""
+    best = trial = first
+    in_vain = 0
+    for _ in range(_MOST_ROUNDS):
+        if not leeway.options or best.measured.worst_sqnr >= goal or in_vain == _MOST_IN_VAIN:
+            break
+        ratios, now = trial.measured.ratios, replace(leeway, asked=trial.options)
+        bought, expected = cheapest(trial.program, trial.attribution, ratios, goal + _AIM_OVER, now)
+        if not bought or _gain(ratios, expected, goal + _AIM_OVER) < _LEAST_GAIN:
+            break
+        try:
+            trial = _retried(first, trial, bought, make)
+        except (BudgetError, GraphError, UnsupportedError) as error:
+            first.context.reporter.note(f"a repair was given up: {error}")
+            break
+        # A round that gains nothing can still have uncovered the next cause, so it is built on.
+        reached = trial.measured.worst_sqnr >= goal
+        if reached or _gain(best.measured.ratios, trial.measured.ratios, goal) >= _LEAST_GAIN:
+            best, in_vain = trial, 0
+        else:
+            in_vain += 1
+    return best
+
+
+def _retried(
+    first: Trial, last: Trial, bought: list[Remedy], make: Callable[[Context], Graph]
+) -> Trial:
+    options = {layer: dict(given) for layer, given in last.options.items()}
+    reasons = dict(last.reasons)
+    for remedy in bought:
+        for layer, given in remedy.options.items():
+            own = options.setdefault(layer, {})
+            own |= {key: max(value, own.get(key, value)) for key, value in given.items()}
+            reasons.setdefault(layer, str(remedy.cause))
+    repairs = tuple(Override(given, layer) for layer, given in options.items())
+    overrides = repairs + first.context.overrides
+    context = replace(first.context, overrides=overrides, findings={}, files={})
+    program = make(context)
+    return Trial(program, context, first.measured.measurer.measure(program), options, reasons)
+
+
+def _gain(before: Floats, after: Floats, goal: float) -> float:
+    """By how many dB the quantities came nearer to `goal`: on average, over those that were or are
+    short of it, so that one that cannot be helped does not stop the help for another."""
+    short = [np.maximum(10 * np.log10(x + 1e-30) + goal, 0) for x in (before, after)]
+    return float((short[0] - short[1]).sum() / max(np.count_nonzero(short[0] + short[1]), 1))
