@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qir.accuracy import Check, Measurer, Scores, leeway_of, repairable
-from qir.accuracy.holdout import affordable, split
+from qir.accuracy.holdout import affordable, chosen, split
 from qir.data import Dataset, open_data
 from qir.errors import ModelError, OutputError, PipelineError, QirError
 from qir.files import MODEL, is_stream, protect
@@ -23,7 +23,6 @@ from qir.pipeline.run import run_pipeline
 from qir.plugins.components import Backend, LoadOptions, Pass
 from qir.plugins.registry import Registry
 from qir.preprocessing import Preprocessing, set_input_range
-from qir.quantization import spread
 
 
 @dataclass(frozen=True)
@@ -175,7 +174,7 @@ class Compilation:
         fit = data = context.calib
         if source.stage is Stage.FLOAT or repairable(self.steps):
             fit, data = split(source, context.calib)
-        return replace(context, calib=fit), data.subset(spread(len(data), affordable(source)))
+        return replace(context, calib=fit), data.subset(chosen(data, affordable(source)))
 
     def _check(self, samples: Dataset, context: Context) -> Check:
         source = self.source

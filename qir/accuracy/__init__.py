@@ -3,9 +3,10 @@
 from qir.accuracy.attribution import Cause, Kind, attribute
 from qir.accuracy.check import Accuracy, Check
 from qir.accuracy.layer_errors import LayerErrors, layer_errors
-from qir.accuracy.measurer import Measurement, Measurer, as_returned, inputs_for
+from qir.accuracy.measurer import Measurement, Measurer
 from qir.accuracy.quantities import Quantities, sqnr
 from qir.accuracy.repair import Trial, default_goal, leeway_of, repair, repairable
+from qir.accuracy.running import as_returned
 from qir.accuracy.scores import Scores
 from qir.accuracy.tasks import classes_of, task_of, title_of
 from qir.summary import operations
@@ -25,7 +26,6 @@ __all__ = [
     "attribute",
     "classes_of",
     "default_goal",
-    "inputs_for",
     "layer_errors",
     "leeway_of",
     "operations",

@@ -15,9 +15,10 @@ from enum import StrEnum
 
 import numpy as np
 
-from qir.accuracy.measurer import Measurement, inputs_for
+from qir.accuracy.measurer import Measurement
 from qir.accuracy.pairing import Twin, is_stored, pair, stored_tensors
 from qir.accuracy.quantities import sqnr
+from qir.accuracy.running import inputs_for
 from qir.accuracy.tracing import Tracer, as_values
 from qir.ir import Array, Floats, Graph, Node, Stage, Trait, aligned
 from qir.ops import Quantize, Rescale
@@ -97,6 +98,7 @@ class _Sums:
     clipped: int = 0
     own: dict[Kind, float] = field(default_factory=dict)  # the power of each part of its error
     noise: dict[Kind, Floats] = field(default_factory=dict)  # and that at the outputs
+    carried: dict[Kind, float] = field(default_factory=dict)  # and in the next state, relatively
 
 
 def attribute(
@@ -126,7 +128,7 @@ class _Attributor:
     def run(self) -> Attribution:
         samples = self._samples()
         size = min(self._ours.batch_size, self._theirs.batch_size)
-        for batch in self._measurer.data.subset(samples).batches(size):
+        for batch in self._measurer.steps.subset(samples).batches(size):
             for tracer in (self._ours, self._theirs):
                 tracer.feed(inputs_for(tracer.graph, batch.x))
             self._twins = self._twins or pair(self._ours, self._theirs)
@@ -199,7 +201,7 @@ class _Attributor:
             }
             count = max(int(self._work / self._theirs.trace_work(samples)), _FEWEST_FOLLOWED)
             self._skipped = set(sorted(sizes, key=sizes.__getitem__, reverse=True)[count:])
-        progress = self._measurer.context.reporter.progress
+        progress, source = self._measurer.context.reporter.progress, self._theirs.graph
         for node, x in progress(ideal.items(), "tracing errors", len(ideal)):
             twin, sums = self._twins[node], self._sums[node]
             nothing = np.zeros((len(x), *twin.node.shape), np.float32)
@@ -207,6 +209,12 @@ class _Attributor:
                 sums.own[kind] = sums.own.get(kind, 0) + _power(error)
                 if (node, kind) not in self._skipped:
                     errors = self._theirs.follow(twin.node, twin.filled(error, nothing))
+                    carried = sum(
+                        _power(errors.pop(name))
+                        / (_power(self._theirs.reals(source.outputs[name])) or 1)
+                        for name in errors.keys() - self._measurer.outputs.keys()
+                    )
+                    sums.carried[kind] = sums.carried.get(kind, 0) + carried
                     noise = self._measurer.quantities.noise(errors).sum(0) if errors else 0
                     sums.noise[kind] = sums.noise.get(kind, 0 * self._measured.ratios) + noise
 
@@ -279,9 +287,13 @@ class _Attributor:
         # An error that was not followed is taken to reach the outputs as the others typically do.
         gain = np.median([noise / own[key] for key, noise in followed.items()], 0)
         found = [(*key, followed.get(key, gain * size)) for key, size in own.items()]
+        measured = np.minimum(self._measured.ratios, _WORST)
+        # One step shows what enters the state. What builds up there is shared out in proportion.
+        if carried := sum(sum(sums.carried.values()) for sums in self._sums.values()):
+            built_up = np.maximum(measured - sum(noise for _, _, noise in found), 0) / carried
+            found = [(x, k, n + built_up * self._sums[x].carried.get(k, 0)) for x, k, n in found]
         # Errors do not add up exactly, so they are scaled to what the whole program was seen to do.
         total = np.sum([noise for _, _, noise in found], 0)
-        measured = np.minimum(self._measured.ratios, _WORST)
         scale = np.divide(measured, total, np.zeros_like(measured), where=total > 0)
         causes = []
         for node, kind, noise in found:

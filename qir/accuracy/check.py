@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qir.accuracy.measurer import Measurer, inputs_for
+from qir.accuracy.measurer import Measurer
 from qir.accuracy.remedies import Advice, Leeway, Price, advise, spell_options
 from qir.accuracy.repair import USELESS, Trial, default_goal, repair
+from qir.accuracy.running import inputs_for
 from qir.accuracy.scores import OutputScore, Scores
 from qir.display import html_table
 from qir.errors import AccuracyError
@@ -144,7 +145,7 @@ class Check:
         if len(layers) < 2 or any(each.is_probability for each in quantities):
             return all(x.is_probability or x.variance < _FLAT**3 * x.power for x in quantities)
         features = layers[-1].inputs[0]
-        batch = self.measurer.data.read(np.arange(_FEWEST_TO_JUDGE)).x
+        batch = self.measurer.steps.read(np.arange(_FEWEST_TO_JUDGE)).x
         given = input_values(source.inputs, inputs_for(source, batch))
         x = features.type.real(
             Evaluator(ancestry([features])).run(given, [features])[0], np.float64

@@ -3,11 +3,12 @@
 import numpy as np
 
 from qir.data import Dataset
-from qir.ir import Array, Graph
+from qir.ir import Array, Graph, Ints
 from qir.quantization import spread
 from qir.summary import operations
 
 FEWEST_TO_SPLIT = 16
+_STRETCH = 64  # consecutive steps of a recording, where it has that many
 _SHARE = 5  # at most one sample in this many is held out
 _WORK = 1e8  # operations for measuring, which keeps it to a small part of compiling
 # However large the model, the samples give this many output elements, within these counts.
@@ -21,15 +22,29 @@ def affordable(graph: Graph) -> int:
     return int(np.clip(_WORK // (sum(map(operations, graph.live_nodes)) + 1), least, _MOST))
 
 
+def chosen(data: Dataset, count: int) -> Ints:
+    """At most `count` samples from all over `data`. Of recordings they are the ends of some, so
+    that errors have time to build up in the state, and what is left has no gaps."""
+    if data.steps is None or count >= len(data):
+        return spread(len(data), count)
+    ends = np.flatnonzero(np.diff(data.steps, append=-1) != 1) + 1
+    starts = np.concatenate([[0], ends[:-1]])
+    picked = spread(len(ends), max(1, count // min(len(data) // len(ends), _STRETCH)))
+    length = count // len(picked)
+    return np.concatenate([np.arange(max(starts[i], ends[i] - length), ends[i]) for i in picked])
+
+
 def split(graph: Graph, data: Dataset) -> tuple[Dataset, Dataset]:
     """Samples to fit and samples to measure on. With too few, the same ones do for both."""
     if len(data) < FEWEST_TO_SPLIT:
         return data, data
     count = min(affordable(graph), len(data) // _SHARE)
-    # The samples that reach farthest set the ranges, so they are worth more to the fit.
-    candidates = spread(len(data), count + -(-count // 8))
-    reach = np.max([_reach(x) for x in data.read(candidates).x.values()], 0)
-    held = np.sort(candidates[np.argsort(reach, kind="stable")[:count]])
+    if data.steps is not None:
+        held = chosen(data, count)
+    else:  # the samples that reach farthest set the ranges, so they are worth more to the fit
+        candidates = chosen(data, count + -(-count // 8))
+        reach = np.max([_reach(x) for x in data.read(candidates).x.values()], 0)
+        held = np.sort(candidates[np.argsort(reach, kind="stable")[:count]])
     return data.subset(np.setdiff1d(np.arange(len(data)), held)), data.subset(held)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from qir.accuracy.attribution import Fidelity, attribute
+from qir.accuracy.holdout import chosen
 from qir.accuracy.measurer import Measurer
 from qir.accuracy.remedies import Advice, Leeway, advise
 from qir.accuracy.scores import Scores
@@ -12,7 +13,6 @@ from qir.data import Dataset
 from qir.display import html_table
 from qir.ir import Graph
 from qir.pipeline.context import Context
-from qir.quantization import spread
 
 _MOST_SAMPLES = 128
 _ADVISED, _LEAST_SHARE = 3, 5  # the most causes to advise on, and the percent that each must have
@@ -42,7 +42,7 @@ class LayerErrors:
 
 
 def layer_errors(program: Graph, source: Graph, data: Dataset, context: Context) -> LayerErrors:
-    some = data.subset(spread(len(data), _MOST_SAMPLES))
+    some = data.subset(chosen(data, _MOST_SAMPLES))
     measured = Measurer(source, some, replace(context, metric=None), labelled=False).measure(
         program
     )

@@ -2,69 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from qir.accuracy.quantities import Quantities, Quantity, chunks, sqnr
+from qir.accuracy.running import as_returned, fastest_runner, run_over
 from qir.accuracy.scores import OutputScore, Scores
 from qir.accuracy.tasks import Task, classes_of, task_of
-from qir.data import Batch, Dataset
-from qir.data.fitting import fitted
-from qir.data.stored import scratch_array
-from qir.errors import DataError, ToolError, UnsupportedError
-from qir.ir import Array, Floats, Graph, Stage
-from qir.pipeline.context import Context, Reporter
+from qir.data import Dataset
+from qir.errors import DataError
+from qir.ir import Array, Floats, Graph
+from qir.pipeline.context import Context
 from qir.plugins.components import Metric
-from qir.runner import Runner
-from qir.summary import operations
-
-_BATCH_ELEMENTS = 1 << 21
-_WORTH_BUILDING = 5e9  # below this many operations, NumPy is done before a C compiler would be
-
-
-def batches(data: Dataset, graph: Graph, reporter: Reporter, doing: str) -> Iterable[Batch]:
-    """`data` in batches of a bounded size, with a progress bar."""
-    ports = (*graph.inputs, *graph.outputs.values())
-    size = max(1, _BATCH_ELEMENTS // max(node.type.size for node in ports))
-    return reporter.progress(data.batches(size), doing, -(-len(data) // size))
-
-
-def fastest_runner(graph: Graph, context: Context, samples: int) -> Runner:
-    """The backend that gets through `samples` soonest, of those that keep every integer exact."""
-    name = {Stage.INTEGER: "native", Stage.FLOAT: "onnxruntime"}.get(graph.stage)
-    work = samples * sum(map(operations, graph.live_nodes))
-    if name and name in context.registry.classes("backend") and work > _WORTH_BUILDING:
-        # Every target gives the same integers, and this machine's own is the quickest.
-        context = replace(context, target=context.registry.create("target", "host"))
-        try:
-            return context.build(graph, name)
-        except (ToolError, UnsupportedError) as error:
-            context.reporter.note(f"using the numpy backend, as {name} cannot be used: {error}")
-    return context.build(graph, "numpy")
-
-
-def as_returned(outputs: Sequence[Any]) -> Any:
-    """A model's outputs as calling it gives them: one as it is, and several in a tuple."""
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def inputs_for(graph: Graph, x: Mapping[str, Array]) -> dict[str, Array]:
-    """A batch for another model's inputs, fitted to those of `graph`: by name, or else in order."""
-    names = [node.name for node in graph.inputs]
-    given = [x[name] for name in names] if x.keys() == set(names) else list(x.values())
-    if len(given) != len(names):
-        raise DataError(f"one model has {len(given)} inputs, and the other {len(names)}")
-    pairs = zip(graph.inputs, given, strict=True)
-    return {node.name: np.ascontiguousarray(fitted(each, node)[0]) for node, each in pairs}
+from qir.state import with_state
 
 
 def counterparts(program: Graph, reference: Graph) -> dict[str, str]:
     """The output of `reference` for each of `program`: by name, or else in order."""
-    ours, theirs = list(program.outputs), list(reference.outputs)
+    ours, theirs = list(program.data_outputs), list(reference.data_outputs)
     theirs = ours if set(ours) == set(theirs) else theirs
     shapes = [
         [[n for n in graph.outputs[name].shape if n > 1] for name in names]
@@ -111,6 +70,11 @@ class Measurer:
         return Quantities(self.reference, self.outputs, classes)
 
     @cached_property
+    def steps(self) -> Dataset:
+        """The data, with any state in which the reference meets each sample."""
+        return with_state(self.data, self.reference, self.context.build)
+
+    @cached_property
     def class_scores(self) -> str | None:
         """The output whose largest element is the answer, if there is one."""
         if self.task:
@@ -147,16 +111,7 @@ class Measurer:
     def _run(self, graph: Graph, backend: str | None) -> tuple[dict[str, Array], Array | None]:
         context, count = self.context, len(self.data)
         runner = context.build(graph, backend) if backend else fastest_runner(graph, context, count)
-        outputs = {
-            name: scratch_array((count, *node.shape)) for name, node in graph.outputs.items()
-        }
-        labels, start = [], 0
-        for batch in batches(self.data, graph, context.reporter, "evaluating"):
-            for name, y in runner.run(inputs_for(graph, batch.x)).items():
-                outputs[name][start : start + len(y)] = y
-            start += len(y)
-            labels += [] if batch.y is None else [batch.y]
-        return outputs, np.concatenate(labels) if labels else None
+        return run_over(runner, self.data, context.reporter)
 
 
 def _metric_name(metric: Callable[..., float]) -> str:
