@@ -39,13 +39,21 @@ def test_truncated_and_damaged_files_raise_only_qir_errors(tmp_path):
 
 def test_every_unsupported_op_and_attribute_is_named_at_once(tmp_path):
     m = Model()
-    y = m.LSTM(m.input("n", 2, 3, 3, 3), name="encoder/lstm")
-    y = m.Relu(m.Einsum(y, name="attention"), name="odd", consumed=1)
+    y = m.Scan(m.input("n", 2, 3, 3, 3), name="encoder/lstm")
+    y = m.Relu(m.GridSample(y, name="attention"), name="odd", consumed=1)
     y = m.MaxPool(m.Pad(y, [0] * 10, mode="mirror", name="pad"), kernel_shape=[2] * 3, name="pool")
     y = m.Quant(y, 1.0, 0.0, 2.0, rounding_mode="DICE", domain=QONNX, name="dice")
     with pytest.raises(UnsupportedError) as caught:
         qir.load(m.save(tmp_path, y))
-    for part in ("LSTM", "encoder/lstm", "Einsum", "'consumed'", "mode='mirror'", "3-D", "DICE"):
+    for part in (
+        "Scan",
+        "encoder/lstm",
+        "GridSample",
+        "'consumed'",
+        "mode='mirror'",
+        "3-D",
+        "DICE",
+    ):
         assert part in str(caught.value)
 
 

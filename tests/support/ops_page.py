@@ -28,6 +28,10 @@ REFUSALS = {
     "a product over": ({"ReduceProd"}, "`ReduceProd` of a variable"),
     "its divisor": ({"Mod"}, "`Mod` by zero or infinity"),
     "one constant number": ({"Pow"}, "`Pow` with several exponents"),
+    "a cache of": ({"Attention"}, "`Attention` with a cache"),
+    "qk_matmul_output": ({"Attention"}, "`Attention` that also gives its scores"),
+    "a diagonal": ({"Einsum"}, "`Einsum` of a variable's diagonal"),
+    "softmax's result": ({"IsNaN"}, "`IsNaN` of a variable"),
     "covered": ({"GatherND", "ScatterND"}, "`GatherND` and `ScatterND` beyond plain indexing"),
 }
 
@@ -77,8 +81,8 @@ def lists():
         "\n".join([*header, *map(_row, sorted(BUILT_IN, key=lambda op: op.name))]),
         "## Source ops",
         _wrapped(
-            "Attention layers are not covered yet, nor are 3-D convolution and "
-            "pooling. Weights, shapes, indices and scales must be constant. Any standard "
+            "3-D convolution and "
+            "pooling are not covered. Weights, shapes and scales must be constant. Any standard "
             "ONNX or `aten` op that is not random is covered where all its operands are constant. "
             "[Importing](importing.md) says what each op becomes."
         ),

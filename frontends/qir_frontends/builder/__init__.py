@@ -5,7 +5,8 @@ source layer into calls of the functions here, on values that keep the source's 
 |---|---|
 | `values`, `layout` | constants, and tensors as views of nodes |
 | `core` | the graph, names, batch, and the transposes that cannot be avoided |
-| `elementwise`, `movement`, `layers`, `pooling`, `reductions`, `resize` | float ops |
+| `elementwise`, `movement`, `indexing`, `reductions` | float ops on any axes |
+| `layers`, `products`, `pooling`, `resize` | float layers |
 | `logic`, `quantizers`, `codes` | comparisons, quantizers, and integers as QDQ holds them |
 | `spans`, `integers`, `overflow` | a value's range, exact integers, and how they wrap around |
 | `idioms` | finds what a source spells with several ops, once the graph is whole |

@@ -25,6 +25,10 @@ from qir_frontends.builder.values import BatchLost, Const, Tensor, Value
 _LISTED_LAYERS = 8  # per kind of problem
 # Python or NumPy is the first to notice most operands that are missing or do not fit each other.
 _MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+# After these, a value no longer lies as the inputs do.
+_SETS_LAYOUT = (
+    ops.Transpose | ops.Reshape | ops.Linear | ops.Pool | ops.Scan | ops.MatMul | ops.Embedding
+)
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Builder:
         node = self.graph.add(op, *inputs, name=f"{self._layer}.{role or op.name}", **declared)
         if not role:
             self._parts.append(node)
-        if not isinstance(op, ops.Transpose | ops.Reshape | ops.Linear | ops.Pool | ops.Scan):
+        if not isinstance(op, _SETS_LAYOUT):
             sources = [self._early.get(x, frozenset()) for x in node.variables]
             if sources and all(sources):
                 self._early[node] = frozenset().union(*sources)
@@ -171,6 +175,11 @@ class Builder:
         if shape[:1] == (1,) and len(shape) > least_rank:
             shape = shape[1:]
         return self.shaped(moved, (1,) * (least_rank - len(shape)) + shape)
+
+    def arranged_constant(self, value: Const, layout: Shape) -> Node:
+        """A constant with its axes in the order `layout`, less the leading ones of length one."""
+        moved = value.moved(lambda array: array.transpose(layout))
+        return self.constant(moved.moved(lambda array: array.reshape(_core(array.shape))))
 
     def _move_inputs(self, node: Node, order: Shape) -> None:
         sources = self._early.get(node, frozenset())

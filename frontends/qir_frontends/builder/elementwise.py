@@ -40,7 +40,12 @@ def binary(b: Builder, op: ops.Binary, left: Operand, right: Operand) -> Value:
         ]
         return first.holding(b.emit(op, *nodes))
     samples = [v if isinstance(v, Tensor) else Const(first.per_sample(v.array)) for v in operands]
-    nodes = [b.arranged(b.tensor(v), first.layout) for v in samples]
+    nodes = [
+        b.arranged(v, first.layout)
+        if isinstance(v, Tensor)
+        else b.arranged_constant(v, first.layout)
+        for v in samples
+    ]
     return first.laid_out(b.emit(op, *nodes), first.layout)
 
 

@@ -10,7 +10,7 @@ from qir import ops
 from qir.errors import GraphError
 from qir.ir import I32, Array, DType, Form, Graph, Node, Trait, constant_reals
 
-_EXACT = ops.Add | ops.Sub | ops.Mul | ops.Maximum | ops.Minimum | ops.Sum | ops.Max | ops.Dense
+_EXACT = ops.Add | ops.Sub | ops.Mul | ops.Maximum | ops.Minimum | ops.Sum | ops.Max
 
 
 def in_integers(graph: Graph, node: Node, known: dict[Node, Node | None]) -> Node | None:

@@ -14,7 +14,6 @@ from qir.ir import Array, Node, Shape
 from qir_frontends.builder import elementwise, movement
 from qir_frontends.builder.core import Builder, flattened
 from qir_frontends.builder.layout import channels_last
-from qir_frontends.builder.reductions import reduce
 from qir_frontends.builder.resize import resample
 from qir_frontends.builder.values import Const, Value, axis_indices, checked_axis, fixed
 
@@ -157,33 +156,6 @@ def dense(b: Builder, value: Value, weights: Value, bias: Value | None = None) -
     return x.laid_out(b.emit(ops.Dense(), node, *_parameters(b, matrix, bias)), layout)
 
 
-def matmul(b: Builder, x: Value, y: Value) -> Value:
-    """As `numpy.matmul`. It is a dense layer if one side is a constant matrix or vector."""
-    if y.rank == 1:
-        return movement.squeeze(matmul(b, x, movement.unsqueeze(y, [1])), [-1])
-    if isinstance(y, Const) and math.prod(y.shape[:-2]) == 1:
-        weights = y.moved(lambda w: w.reshape(w.shape[-2:]).T)
-        return movement.with_rank(dense(b, x, weights), y.rank - (x.rank == 1))
-    if x.rank == 1:
-        return movement.squeeze(matmul(b, movement.unsqueeze(x, [0]), y), [-2])
-    if isinstance(x, Const) and x.rank == 2:
-        return movement.move_axis(b, dense(b, movement.move_axis(b, y, -2, -1), x), -1, -2)
-    products = elementwise.mul(b, movement.unsqueeze(x, [-1]), movement.unsqueeze(y, [-3]))
-    return reduce(b, "sum", products, [-2], keep=False)
-
-
-def gemm(b: Builder, x: Value, y: Value, c: Value | None, alpha: float, beta: float) -> Value:
-    """`alpha * x @ y + beta * c`."""
-    c = elementwise.scaled(b, c, beta) if c and beta else None
-    if isinstance(y, Const) and y.dtype is None:
-        y, alpha = elementwise.scaled(b, y, alpha), 1.0
-    is_bias = isinstance(c, Const) and math.prod(c.shape[:-1]) == 1
-    if isinstance(y, Const) and is_bias and alpha == 1:
-        return dense(b, x, y.moved(np.transpose), c)
-    product = elementwise.scaled(b, matmul(b, x, y), alpha)
-    return elementwise.add(b, product, c) if c else product
-
-
 def batch_norm(
     b: Builder, value: Value, statistics: Sequence[Value], epsilon: float, axis: int = 1
 ) -> Value:
@@ -202,19 +174,15 @@ def batch_norm(
     )
 
 
-def normalize(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    """To a mean of 0 and a variance of 1 over `axes`: layer, instance and group norm."""
-    centred = elementwise.sub(b, x, reduce(b, "mean", x, axes))
-    return rms_normalize(b, centred, axes, epsilon)
-
-
-def inverse_rms(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    square = reduce(b, "mean", elementwise.apply(b, ops.Power(2), x), axes)
-    return elementwise.apply(b, ops.Power(-0.5), elementwise.scaled(b, square, shift=epsilon))
-
-
-def rms_normalize(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    return elementwise.mul(b, x, inverse_rms(b, x, axes, epsilon))
+def normalize(
+    b: Builder, value: Value, axes: Sequence[int], epsilon: float, *, centered: bool = True
+) -> Value:
+    """To a mean square of 1 over `axes`, and if `centered` a mean of 0: layer, instance, group and
+    RMS norm."""
+    x = b.tensor(value)
+    node, positions = movement.along(b, x, [checked_axis(axis, x.rank) for axis in axes])
+    op = ops.Normalize(tuple(sorted(positions)), centered, epsilon)
+    return b.folded(x.laid_out(b.emit(op, node), x.layout))
 
 
 def group_normalize(b: Builder, x: Value, groups: int, epsilon: float) -> Value:

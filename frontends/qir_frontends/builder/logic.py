@@ -4,10 +4,13 @@ import numpy as np
 
 from qir import ops
 from qir.errors import UnsupportedError
-from qir.ir import DType, Node
+from qir.ir import DType, Node, constant_reals
 from qir.ir.arrays import broadcasts_to
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.elementwise import Operand, add, apply, clip, div, mul, sub
+from qir_frontends.builder.idioms.masks import INFINITE
+from qir_frontends.builder.indexing import one_hot
+from qir_frontends.builder.movement import expand, squeeze, with_rank
 from qir_frontends.builder.overflow import wrap
 from qir_frontends.builder.values import Const, Tensor, Value, checked_size, const, fixed
 
@@ -19,8 +22,10 @@ def is_truth(x: Value) -> bool:
     if isinstance(x, Const):
         return bool(x.array.dtype == bool)
     node = x.node
-    while isinstance(node.op, ops.Mul | ops.Sub | ops.Move):
+    while isinstance(node.op, ops.Mul | ops.Sub | ops.Max | ops.Move | ops.Concat):
         node = node.variables[0]
+    if isinstance(node.op, ops.Embedding):  # a one-hot code
+        return bool(np.isin(constant_reals(node.inputs[1]), (0, 1)).all())
     return node.type.dtype == _BIT
 
 
@@ -41,8 +46,14 @@ def greater(b: Builder, left: Operand, right: Operand, *, strict: bool = True) -
     return greater(b, sub(b, left, right), 0.0, strict=strict)
 
 
-def equal(b: Builder, x: Operand, y: Operand) -> Value:
-    return mul(b, greater(b, x, y, strict=False), greater(b, y, x, strict=False))
+def equal(b: Builder, left: Operand, right: Operand) -> Value:
+    x, y = sorted((const(left), const(right)), key=lambda v: isinstance(v, Const))
+    if isinstance(y, Const) and x.rank > 1 and x.shape[-1] == 1 and y.shape[-1:] == (y.array.size,):
+        classes = y.array.ravel().astype(np.float64)
+        dense = len(classes) > 1 and np.ptp(classes) < 2 * len(classes)
+        if dense and (codes := one_hot(b, squeeze(x, [-1]), classes)):
+            return with_rank(codes, y.rank)
+    return mul(b, greater(b, left, right, strict=False), greater(b, right, left, strict=False))
 
 
 def logical_not(b: Builder, x: Value) -> Value:
@@ -69,9 +80,36 @@ def where(b: Builder, condition: Value, chosen: Operand, other: Operand) -> Valu
     if len(known) == 3:
         checked_size(np.broadcast_shapes(*(v.shape for v in known)))
         return Const(np.where(known[0].array, known[1].array, known[2].array), known[0].name)
-    if not all(np.isfinite(v.array).all() for v in known):
-        raise UnsupportedError("it selects an infinite value")
-    return add(b, mul(b, condition, chosen), mul(b, logical_not(b, condition), other))
+    if isinstance(condition, Const) and len(np.unique(condition.array)) == 1:
+        shape = np.broadcast_shapes(condition.shape, const(chosen).shape, const(other).shape)
+        return expand(b, const(chosen if condition.array.all() else other), shape)
+    if any(np.isnan(v.array).any() or np.isposinf(v.array).any() for v in known):
+        raise UnsupportedError(INFINITE)
+    return add(b, _gated(b, condition, chosen), _gated(b, logical_not(b, condition), other))
+
+
+def _gated(b: Builder, gate: Value, x: Operand) -> Value:
+    if isinstance(gate, Const) and isinstance(value := const(x), Const):  # 0 times infinity is NaN
+        return Const(np.where(gate.array, value.array, np.float32(0)), value.name)
+    return mul(b, gate, x)
+
+
+def triangle(b: Builder, x: Value, offset: int, *, upper: bool) -> Value:
+    """`x` on one side of the diagonal that lies `offset` to the right, and 0 on the other."""
+    rows, columns = np.indices(checked_size(x.shape[-2:]), sparse=True)
+    kept = Const(columns - rows >= offset if upper else columns - rows <= offset)
+    if isinstance(x, Const):
+        return Const(np.where(kept.array, x.array, np.zeros((), x.array.dtype)), x.name)
+    return mul(b, x, kept)
+
+
+def is_nan(x: Value) -> Value:
+    """Exporters guard attention against a row that is all hidden, which here gives no NaN."""
+    if isinstance(x, Const):
+        return Const(np.asarray(np.isnan(x.array)))
+    if not isinstance(x.node.op, ops.Softmax):
+        raise UnsupportedError("it is covered for constants and for a softmax's result only")
+    return Const(np.broadcast_to(False, x.shape))
 
 
 def _is_whole(node: Node) -> bool:

@@ -170,11 +170,8 @@ def concat(b: Builder, parts: Sequence[Value], axis: int) -> Value:
     model, (position,) = along(b, first, [axis])
     nodes = []
     for x in parts:
-        if isinstance(x, Const) and first.batch > 1:
-            if (x.array != x.array[:1]).any():
-                raise BatchLost
-            x = x.moved(lambda array: array[: len(array) // first.batch])
-        moved = b.transposed(b.tensor(x), first.layout)
+        sample = first.one_sample(x) if isinstance(x, Const) else x
+        moved = b.transposed(b.tensor(sample), first.layout)
         rank = len(model.shape)
         nodes.append(b.shaped(moved, ((1,) * rank + moved.sample_shape)[-rank:]))
     return first.laid_out(b.emit(ops.Concat(position), *nodes), first.layout)

@@ -58,3 +58,12 @@ def log_softmax(b: Builder, x: Value, axis: int) -> Value:
     powers = elementwise.apply(b, ops.Exp(), elementwise.clip(b, shifted, _VANISHING, 0))
     total = elementwise.clip(b, reduce(b, "sum", powers, [axis]), 1, x.shape[axis])
     return elementwise.sub(b, shifted, elementwise.apply(b, ops.Log(), total))
+
+
+def cumulative_sum(b: Builder, x: Value, axis: int) -> Value:
+    """By doubling distances (the Hillis-Steele scan), so that sums of integers can stay exact."""
+    if isinstance(x, Const):
+        return Const(np.cumsum(x.array, axis, None if x.array.dtype == bool else x.array.dtype))
+    for level in range((x.shape[axis] - 1).bit_length()):
+        x = elementwise.add(b, x, movement.pad(b, x, {axis: (1 << level, -1 << level)}))
+    return x

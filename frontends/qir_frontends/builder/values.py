@@ -114,6 +114,15 @@ class Tensor:
             raise BatchLost
         return array.reshape((1,) * (self.rank - array.ndim) + array.shape)
 
+    def one_sample(self, operand: Const) -> Const:
+        """The part that one sample meets of a constant whose first axis spans the batch."""
+        if self.batch == 1 or operand.shape[0] == 1:
+            return operand
+        samples = operand.array.reshape(self.batch, -1)
+        if (samples != samples[0]).any():
+            raise BatchLost
+        return operand.moved(lambda array: array[: len(array) // self.batch])
+
     def spread(self, array: ArrayLike) -> Array:
         """An array that broadcasts to this tensor, as one that broadcasts to its node."""
         if np.size(array) == 1:

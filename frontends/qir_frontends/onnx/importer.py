@@ -9,6 +9,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 import qir_frontends.onnx.ops  # noqa: F401  (fills the table)
+from qir import ops
 from qir.errors import ModelError, UnsupportedError, unknown
 from qir.ir import I64, DType, Graph
 from qir.plugins.components import LoadOptions
@@ -236,10 +237,14 @@ class _Walker:
             return _BIT if kind == "b" else DType.integer(bits, signed=kind == "i")
         if value.coded:
             return value.node.type.dtype
+        if isinstance(value.node.op, ops.ArgTopK) or node.op_type in ("ArgMax", "ArgMin"):
+            return I64
         if node.op_type in _TRUTHS:
             return _BIT
         if node.op_type in ("ConvInteger", "MatMulInteger"):
             return DType("i", 32)
         if node.op_type in ("DequantizeLinear", "QGemm"):
             return None
-        return self._types.get(node.input[node.op_type in ("Where", "CastLike")])
+        return self._types.get(
+            node.input[{"Where": 1, "CastLike": 1, "OneHot": 2}.get(node.op_type, 0)]
+        )

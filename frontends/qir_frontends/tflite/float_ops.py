@@ -14,6 +14,7 @@ from qir_frontends.builder import (
     layers,
     movement,
     pooling,
+    products,
     reductions,
     resize,
 )
@@ -95,7 +96,7 @@ def batch_matmul(site: Site, x: Value, y: Value) -> Value:
         movement.move_axis(site.b, v, -1, -2) if site.option(adjoint) else v
         for v, adjoint in ((x, "adj_x"), (y, "adj_y"))
     )
-    return layers.matmul(site.b, x, y)
+    return products.matmul(site.b, x, y)
 
 
 def reduction(kind: reductions.Reduction, site: Site, x: Value, axes: Value) -> Value:

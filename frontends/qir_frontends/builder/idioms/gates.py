@@ -8,6 +8,7 @@ import numpy as np
 from qir import ops
 from qir.ir import Form, Graph, Node
 from qir_frontends.builder.idioms.matching import substitute
+from qir_frontends.builder.integers import in_integers
 
 _MOST_THRESHOLDS = 2  # a sign, or a test of equality
 
@@ -49,4 +50,5 @@ def soften_gates(graph: Graph) -> None:
     ]
     if gates and len(gates) == len(quantizers) and _only_gate(graph, quantizers):
         for node, op in gates:
-            substitute(graph, node, _in_floats(graph, node, op))
+            substitute(graph, node, in_integers(graph, node, {}) or _in_floats(graph, node, op))
+        graph.remove_dead()

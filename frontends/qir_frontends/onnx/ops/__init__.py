@@ -1,6 +1,16 @@
 """The rule for each ONNX op. Importing a module enters its rules in the table."""
 
-from qir_frontends.onnx.ops import arithmetic, layers, qonnx, quantized, recurrent, resize, shapes
+from qir_frontends.onnx.ops import (  # noqa: F401
+    arithmetic,
+    attention,
+    indexing,
+    layers,
+    qonnx,
+    quantized,
+    recurrent,
+    resize,
+    shapes,
+)
 from qir_frontends.onnx.table import RULES
 
-__all__ = ["RULES", "arithmetic", "layers", "qonnx", "quantized", "recurrent", "resize", "shapes"]
+__all__ = ["RULES"]

@@ -58,6 +58,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "Max": lambda b, *xs: _extremum(b, xs, greatest=True),
     "Min": lambda b, *xs: _extremum(b, xs, greatest=False),
     "Sign": logic.sign,
+    "IsNaN": lambda b, x: logic.is_nan(x),
     "Greater": greater,
     "GreaterOrEqual": lambda b, x, y: greater(b, x, y, strict=False),
     "Less": lambda b, x, y: greater(b, y, x),

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from qir import ops
 from qir.errors import UnsupportedError
 from qir_frontends.builder import (
     Builder,
@@ -17,9 +18,10 @@ from qir_frontends.builder import (
     layers,
     movement,
     pooling,
+    products,
     reductions,
 )
-from qir_frontends.builder.elementwise import clip, div, mul, scaled, sub
+from qir_frontends.builder.elementwise import apply, clip, div, scaled, sub
 from qir_frontends.builder.layers import Window
 from qir_frontends.builder.values import checked_axis, fixed
 from qir_frontends.onnx.table import Site, rule
@@ -137,7 +139,7 @@ def _global_max_pool(site: Site, x: Value) -> Value:
 
 @rule("MatMul")
 def matmul(site: Site, x: Value, y: Value) -> Value:
-    return layers.matmul(site.b, x, y)
+    return products.matmul(site.b, x, y)
 
 
 @rule("Gemm")
@@ -154,7 +156,7 @@ def gemm(
 ) -> Value:
     b = site.b
     x = movement.move_axis(b, x, -1, -2) if transA and x.rank > 1 else x
-    return layers.gemm(b, x, movement.transpose(b, y, (1, 0)) if transB else y, c, alpha, beta)
+    return products.gemm(b, x, movement.transpose(b, y, (1, 0)) if transB else y, c, alpha, beta)
 
 
 @rule("BatchNormalization")
@@ -211,10 +213,12 @@ def _layer_norm(
     stash_type: int = 1,
 ) -> list[Value]:
     b, axes = site.b, range(checked_axis(axis, x.rank), x.rank)
-    mean = reductions.reduce(b, "mean", x, axes)
-    centred = sub(b, x, mean)
-    inverse = layers.inverse_rms(b, centred, axes, epsilon)
-    return [layers.affine(b, mul(b, centred, inverse), scale, shift), mean, inverse]
+    statistics = []
+    if site.outputs > 1:
+        mean = reductions.reduce(b, "mean", x, axes)
+        variance = reductions.reduce(b, "mean", apply(b, ops.Power(2), sub(b, x, mean)), axes)
+        statistics = [mean, apply(b, ops.Power(-0.5), scaled(b, variance, shift=epsilon))]
+    return [layers.affine(b, layers.normalize(b, x, axes, epsilon), scale, shift), *statistics]
 
 
 @rule("RMSNormalization")
@@ -227,7 +231,8 @@ def _rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    normal = layers.rms_normalize(site.b, x, range(checked_axis(axis, x.rank), x.rank), epsilon)
+    axes = range(checked_axis(axis, x.rank), x.rank)
+    normal = layers.normalize(site.b, x, axes, epsilon, centered=False)
     return layers.affine(site.b, normal, scale, None)
 
 

@@ -154,22 +154,12 @@ def _slice(
     return movement.strided_slice(site.b, x, slices)
 
 
-@rule("Gather", keeps_codes=True)
-def _gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return movement.take(site.b, x, axis, fixed(indices, "indices").array)
-
-
 def _first_axis(indices: Value) -> Array:
     """Exporters transpose the axis that they index to the front."""
     array = fixed(indices, "indices").array
     if array.shape[-1] != 1:
         raise UnsupportedError("it is covered for indices into the first axis only")
     return array[..., 0]
-
-
-@rule("GatherND", keeps_codes=True)
-def _gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: Literal[0] = 0) -> Value:
-    return movement.take(site.b, x, 0, _first_axis(indices))
 
 
 @rule("ScatterND")

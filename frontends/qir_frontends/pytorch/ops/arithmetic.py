@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,16 @@ import numpy as np
 from qir import ops
 from qir.errors import UnsupportedError
 from qir.ir import Op
-from qir_frontends.builder import Builder, Const, Value, elementwise, logic, movement, reductions
+from qir_frontends.builder import (
+    Builder,
+    Const,
+    Value,
+    elementwise,
+    indexing,
+    logic,
+    movement,
+    reductions,
+)
 from qir_frontends.builder.elementwise import Operand, add, apply, clip, div, mul, scaled, sub
 from qir_frontends.builder.logic import greater, where
 from qir_frontends.builder.spans import EXACT
@@ -87,6 +97,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "threshold": lambda b, x, limit, value: where(b, greater(b, x, limit), x, value),
     "sign sgn": logic.sign,
     "trunc": logic.truncate,
+    "isnan": lambda b, x: logic.is_nan(x),
     "remainder": logic.remainder,
     "fmod": lambda b, x, y: logic.remainder(b, x, y, truncated=True),
     "gt greater": greater,
@@ -159,22 +170,43 @@ def _axes(x: Value, dim: Axes) -> Sequence[int]:
     return [] if not x.rank else [dim] if isinstance(dim, int) else dim or range(x.rank)
 
 
-def _reduction(kind: reductions.Reduction) -> Callable[..., Value]:
-    def lower(
-        b: Builder, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
-    ) -> Value:
-        if isinstance(dim, Value):  # `max(a, b)`
-            return elementwise.extremum(b, x, dim, greatest=kind == "max")
-        return reductions.reduce(b, kind, _real(x), _axes(x, dim), keepdim)
+def _reduce(
+    kind: reductions.Reduction,
+    b: Builder,
+    x: Value,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Value:
+    return reductions.reduce(b, kind, _real(x), _axes(x, dim), keepdim)
 
-    return lower
+
+def _extreme(largest: bool, b: Builder, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    """Of two tensors, of a whole one, or along an axis, where the indices come too."""
+    if isinstance(dim, Value):
+        return elementwise.extremum(b, x, dim, greatest=largest)
+    places = [] if dim is None else [indexing.arg_extreme(b, x, dim, largest=largest, keep=keepdim)]
+    return [_reduce("max" if largest else "min", b, x, dim, keepdim), *places]
 
 
-rule("sum")(_reduction("sum"))
-rule("mean")(_reduction("mean"))
-rule("prod")(_reduction("prod"))
-rule("max", "amax")(_reduction("max"))
-rule("min", "amin")(_reduction("min"))
+def _any(b: Builder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return _reduce("max", b, x if logic.is_truth(x) else logic.unequal(b, x, 0.0), dim, keepdim)
+
+
+def _all(b: Builder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    false = logic.logical_not(b, x) if logic.is_truth(x) else logic.equal(b, x, 0.0)
+    return logic.logical_not(b, _reduce("max", b, false, dim, keepdim))
+
+
+rule("sum")(partial(_reduce, "sum"))
+rule("mean")(partial(_reduce, "mean"))
+rule("prod")(partial(_reduce, "prod"))
+rule("amax")(partial(_reduce, "max"))
+rule("amin")(partial(_reduce, "min"))
+rule("max")(partial(_extreme, True))
+rule("min")(partial(_extreme, False))
+rule("any")(_any)
+rule("all")(_all)
 
 
 @rule("linalg_vector_norm", "norm")

@@ -15,6 +15,7 @@ from qir_frontends.builder import (
     layers,
     movement,
     pooling,
+    products,
     reductions,
     resize,
 )
@@ -141,8 +142,28 @@ for _rank in (1, 2):
 rule("_adaptive_avg_pool2d")(partial(_adaptive, 2, False))
 
 rule("linear")(layers.dense)
-rule("matmul", "mm", "bmm", "mv", "dot")(layers.matmul)
-rule("addmm")(lambda b, c, x, y, beta=1, alpha=1: layers.gemm(b, x, y, c, alpha, beta))
+rule("matmul", "mm", "bmm", "mv", "dot")(products.matmul)
+rule("einsum")(lambda b, equation, operands, path=None: products.einsum(b, equation, operands))
+rule("outer")(lambda b, x, y: products.einsum(b, "i,j->ij", [x, y]))
+rule("addmm", "baddbmm")(lambda b, c, x, y, beta=1, alpha=1: products.gemm(b, x, y, c, alpha, beta))
+
+
+@rule("scaled_dot_product_attention")
+def _attention(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout_p:
+        raise UnsupportedError(_TRAINING)
+    scores = products.attention_scores(b, query, key, scale)
+    return products.attend(b, products.masked(b, scores, attn_mask, causal=is_causal), value)
 
 
 def _statistics_norm(b: Builder, x: Value, statistics: Sequence[Value | None], eps: float) -> Value:
@@ -201,9 +222,8 @@ def _rms_norm(
     eps: float | None = None,
 ) -> Value:
     epsilon = float(np.finfo(np.float32).eps) if eps is None else eps
-    return layers.affine(
-        b, layers.rms_normalize(b, x, range(-len(shape), 0), epsilon), weight, None
-    )
+    normal = layers.normalize(b, x, range(-len(shape), 0), epsilon, centered=False)
+    return layers.affine(b, normal, weight, None)
 
 
 @rule("group_norm")
@@ -222,7 +242,9 @@ def _group_norm(
 rule("native_group_norm")(
     lambda b, x, weight, bias, n, c, hw, groups, eps: _group_norm(b, x, groups, weight, bias, eps)
 )
-rule("softmax", "_softmax")(lambda b, x, dim, dtype=None: reductions.softmax(b, x, dim))
+rule("softmax", "_softmax", "_safe_softmax")(
+    lambda b, x, dim, dtype=None: reductions.softmax(b, x, dim)
+)
 rule("log_softmax", "_log_softmax")(lambda b, x, dim, dtype=None: reductions.log_softmax(b, x, dim))
 
 

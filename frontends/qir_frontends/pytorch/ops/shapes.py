@@ -105,7 +105,6 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "narrow": lambda b, x, dim, start, n: _slice(b, x, dim, start, start % x.shape[dim] + n),
     "select": _select,
     "flip": lambda b, x, dims: strided_slice(b, x, dict.fromkeys(dims, slice(None, None, -1))),
-    "index_select": lambda b, x, dim, index: take(b, x, dim, fixed(index, "index").array.ravel()),
     "split split_with_sizes": _split,
     "chunk": lambda b, x, count, dim=0: _split(b, x, -(-x.shape[dim] // count), dim),
     "unbind": lambda b, x, dim=0: [_select(b, x, dim, i) for i in range(x.shape[dim])],
@@ -163,15 +162,6 @@ def _repeat_interleave(
     if dim is None or not isinstance(count, int):
         raise UnsupportedError("it is covered for one count along one axis")
     return take(b, x, dim, axis_indices(x.shape[dim] * count) // count)
-
-
-@rule("index")
-def _index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
-    given = {axis: fixed(index, "index").array for axis, index in enumerate(indices) if index}
-    (axis, index), *others = given.items()
-    if others or (index.dtype == bool and index.ndim > 1):
-        raise UnsupportedError("it is covered for one index along one axis")
-    return take(b, x, axis, np.flatnonzero(index) if index.dtype == bool else index)
 
 
 @rule("index_put")
