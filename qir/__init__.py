@@ -62,6 +62,7 @@ SUBMODULES = (
     "pipeline",
     "preprocessing",
     "quantization",
+    "state",
     "testing",
     "text",
 )

@@ -19,7 +19,8 @@ class Dataset:
     """Samples that can be read any number of times, in any order, a few at a time."""
 
     labelled: bool
-    # For a model with state: how many steps of its recording come before each sample.
+    # For a model with state: each sample's time. It counts up by one within a recording, and
+    # leaves a gap between two.
     steps: Ints | None = None
 
     def __len__(self) -> int:
@@ -70,7 +71,8 @@ class Joined(Dataset):
         self._parts, self._ends = parts, np.cumsum([len(part) for part in parts])
         self.labelled = all(part.labelled for part in parts)
         if recordings:
-            self.steps = np.concatenate([np.arange(len(part)) for part in parts])
+            owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+            self.steps = np.arange(len(self)) + owners
 
     def __len__(self) -> int:
         return int(self._ends[-1])

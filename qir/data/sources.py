@@ -1,15 +1,16 @@
 """Every kind of data that users can give, as a `Dataset`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import product
 from numbers import Number
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qir.data.dataset import Batch, Dataset
+from qir.data.dataset import Batch, Dataset, Joined
 from qir.data.fitting import as_array, by_input, by_sample, common_length, fitted, labels, reals
 from qir.data.stored import Spool, StoredArray, npz_names, open_npy, open_npz
 from qir.errors import DataError
@@ -24,23 +25,63 @@ Lenience = AbstractContextManager[None]  # around the reading of labels
 def open_data(
     source: Any, graph: Graph, origin: str = "the data", *, strict_labels: bool = True
 ) -> Dataset:
-    """`source` as samples for the inputs of `graph`. `origin` is what messages call it.
+    """`source` as samples for the inputs of `graph`. `origin` is what messages call it. For a
+    model with state, it is one recording, or a list or a folder of them.
 
     Without `strict_labels`, labels that cannot be read, such as text or boxes, are left out.
     """
     lenience = nullcontext() if strict_labels else suppress(DataError)
     if isinstance(source, Dataset):
         return source
+    if not (graph.state or _are_paths(source)):
+        return _open(source, graph.data_inputs, origin, lenience)
+    parts = [
+        _open(part, graph.data_inputs, name, lenience)
+        for part, name in (
+            _recordings(source, origin) if graph.state else product(source, [origin])
+        )
+    ]
+    if not parts:
+        raise DataError(f"{origin} is empty, but the model needs a recording")
+    if all(len(part) == 1 for part in parts):  # the steps of one recording, given one by one
+        parts = [Joined(parts, recordings=False)]
+    return Joined(parts, recordings=bool(graph.state))
+
+
+def _are_paths(source: Any) -> bool:
+    is_list = isinstance(source, list | tuple) and len(source) > 0
+    return is_list and all(isinstance(item, str | os.PathLike) for item in source)
+
+
+def _recordings(source: Any, origin: str) -> Iterator[tuple[Any, str]]:
+    """Each recording, and what messages call it."""
     if isinstance(source, str | os.PathLike):
-        return _from_path(Path(source), graph.inputs, lenience)
+        files = sorted(Path(source).glob("[!.]*.[nN][pP][yYzZ]")) if Path(source).is_dir() else ()
+        yield from product(files or [source], [origin])
+    elif _are_paths(source):
+        for path in source:
+            yield from _recordings(path, origin)
+    elif (
+        isinstance(source, tuple | Mapping) or _is_array(source) or not isinstance(source, Iterable)
+    ):
+        yield source, origin
+    else:
+        for number, item in enumerate(source):
+            is_pair = isinstance(item, list) and not _is_array(item)  # as a DataLoader gives them
+            yield tuple(item) if is_pair else item, f"recording {number} of {origin}"
+
+
+def _open(source: Any, inputs: Sequence[Node], origin: str, lenience: Lenience) -> Dataset:
+    if isinstance(source, str | os.PathLike):
+        return _from_path(Path(source), inputs, lenience)
     if isinstance(source, tuple | Mapping) or _is_array(source):
-        x, y = _split(source, graph.inputs, origin)
-        data = _Arrays(graph.inputs, x, origin)
+        x, y = _split(source, inputs, origin)
+        data = _Arrays(inputs, x, origin)
         with lenience:
             data.label(y)
         return data
     if isinstance(source, Iterable) or hasattr(source, "__getitem__"):
-        return _from_batches(source, graph.inputs, origin, lenience)
+        return _from_batches(source, inputs, origin, lenience)
     raise DataError(f"{origin} must be a path, arrays or batches, not {type(source).__name__}")
 
 

@@ -7,8 +7,9 @@ import pytest
 
 import qir
 from qir import ops
+from qir.data import open_data
 from qir.errors import ModelError
-from qir.state import suggestion, tie
+from qir.state import play, suggestion, tie, with_state
 from qir.testing import graph_of
 from tests.support.onnx_models import Model, onnxruntime_outputs
 
@@ -41,6 +42,18 @@ def test_a_runner_keeps_state_until_it_is_reset(backend):
     copy.reset()
     run.reset()
     np.testing.assert_allclose([copy(x), run(x)], [leaky_sum(x)] * 2, 1e-5)
+
+
+def test_each_recording_starts_from_a_reset():
+    graph, recordings = graph_of(LEAKY_SUM), [RNG.normal(size=(n, 2)) for n in (3, 9, 1, 5)]
+    wanted, runner = np.concatenate(list(map(leaky_sum, recordings))), qir.build(graph)
+    data = with_state(open_data(recordings, graph), graph, qir.build)
+    # A stretch from the middle of a recording starts in the state that the data holds.
+    for chosen in (np.arange(18), np.array([2, 6, 7, 8, 12, 15, 16])):
+        got = np.zeros((len(chosen), 2))
+        for played in play(runner, data.subset(chosen)):
+            got[played.indices] = played.outputs["y"]
+        np.testing.assert_allclose(got, wanted[chosen], 1e-5)
 
 
 def packed_model(folder):
