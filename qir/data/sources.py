@@ -12,6 +12,7 @@ import numpy as np
 
 from qir.data.dataset import Batch, Dataset, Joined
 from qir.data.fitting import as_array, by_input, by_sample, common_length, fitted, labels, reals
+from qir.data.indices import check_indices, checked_lookups
 from qir.data.stored import Spool, StoredArray, npz_names, open_npy, open_npz
 from qir.errors import DataError
 from qir.files import protect
@@ -33,6 +34,15 @@ def open_data(
     lenience = nullcontext() if strict_labels else suppress(DataError)
     if isinstance(source, Dataset):
         return source
+    data = _open_all(source, graph, origin, lenience)
+    if lookups := checked_lookups(graph):
+        size = max(1, _SCAN_ELEMENTS // max(node.type.size for node in graph.inputs))
+        for i, batch in enumerate(data.batches(size)):
+            check_indices(lookups, batch.x, i * size, origin)
+    return data
+
+
+def _open_all(source: Any, graph: Graph, origin: str, lenience: Lenience) -> Dataset:
     if not (graph.state or _are_paths(source)):
         return _open(source, graph.data_inputs, origin, lenience)
     parts = [
