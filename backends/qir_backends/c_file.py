@@ -8,7 +8,7 @@ from pathlib import Path
 from qir import Backend, Runner, Target
 from qir.ir import Graph
 from qir_backends.c.code import identifier
-from qir_backends.c.header import entry_points, header
+from qir_backends.c.header import header, source_file
 from qir_backends.c.program import Program
 from qir_backends.c.target import Portable, c_target
 from qir_backends.c.vectors import random_vector
@@ -34,7 +34,7 @@ class CBackend(Backend):
         device.check(graph)
         vector = random_vector(graph) if self.self_test else None
         prefix = identifier(self.prefix or path.stem)
-        source = f"{program.layers_text()}\n{entry_points(program, prefix, vector)}"
+        source = source_file(program, prefix, vector)
         declarations = header(program, prefix, self.self_test)
         return {path: source.encode(), path.with_suffix(".h"): declarations.encode()}
 

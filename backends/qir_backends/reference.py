@@ -36,7 +36,7 @@ class NumpyRunner(Runner):
         self._group = max(1, _GROUP_ELEMENTS // max(node.type.size for node in self._layers))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.graph,)
+        return type(self), (self.graph,), {"_state": self._state}
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self.graph.outputs

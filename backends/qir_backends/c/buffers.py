@@ -1,4 +1,4 @@
-"""Where a tensor lies in the arena. Kernels reach tensors only through this."""
+"""Where a tensor lies in memory. Kernels reach tensors only through this."""
 
 from __future__ import annotations
 
@@ -24,12 +24,16 @@ class Buffer:
     node: Node
     owner: Buffer | None = None  # the buffer whose bytes this one views under another type
     plain: bool = False  # it must stay one dense array: an input, an output, or a view's bytes
-    offset: int = 0  # of its first byte in the arena
+    memory: str = "arena"  # or "state", which lasts between calls
+    offset: int = 0  # of its first byte in that memory or, for a view, in its owner
     margins: tuple[int, ...] = (0, 0, 0, 0)  # pixels of value 0: top, left, bottom, right
     spare: int = 0  # channels that follow each pixel's own, and may hold anything
     interleave: int = 1  # so many pixels form a group, channel by channel; margins are whole groups
     ring: int = 0  # if not 0, only so many rows exist, and row y is at y % ring
     packed: bool = False  # `bits` an element, low bits first; each row starts on a byte
+    # A delay line has its row 0 in a slot that moves; the state holds that number at this offset.
+    phase: int | None = None
+    mirrored: bool = False  # its slots all lie there twice, so that its rows follow each other
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -65,14 +69,28 @@ class Buffer:
     def bytes(self) -> int:
         return (self.ring or self.margins[0] + self.grid[0] + self.margins[2]) * self.row_bytes
 
+    @property
+    def start(self) -> int:
+        """Of its first byte in its memory, even for a view."""
+        return self.offset + (self.owner.offset if self.owner else 0)
+
+    @property
+    def phase_name(self) -> str:
+        """The C variable that holds the phase, in each function that touches the buffer."""
+        return f"phase{self.phase}"
+
     def row(self, y: str) -> str:
         """A pointer to column 0 of row `y`: to its element type or, if packed, to bytes."""
         top, left = self.margins[:2]
-        start = (self.owner or self).offset + top * self.row_bytes
-        start += left * self.pitch * self.dtype.itemsize
-        slot = f"(int)((unsigned){y} % {self.ring})" if self.ring else y
+        start = self.start + top * self.row_bytes + left * self.pitch * self.dtype.itemsize
+        owner, ring, terms = self.owner or self, self.ring, []
+        if owner.mirrored and owner.phase is not None:
+            terms.append((owner.phase_name, owner.row_bytes))
+        elif owner.phase is not None:
+            y, ring = linear((y, 1), (owner.phase_name, 1)), self.grid[0]
+        terms.append((f"(int)((unsigned){y} % {ring})" if ring else y, self.row_bytes))
         type = "uint8_t" if self.packed else c_type(self.dtype)
-        return f"(({type} *)(arena + {linear((slot, self.row_bytes), offset=start)}))"
+        return f"(({type} *)({owner.memory} + {linear(*terms, offset=start)}))"
 
     def index(self, at: Position) -> str:
         if (n := self.interleave) > 1:

@@ -46,6 +46,8 @@ class Kernel:
     computes tiles `begin` to `end` along the axis `split`: by default, rows of the result. Calls
     are independent, so threads can share a layer, and a planner can interleave layers.
 
+    If the program has state, `uint8_t *state` follows.
+
     The constructor only decides, and may decline: buffers have no place until `write` is called.
     """
 
@@ -53,6 +55,7 @@ class Kernel:
     order = "yxc"  # of the loops, from the outermost
     split = "y"
     fuses = False  # it computes the elementwise nodes after its head too
+    is_tapped = True  # its result is a tensor of the graph
     scratch_bytes = 0  # private to one call
     overread_bytes = 0  # how far past the end of a buffer it may read, to no effect
     streams = False  # it reaches rows one by one through `Buffer.row`, so rings are allowed

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qir import Cost, LayerCost
 from qir.ir import Array, Graph, Node, Trait
-from qir_backends.c.code import CONTENT_NAME, Code, Unit, c_type, comment, literal, string
+from qir_backends.c.code import (
+    CONTENT_NAME,
+    Code,
+    Unit,
+    c_type,
+    comment,
+    content_name,
+    literal,
+    string,
+)
+from qir_backends.c.delays import make_rings
 from qir_backends.c.kernel import Kernel
+from qir_backends.c.loops import Loop, make_loops
 from qir_backends.c.margins import write_margins
 from qir_backends.c.planner import Plan
 from qir_backends.c.schedule import Schedule, lowered, schedule
+from qir_backends.c.state import StateLayout
 
 if TYPE_CHECKING:
     from qir_backends.c.target import CTarget
@@ -22,7 +35,6 @@ if TYPE_CHECKING:
 _LIBRARY_BYTES = 1024  # memcpy, memset, 64-bit arithmetic and the entry points
 _INSTRUCTION_BYTES = 4  # of a line of assembly
 
-PARAMETERS = "(uint8_t *arena, uint8_t *scratch, int begin, int end)"
 _PRELUDE = """\
 #include <stdint.h>
 #include <string.h>
@@ -81,14 +93,51 @@ class Program:
     plan: Plan
     unit: Unit
     bodies: list[Code]  # of each kernel's function
+    state: StateLayout
 
     @staticmethod
-    def of(graph: Graph, target: CTarget, *, whole_layers: bool = False) -> Program:
-        graph = lowered(graph)
+    def of(
+        graph: Graph, target: CTarget, *, whole_layers: bool = False, within: Unit | None = None
+    ) -> Program:
+        """`within` is the file that it belongs to, if it is the body of a loop."""
+        graph, unit = lowered(graph), within or Unit()
+        make_loops(
+            graph, partial(Program.of, target=target, whole_layers=whole_layers, within=unit)
+        )
+        if not within:  # a loop's first state is an operand, which has no phase
+            make_rings(graph)
         target.prepare(graph)
         fused = schedule(graph)
-        plan, unit = target.plan(fused, target.kernels(fused), whole_layers=whole_layers), Unit()
-        return Program(target, fused, plan, unit, [_body(k, unit) for k in plan.kernels])
+        kernels = target.kernels(fused)
+        state = StateLayout.of(fused, kernels, target.alignment)
+        plan = target.plan(fused, kernels, whole_layers=whole_layers)
+        bodies = [_body(kernel, unit, bool(state.bytes)) for kernel in plan.kernels]
+        return Program(target, fused, plan, unit, bodies, state)
+
+    @property
+    def parameters(self) -> str:
+        """Of the function of a layer."""
+        state = ", uint8_t *state" * bool(self.state.bytes)
+        return f"(uint8_t *arena, uint8_t *scratch, int begin, int end{state})"
+
+    def write_calls(self, code: Code, functions: list[str], *, hooked: bool = True) -> None:
+        """Write the statements that run the program once, on `arena` and perhaps `state`."""
+
+        def write_call(step: int, arguments: str) -> None:
+            if hooked:
+                code.line(f"QIR_BEFORE_LAYER({step});")
+            code.line(f"{functions[step]}(arena, {arguments}{', state' * bool(self.state.bytes)});")
+
+        self.plan.write_calls(code, write_call)
+
+    def define_helpers(self, code: Code) -> list[str]:
+        """Make the layers helpers of `code`, which their constants count for, and name them."""
+        names = [content_name("step", body.lines) for body in self.bodies]
+        for name, body in zip(names, self.bodies, strict=True):
+            code.helper(body.function(f"QIR_LAYER {name}{self.parameters}"))
+            code.weight_bytes += body.weight_bytes
+            code.constant_bytes += body.constant_bytes
+        return names
 
     @property
     def functions(self) -> list[str]:
@@ -99,19 +148,20 @@ class Program:
         """How far an index of type `int` can count: bytes, elements, or the bits of a row."""
         buffers = self.schedule.buffers.values()
         counts = (max(x.node.type.size, 8 * x.row_bytes * x.packed) for x in buffers)
-        return max(self.plan.arena_bytes, self.unit.longest, *counts)
+        return max(self.plan.arena_bytes, self.state.bytes, self.unit.longest, *counts)
 
     def cost(self) -> Cost:
         layers = {}
         for kernel, code, size, live in zip(
             self.plan.kernels, self.bodies, self._code_bytes(), self.plan.live_bytes, strict=True
         ):
+            live += self.state.bytes
             first, *others = kernel.layer.nodes
             layers[first.name] = LayerCost(
                 code.weight_bytes, code.constant_bytes + size, live, operations(first)
             )
             layers.update((x.name, LayerCost(0, 0, live, operations(x))) for x in others)
-        return Cost(layers, self.plan.arena_bytes)
+        return Cost(layers, self.plan.arena_bytes + self.state.bytes)
 
     def _code_bytes(self) -> list[int]:
         """An estimate of each layer's code. A shared helper counts for the first that calls it."""
@@ -132,25 +182,38 @@ class Program:
             constants = "\n".join(array_definition(*item) for item in self.unit.constants.items())
         parts = [_PRELUDE.format(alignment=self.target.alignment), self.target.prelude]
         parts += [_NEEDS_WIDE_INT] * (self._longest >= 2**15)
-        parts = [*filter(None, parts), *self.unit.helpers, constants]
+        parts = [*filter(None, parts), constants, *self.unit.helpers]
         for name, kernel, code in zip(self.functions, self.plan.kernels, self.bodies, strict=True):
             title = comment(", ".join(f"{x.op.name} {x.name}" for x in kernel.layer.nodes))
-            parts.append(f"{title}\n{code.function(f'QIR_LAYER {name}{PARAMETERS}')}")
+            parts.append(f"{title}\n{code.function(f'QIR_LAYER {name}{self.parameters}')}")
         return "\n\n".join(parts) + "\n"
 
 
 def operations(node: Node) -> int:
     """Multiply-accumulates, or elements for a node without weights."""
+    if isinstance(node.op, Loop):
+        return node.op.steps * sum(operations(x.nodes[0]) for x in node.op.step.schedule.layers)
     depth = math.prod(node.inputs[1].shape[1:]) if node.has(Trait.WEIGHTED) else 1
     return node.type.size * depth
 
 
-def _body(kernel: Kernel, unit: Unit) -> Code:
+def multiply_accumulates(node: Node) -> int:
+    if isinstance(node.op, Loop):
+        layers = node.op.step.schedule.layers
+        return node.op.steps * sum(multiply_accumulates(layer.nodes[0]) for layer in layers)
+    return operations(node) * node.has(Trait.WEIGHTED)
+
+
+def _body(kernel: Kernel, unit: Unit, has_state: bool) -> Code:
     code = Code(unit)
-    code.line("(void)arena, (void)scratch, (void)begin, (void)end;")
+    code.line(f"(void)arena, (void)scratch, (void)begin, (void)end{', (void)state' * has_state};")
+    for x in dict.fromkeys(x.owner or x for x in (kernel.layer.output, *kernel.layer.inputs)):
+        if x.phase is not None:
+            code.line(f"int {x.phase_name} = (int)*(const int32_t *)(state + {x.phase});")
     write_margins(code, kernel)
     kernel.write(code)
-    _tap_result(code, kernel)
+    if kernel.is_tapped:
+        _tap_result(code, kernel)
     return code
 
 

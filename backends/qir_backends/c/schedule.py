@@ -31,10 +31,31 @@ class Copy(Op):
         return node.inputs[0].bounds
 
 
+@dataclass(frozen=True, eq=False)
+class Part(Op):
+    """The tensor that lies in the bytes of its operand from `start` on."""
+
+    name = "part"
+    form = Form.INTEGER
+    can_be_bipolar = True
+
+    start: int
+    shape: tuple[int, ...]
+    known: Bounds
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].dtype, self.shape)
+
+    def bounds(self, node: Node) -> Bounds:
+        return self.known
+
+
 def needs_dense(node: Node) -> bool:
     """Whether the C of `node` takes its operands and its result as plain arrays."""
     lowering = node.op.lowering("c")
-    return bool(lowering) and not isinstance(lowering, type) and not node.has(Trait.ELEMENTWISE)
+    if isinstance(lowering, type):
+        return getattr(lowering, "is_dense", False)
+    return bool(lowering) and not node.has(Trait.ELEMENTWISE)
 
 
 @dataclass(eq=False)
@@ -114,14 +135,16 @@ class Schedule:
     graph: Graph
     layers: list[Layer]
     buffers: dict[Node, Buffer]
+    # Each state, and the buffer with the same bytes in which its next value is stored.
+    state: dict[Buffer, Buffer] = field(default_factory=dict)
 
     @property
     def inputs(self) -> dict[str, Buffer]:
-        return {node.name: self.buffers[node] for node in self.graph.inputs}
+        return {node.name: self.buffers[node] for node in self.graph.data_inputs}
 
     @property
     def outputs(self) -> dict[str, Buffer]:
-        return {name: self.buffers[node] for name, node in self.graph.outputs.items()}
+        return {name: self.buffers[node] for name, node in self.graph.data_outputs.items()}
 
 
 def lowered(graph: Graph) -> Graph:
@@ -162,6 +185,7 @@ def schedule(graph: Graph) -> Schedule:
     """Fuse a `lowered` graph, which this may change."""
     outputs = graph.outputs.items()
     graph.set_outputs({name: copy_of(graph, x) if x.is_constant else x for name, x in outputs})
+    _separate_state(graph)
     results = set(graph.outputs.values())
     buffers = {node: Buffer(node, plain=True) for node in graph.inputs}
     layers: list[Layer] = []
@@ -188,11 +212,53 @@ def schedule(graph: Graph) -> Schedule:
     for node in reversed(views):
         owner = buffers[node.inputs[0]].owner or buffers[node.inputs[0]]
         owner.plain = True
-        buffers[node] = Buffer(node, owner, plain=True)
+        offset = buffers[node.inputs[0]].offset + (
+            node.op.start if isinstance(node.op, Part) else 0
+        )
+        buffers[node] = Buffer(node, owner, plain=True, offset=offset)
     for layer in layers:
         for buffer in (layer.output, *layer.inputs):
             buffer.plain |= needs_dense(layer.nodes[0])
-    return Schedule(graph, layers[::-1], buffers)
+    fused = Schedule(graph, layers[::-1], buffers)
+    for old, new in graph.state.items():
+        _store_state(fused, buffers[old], buffers[new])
+    return fused
+
+
+def _viewed(node: Node) -> Node:
+    """The node whose bytes, all of them, `node` is."""
+    while is_view(node) and not isinstance(node.op, Part):
+        node = node.inputs[0]
+    return node
+
+
+def _separate_state(graph: Graph) -> None:
+    """Give each next value a layer of its own, and keep what callers get out of the state."""
+    outputs, held = dict(graph.outputs), set[Node](graph.state)
+    for name in graph.outputs:
+        if name not in graph.data_outputs:
+            source = _viewed(outputs[name])
+            if source in held or not source.inputs or is_view(source):
+                source = outputs[name] = copy_of(graph, outputs[name])
+            held.add(source)
+    for name, node in graph.data_outputs.items():
+        if _viewed(node) in held:
+            outputs[name] = copy_of(graph, node)
+    graph.set_outputs(outputs)
+
+
+def _store_state(fused: Schedule, old: Buffer, new: Buffer) -> None:
+    """A next value is stored over its state at once if nothing will read that any more, and
+    otherwise copied there after the last layer that does."""
+    layers, stored = fused.layers, new.owner or new
+    writer = next(i for i, layer in enumerate(layers) if layer.output is stored)
+    readers = (i for i, x in enumerate(layers) if old in (y.owner or y for y in x.inputs))
+    if (last := max(readers, default=-1)) >= writer:
+        copy = copy_of(fused.graph, new.node)
+        stored = fused.buffers[copy] = Buffer(copy, plain=True)
+        layers.insert(last + 1, Layer(fused.buffers, chain=[copy]))
+    old.memory = stored.memory = "state"
+    fused.state[old] = stored
 
 
 def _absorb(layer: Layer, node: Node, readers: list[Node]) -> bool:
@@ -234,7 +300,7 @@ def is_view(node: Node) -> bool:
         moved = [axis for axis in op.order if node.inputs[0].shape[axis] > 1]
         return moved == sorted(moved)
     if not isinstance(op, ops.Rescale) or len(node.inputs) > 1:
-        return isinstance(op, ops.Reshape)
+        return isinstance(op, ops.Reshape | Part)
     (x,) = node.inputs
     if (x.type.dtype, x.shape) != (node.type.dtype, node.shape):
         return False

@@ -17,7 +17,7 @@ class NativeBackend(Backend):
     def build(self, graph: Graph, target: Target, threads: int) -> Runner:
         from qir_backends.native.runner import NativeRunner
 
-        return NativeRunner(graph.copy(), c_target(target).on_host(), threads)
+        return NativeRunner(graph.copy(), c_target(target), threads)
 
     def bench(self, graph: Graph, target: Target, threads: int) -> dict[str, Any]:
         from qir_backends.native.profile import profile

@@ -20,32 +20,36 @@ typedef struct {
     int flags;
     const char *doc;
 } Method;
-enum { FAST_WITH_KEYWORDS = 0x82, DENSE_AND_ALIGNED = 0x101, FLOAT32 = 11 };
+enum { FAST_WITH_KEYWORDS = 0x82, DENSE_AND_ALIGNED = 0x101 };
 
 struct {
-    void *ndarray, *float32;
+    void *ndarray, *float32, *empty;
     void *(*save_thread)(void);
     void (*restore_thread)(void *);
     void (*drop)(void *);
     void *(*boolean)(long);
     void *(*pointer_of)(void *);
     void *(*item_of)(void *, intptr_t);
+    void *(*new_tuple)(intptr_t);
+    int (*set_item)(void *, intptr_t, void *);
     void *(*call)(void *, Array *const *, size_t, void *);
-    Array *(*new_array)(void *, int, intptr_t *, int, void *, void *, int, int, void *);
 } qir_python;
 
-static int fits(const Array *array, int port, intptr_t *samples)
+/* Whether `array` is a batch for `port`, or with `axes` 0 a single sample. The first port sets the
+ * number of `samples`, and the others must match it. */
+static int fits(const Array *array, int port, int axes, intptr_t *samples)
 {
     const int32_t *const shape = ports[port];
-    if (array->type != qir_python.ndarray || array->rank != shape[0] + 1 ||
+    if (array->type != qir_python.ndarray || array->rank != shape[0] + axes ||
         ~array->flags & DENSE_AND_ALIGNED || (port < INPUTS && array->dtype != qir_python.float32))
         return 0;
+    const intptr_t count = axes ? array->shape[0] : 1;
     if (!port)
-        *samples = array->shape[0];
-    for (int axis = 1; axis < array->rank; axis++)
-        if (array->shape[axis] != shape[axis])
+        *samples = count;
+    for (int axis = 0; axis < shape[0]; axis++)
+        if (array->shape[axes + axis] != shape[1 + axis])
             return 0;
-    return array->shape[0] == *samples && *samples % SAMPLES_A_RUN == 0;
+    return count == *samples && count % SAMPLES_A_RUN == 0;
 }
 
 static int run(void *self, void *const *arrays, intptr_t samples)
@@ -68,29 +72,52 @@ static void *fill(void *self, Array *const *arguments, intptr_t count, void *nam
     intptr_t samples = 0;
     int good = count == INPUTS + OUTPUTS && !names;
     for (int port = 0; good && port < count; port++)
-        if ((good = fits(arguments[port], port, &samples)))
+        if ((good = fits(arguments[port], port, 1, &samples)))
             arrays[port] = arguments[port]->data;
     return qir_python.boolean(good && run(self, arrays, samples));
 }
 
-/* The result of one such input, if it is a small batch. Any other call goes to the fallback. */
+/* New arrays for the outputs, as one or as a tuple. `shapes` is a tuple with the shape of each. */
+static void *new_results(void *shapes, void **data)
+{
+    void *results = OUTPUTS > 1 ? qir_python.new_tuple(OUTPUTS) : 0;
+    for (int port = 0; port < OUTPUTS && (results || OUTPUTS == 1); port++) {
+        Array *const arguments[] = {qir_python.item_of(shapes, port), qir_python.float32};
+        Array *const result = qir_python.call(qir_python.empty, arguments, 2, 0);
+        if (!result) {
+            qir_python.drop(results);
+            return 0;
+        }
+        data[port] = result->data;
+        if (OUTPUTS == 1)
+            return result;
+        qir_python.set_item(results, port, result);
+    }
+    return results;
+}
+
+/* The results of such inputs, if they are a sample or a small batch. Any other call goes to the
+ * fallback. */
 static void *shortcut(void *self, Array *const *arguments, intptr_t count, void *names)
 {
-    intptr_t shape[sizeof ports[0] / sizeof ports[0][0]];
-    if (INPUTS + OUTPUTS == 2 && count == 1 && !names && fits(arguments[0], 0, shape) &&
-        shape[0] > 0 && shape[0] < SMALL_BATCH) {
-        const int rank = ports[1][0] + 1;
-        for (int axis = 1; axis < rank; axis++)
-            shape[axis] = ports[1][axis];
-        Array *const result =
-            qir_python.new_array(qir_python.ndarray, rank, shape, FLOAT32, 0, 0, 0, 0, 0);
-        if (!result || run(self, (void *[]){arguments[0]->data, result->data}, shape[0]))
-            return result;
-        qir_python.drop(result);
+    void *arrays[INPUTS + OUTPUTS];
+    intptr_t samples = 0;
+    int good = count == INPUTS && !names && arguments[0]->type == qir_python.ndarray;
+    const int axes = good && arguments[0]->rank > ports[0][0];
+    for (int port = 0; good && port < INPUTS; port++)
+        if ((good = fits(arguments[port], port, axes, &samples)))
+            arrays[port] = arguments[port]->data;
+    if (good && samples > 0 && samples < SMALL_BATCH) {
+        void *const shapes = qir_python.item_of(qir_python.item_of(self, 2), samples * axes);
+        void *const results = new_results(shapes, arrays + INPUTS);
+        if (!results || run(self, arrays, samples))
+            return results;
+        qir_python.drop(results);
     }
     return qir_python.call(qir_python.item_of(self, 1), arguments, count, names);
 }
 
-/* The `self` of each is a tuple: the team's address, and the fallback or the owner. */
+/* The `self` of each is a tuple: the team's address; the fallback or the owner; and for a shortcut,
+ * the outputs' shapes for a sample and for each small batch. */
 Method qir_fill = {"fill", fill, FAST_WITH_KEYWORDS, 0};
 Method qir_shortcut = {"shortcut", shortcut, FAST_WITH_KEYWORDS, 0};

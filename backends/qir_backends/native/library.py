@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy._core import _multiarray_umath
 
 import qir
 import qir_backends
@@ -20,6 +19,7 @@ from qir_backends.c.program import Program
 from qir_backends.c.target import CTarget
 from qir_backends.native.cache import load_library
 from qir_backends.native.source import library_files
+from qir_backends.native.stacking import STACK
 
 _FUNCTIONS = (  # in the order of `qir_python` in binding.c
     "PyEval_SaveThread",
@@ -28,9 +28,10 @@ _FUNCTIONS = (  # in the order of `qir_python` in binding.c
     "PyBool_FromLong",
     "PyLong_AsVoidPtr",
     "PyTuple_GetItem",
+    "PyTuple_New",
+    "PyTuple_SetItem",
     "PyObject_Vectorcall",
 )
-_NEW_ARRAY = 93  # the place of PyArray_New in NumPy's table of functions
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -40,12 +41,8 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 @cache
 def _python_addresses() -> list[Any]:
     pointer = ctypes.c_void_p
-    unwrap = _python_function(
-        "PyCapsule_GetPointer", ctypes.POINTER(pointer), ctypes.py_object, pointer
-    )
     functions = (ctypes.cast(getattr(ctypes.pythonapi, name), pointer).value for name in _FUNCTIONS)
-    new_array = unwrap(_multiarray_umath._ARRAY_API, None)[_NEW_ARRAY]
-    return [id(np.ndarray), id(np.dtype(np.float32)), *functions, new_array]
+    return [*map(id, (np.ndarray, np.dtype(np.float32), np.empty)), *functions]
 
 
 class Library:
@@ -66,18 +63,34 @@ class Library:
         if not self._team:
             raise MemoryError("no memory for the arena of the native model")
         weakref.finalize(self, library.qir_close, self._team).atexit = False
+        self._state = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("qir_state", library))
         # fill(*inputs, *outputs) runs batches, and says whether the inputs were acceptable.
         self.fill: Callable[..., bool] = self._function("qir_fill", self)
 
     def shortcut(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
         """`fallback`, which must keep this library alive, but with no Python for small batches."""
-        return self._function("qir_shortcut", fallback)
+        shapes = [x.shape for x in self._graph.data_outputs.values()]
+        batches = (tuple((samples, *shape) for shape in shapes) for samples in range(1, STACK))
+        return self._function("qir_shortcut", fallback, (tuple(shapes), *batches))
 
-    def _function(self, name: str, companion: object) -> Callable[..., Any]:
+    def reset(self) -> None:
+        self._state(self._team, None, None)
+
+    def save_state(self) -> list[Array]:
+        """In a form that does not depend on the target."""
+        memory = np.zeros(self.program.state.bytes, np.uint8)
+        self._state(self._team, memory.ctypes.data, None)
+        return self.program.state.read(memory)
+
+    def restore_state(self, saved: list[Array]) -> None:
+        memory = self.program.state.image(saved)
+        self._state(self._team, None, memory.ctypes.data)
+
+    def _function(self, name: str, *companions: object) -> Callable[..., Any]:
         pointer, anything = ctypes.c_void_p, ctypes.py_object
         new = _python_function("PyCFunction_NewEx", anything, pointer, anything, pointer)
         method = ctypes.addressof(ctypes.c_char.in_dll(self._library, name))
-        function: Callable[..., Any] = new(method, (self._team.value, companion), None)
+        function: Callable[..., Any] = new(method, (self._team.value, *companions), None)
         return function
 
     @property
@@ -96,18 +109,18 @@ class Library:
     def _key(self) -> bytes:
         """Identifies the library without generating it, unless a plugin has a hand in that."""
         digest = hashlib.sha256(_generator_digest())
-        graph, nodes = self._graph, self._graph.nodes
-        makers = {type(self._target), *(type(node.op) for node in nodes)}
+        makers = {type(self._target), *_ops_in(self._graph)}
         if any(maker.__module__.split(".")[0] not in ("qir", "qir_backends") for maker in makers):
             _feed(digest, tuple(self._files().values()))
-            return digest.digest()
-        _feed(digest, (object.__basicsize__, self._target, self._stored, self._stack))
-        _feed(digest, ([x.name for x in graph.outputs.values()]))
-        for node in nodes:
-            declared = (node.type.dtype, node.type.step, node.type.zero)
-            operands = [x.name for x in node.inputs]
-            _feed(digest, (node, operands, declared, tuple(node.op.attributes().values())))
+        else:
+            options = object.__basicsize__, self._target, self._stored, self._stack
+            _feed(digest, (*options, self._graph))
         return digest.digest()
+
+
+def _ops_in(graph: Graph) -> set[type]:
+    bodies = (node.op.body for node in graph.nodes if isinstance(node.op, qir.ops.Scan))
+    return {type(node.op) for node in graph.nodes}.union(*map(_ops_in, bodies))
 
 
 def _feed(digest: Any, value: object) -> None:
@@ -115,6 +128,12 @@ def _feed(digest: Any, value: object) -> None:
         digest.update(b"(%d" % len(value))
         for item in value:
             _feed(digest, item)
+    elif isinstance(value, Graph):
+        _feed(digest, [(name, x.name) for name, x in value.outputs.items()])
+        for node in value.nodes:
+            declared = (node.type.dtype, node.type.step, node.type.zero)
+            operands = [x.name for x in node.inputs]
+            _feed(digest, (node, operands, declared, tuple(node.op.attributes().values())))
     elif isinstance(value, np.ndarray):
         digest.update(f"{value.dtype.str}{value.shape}".encode())
         digest.update(np.ascontiguousarray(value).data)

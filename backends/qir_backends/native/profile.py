@@ -24,7 +24,7 @@ def profile(graph: Graph, target: CTarget, threads: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
     reals = [
         x.type.real(random.integers(x.bounds.lo, x.bounds.hi, (1, *x.shape), endpoint=True))
-        for x in graph.inputs
+        for x in graph.data_inputs
     ]
 
     def call_seconds() -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 
 from qir import Runner
 from qir.errors import DataError
-from qir.ir import Array, Graph
+from qir.ir import Array, Graph, Node
+from qir_backends.c.state import without_state
 from qir_backends.c.target import CTarget
 from qir_backends.native.library import Library
 from qir_backends.native.stacking import STACK, stacked
@@ -23,16 +24,25 @@ class NativeRunner(Runner):
 
     def __init__(self, graph: Graph, target: CTarget, threads: int) -> None:
         super().__init__(graph)
-        self._target, self._threads = target, threads
-        self.library = Library(graph, target, threads)
+        self._options = target, threads
+        self.library = self._build(graph)
         # The shortcut would skip the check of indices.
         self._entry = super().__call__ if self.lookups else self.library.shortcut(self._call)
         self._shapes = [x.shape for x in (*graph.inputs, *graph.outputs.values())]
         # Not `cached_property`, whose lock a forked child can find held.
         self._stacked, self._tracer = cache(self._new_stacked), cache(self._new_tracer)
+        self._stateless = cache(lambda: self._build(without_state(graph)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.graph, self._target, self._threads)
+        state = self.library.save_state() if self.graph.state else None
+        return type(self), (self.graph, *self._options), state
+
+    def __setstate__(self, state: list[Array]) -> None:
+        self.library.restore_state(state)
+
+    def _build(self, graph: Graph, **options: Any) -> Library:
+        target, threads = self._options
+        return Library(graph, target.on_host(), threads, **options)
 
     def _call(self, /, *args: Any, **named: Any) -> Any:
         # A batch in the very form that the library takes needs no checks in Python.
@@ -44,8 +54,14 @@ class NativeRunner(Runner):
         return super().__call__(*args, **named)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        shapes = {name: (x.shape, np.float32) for name, x in self.graph.outputs.items()}
-        return self._through(self._run_reals, inputs, shapes)
+        call = self._stateless().fill if self.graph.state else self._run_reals
+        return _through(call, self.graph.inputs, inputs, self.graph.outputs)
+
+    def stream(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return _through(self.library.fill, self.graph.data_inputs, inputs, self.graph.data_outputs)
+
+    def reset(self) -> None:
+        self.library.reset()
 
     def _run_reals(self, *arrays: Array) -> bool:
         if len(arrays[0]) < STACK or not (library := self._stacked()):
@@ -57,29 +73,36 @@ class NativeRunner(Runner):
 
     def _new_stacked(self) -> Library | None:
         graph = stacked(self.graph)
-        return Library(graph, self._target, self._threads, stack=STACK) if graph else None
+        return self._build(graph, stack=STACK) if graph else None
 
     def trace(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        layers = [x for x in self.graph.live_nodes if not x.is_constant]
-        shapes = {x.name: (x.shape, x.type.dtype.storage) for x in layers}
-        return self._through(self._tracer().fill, inputs, shapes)
+        layers = {x.name: x for x in self.graph.live_nodes if not x.is_constant}
+        return _through(self._tracer().fill, self.graph.inputs, inputs, layers, stored=True)
 
     def _new_tracer(self) -> Library:
         """The same graph with every layer an output, and so with nothing fused."""
-        graph = self.graph.copy()
+        graph = without_state(self.graph)
         graph.set_outputs({x.name: x for x in graph.live_nodes if not x.is_constant})
-        return Library(graph, self._target, self._threads, stored=True)
+        return self._build(graph, stored=True)
 
-    def _through(
-        self, call: Callable[..., bool], inputs: Mapping[str, Array], shapes: Mapping[str, Any]
-    ) -> dict[str, Array]:
-        batches = [_plain(inputs[x.name]) for x in self.graph.inputs]
-        samples = len(batches[0])
-        outputs = {name: np.empty((samples, *shape), t) for name, (shape, t) in shapes.items()}
-        if not call(*batches, *outputs.values()):
-            expected = ", ".join(f"{x.name!r} of shape {list(x.shape)}" for x in self.graph.inputs)
-            raise DataError(f"expected batches of one length, all finite: {expected}")
-        return outputs
+
+def _through(
+    call: Callable[..., bool],
+    nodes: Sequence[Node],
+    inputs: Mapping[str, Array],
+    results: Mapping[str, Node],
+    *,
+    stored: bool = False,
+) -> dict[str, Array]:
+    batches = [_plain(inputs[x.name]) for x in nodes]
+    outputs = {
+        name: np.empty((len(batches[0]), *x.shape), x.type.dtype.storage if stored else np.float32)
+        for name, x in results.items()
+    }
+    if not call(*batches, *outputs.values()):
+        expected = ", ".join(f"{x.name!r} of shape {list(x.shape)}" for x in nodes)
+        raise DataError(f"expected batches of one length, all finite: {expected}")
+    return outputs
 
 
 def _plain(x: Array) -> Array:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from importlib.resources import files
 
-from qir_backends.c.code import Unit, c_type, round_up
+from qir_backends.c.code import Code, Unit, c_type, round_up
 from qir_backends.c.kernel import Kernel
-from qir_backends.c.program import PARAMETERS, Program, operations
+from qir_backends.c.program import Program, operations
 from qir_backends.native.edges import give_outputs, take_inputs
 from qir_backends.native.stacking import STACK
 
@@ -16,7 +16,10 @@ _WORK_OF_AN_ELEMENT = 12  # rescaling and storing one, in multiply-accumulates
 
 def library_files(program: Program, *, stored: bool, stack: int = 0) -> dict[str, bytes]:
     """`model.c`, and its constants as bytes, which build far faster than text."""
+    reset = Code(program.unit)
+    program.state.write_reset(reset)
     edges = [take_inputs(program), give_outputs(program, stored=stored)]
+    edges.append(reset.function("static void reset(uint8_t *state)"))
     declarations, blob = _constants(program.unit)
     schedule, plan = program.schedule, program.plan
     ports = [*schedule.inputs.values(), *schedule.outputs.values()]
@@ -33,6 +36,8 @@ def library_files(program: Program, *, stored: bool, stack: int = 0) -> dict[str
         program.layers_text(declarations),
         *edges,
         f"#define ARENA_BYTES {plan.arena_bytes}",
+        f"#define STATE_BYTES {program.state.bytes}",
+        f"#define AND_STATE(team) {', (team)->state' * bool(program.state.bytes)}",
         f"#define OBJECT_BYTES {object.__basicsize__}",
         f"#define WORK {sum(map(_work, plan.kernels))}.0",
         f"#define SMALL_BATCH {STACK}",
@@ -40,7 +45,8 @@ def library_files(program: Program, *, stored: bool, stack: int = 0) -> dict[str
         f"#define INPUTS {len(schedule.inputs)}",
         f"#define OUTPUTS {len(schedule.outputs)}",
         f"#define LAYERS {len(plan.kernels)}",
-        f"typedef struct {{ void (*run){PARAMETERS}; int parts, threads; long scratch; }} Layer;",
+        f"typedef void Function{program.parameters};",
+        "typedef struct { Function *run; int parts, threads; long scratch; } Layer;",
         f"static const Layer layers[] = {{\n{''.join(layers)}{{0}}}};",
         f"static const int32_t ports[][17] = {{{', '.join(f'{{{s}}}' for s in shapes)}}};",
         *(files(__package__).joinpath(name).read_text() for name in ("team.c", "binding.c")),

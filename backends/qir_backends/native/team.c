@@ -1,6 +1,7 @@
 /* What `native` puts after a generated program: a team of threads that runs batches through it.
  *
- * The program supplies ARENA_BYTES, INPUTS, LAYERS, `layers`, `take_inputs` and `give_outputs`. */
+ * The program supplies ARENA_BYTES, STATE_BYTES, AND_STATE, INPUTS, LAYERS, `layers`, `reset`,
+ * `take_inputs` and `give_outputs`. If it has state, the samples of a batch are steps in time. */
 
 #include <pthread.h>
 #include <sched.h>
@@ -39,6 +40,7 @@ struct Team {
     void *const *arrays;
     pthread_mutex_t in_use, nap;
     pthread_cond_t alarm;
+    _Alignas(128) uint8_t state[STATE_BYTES + 1];
 };
 
 static int forks; /* that led to this process. A child has none of its parent's threads. */
@@ -62,8 +64,10 @@ static void make_locks(Team *team)
 
 static void run_sample(Team *team, uint8_t *arena, long sample, void (*run)(Team *, uint8_t *))
 {
-    if (take_inputs(arena, team->arrays, sample))
+    if (take_inputs(arena, team->arrays, sample)) {
         atomic_store(&team->refused, 1);
+        return;
+    }
     run(team, arena);
     give_outputs(arena, team->arrays + INPUTS, sample);
 }
@@ -72,7 +76,7 @@ static void run_alone(Team *team, uint8_t *arena)
 {
     (void)team;
     for (const Layer *layer = layers; layer < layers + LAYERS; layer++)
-        layer->run(arena, arena + layer->scratch, 0, layer->parts);
+        layer->run(arena, arena + layer->scratch, 0, layer->parts AND_STATE(team));
 }
 
 static int sharers(const Team *team, const Layer *layer)
@@ -86,7 +90,7 @@ static void do_share(Team *team, const Layer *layer, long share, uint8_t *own)
         const long count = sharers(team, layer), parts = layer->parts;
         const int begin = (parts * share + count - 1) / count;
         const int end = (parts * (share + 1) + count - 1) / count;
-        layer->run(team->members[0].arena, own + layer->scratch, begin, end);
+        layer->run(team->members[0].arena, own + layer->scratch, begin, end AND_STATE(team));
         return;
     }
     for (long sample; (sample = atomic_fetch_add(&team->next_sample, 1)) < team->samples;)
@@ -177,16 +181,32 @@ static int run_batch(Team *team, void *const *arrays, long samples)
     pthread_mutex_lock(&team->in_use);
     team->arrays = arrays;
     atomic_store_explicit(&team->refused, 0, memory_order_relaxed);
-    team->samples = team->size > 1 ? samples - samples % team->size : 0;
+    team->samples = team->size > 1 && !STATE_BYTES ? samples - samples % team->size : 0;
+    for (long step = 1; STATE_BYTES && step < samples; step++) /* bad data must leave no trace */
+        if (take_inputs(team->members[0].arena, arrays, step))
+            atomic_store(&team->refused, 1);
     if (team->samples) {
         atomic_store(&team->next_sample, 0);
         share_out(team, 0);
     }
-    for (long sample = team->samples; sample < samples; sample++)
+    for (long sample = team->samples; sample < samples && !atomic_load(&team->refused); sample++)
         run_sample(team, team->members[0].arena, sample, team->size > 1 ? run_together : run_alone);
     const int accepted = !atomic_load(&team->refused);
     pthread_mutex_unlock(&team->in_use);
     return accepted;
+}
+
+/* Copy the state to `saved`, or restore it from `given`, or with neither reset it. The caller holds
+ * the interpreter's lock. */
+void qir_state(Team *team, void *saved, const void *given)
+{
+    recover_from_fork(team);
+    pthread_mutex_lock(&team->in_use);
+    if (saved || given)
+        memcpy(saved ? saved : team->state, saved ? team->state : given, STATE_BYTES);
+    else
+        reset(team->state);
+    pthread_mutex_unlock(&team->in_use);
 }
 
 void qir_close(Team *team)
@@ -214,6 +234,7 @@ Team *qir_open(int threads)
     memset(team, 0, sizeof(Team));
     team->forks = forks;
     make_locks(team);
+    reset(team->state);
     for (; team->size < threads && team->size < MOST_THREADS; team->size++) {
         Member *const member = &team->members[team->size];
         member->team = team;

@@ -32,7 +32,8 @@ class SessionRunner(Runner):
         self._group = max(1, threads * _GROUP_ELEMENTS // largest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.graph, self._session.get_session_options().intra_op_num_threads)
+        threads = self._session.get_session_options().intra_op_num_threads
+        return type(self), (self.graph, threads), {"_state": self._state}
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         batches = {name: np.ascontiguousarray(x, np.float32) for name, x in inputs.items()}

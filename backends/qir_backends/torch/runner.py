@@ -54,7 +54,8 @@ class TorchRunner(Runner):
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = str(self.device), self._dtype is torch.float64, self._threads
-        return type(self), (self.graph, *options), {"parameters": self.parameters}
+        kept = {"parameters": self.parameters, "_state": self._state}
+        return type(self), (self.graph, *options), kept
 
     def nested(self, body: Graph) -> "TorchRunner":
         """A runner like this one, for the body of a loop."""

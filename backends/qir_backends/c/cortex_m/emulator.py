@@ -63,6 +63,14 @@ class Run:
     by_step: list[int]  # zeros, unless the build calls `harness_enter`
 
 
+@dataclass(frozen=True)
+class Stream:
+    """What a program with state adds. Its entry takes the state first."""
+
+    reset: str
+    state_bytes: int
+
+
 def missing_tools() -> str | None:
     """What to install before anything here can work, if anything."""
     missing = [tool for tool in (GCC, "qemu-system-arm") if not shutil.which(tool)]
@@ -77,9 +85,16 @@ class Firmware:
     """One C file, compiled in its own folder. `entry` is its function that takes an arena."""
 
     def __init__(
-        self, source: Path, entry: str, core: Core, flags: Sequence[str], compiler: str = GCC
+        self,
+        source: Path,
+        entry: str,
+        core: Core,
+        flags: Sequence[str],
+        compiler: str = GCC,
+        stream: Stream | None = None,
     ) -> None:
         self._folder, self._entry, self._core = source.parent, entry, core
+        self._stream = stream
         self._machine = [f"-mcpu={core.cpu}", "-mthumb", *core.flags]
         self._machine += [flag for flag in flags if flag.startswith("-m")]
         _tool(
@@ -88,7 +103,8 @@ class Firmware:
 
     def sizes(self) -> tuple[int, int]:
         """The flash and the static RAM of the model and the library functions that it calls."""
-        self._link("alone.elf", f"-Wl,-e,{self._entry}")
+        kept = [f"-Wl,-u,{self._stream.reset}"] if self._stream else []
+        self._link("alone.elf", f"-Wl,-e,{self._entry}", *kept)
         report = _tool("arm-none-eabi-size", "alone.elf", cwd=self._folder)
         text, data, bss = map(int, report.splitlines()[1].split()[:3])
         return text + data, data + bss
@@ -100,23 +116,27 @@ class Firmware:
         return {row[0]: int(row[3], 16) if len(row) > 3 else 0 for row in rows}
 
     def run(self, arenas: Sequence[bytes], steps: int = 1) -> list[Run]:
-        """Call the entry once on each of `arenas`, which have one size."""
-        size = len(arenas[0])
-        guarded = size + 2 * len(_GUARD)
-        macros = {"MODEL_RUN": self._entry, "STEPS": steps}
-        macros |= {"ARENA_BYTES": guarded, "GUARD_BYTES": len(_GUARD)}
+        """Call the entry on each of `arenas` in turn, which have one size."""
+        size, kept = len(arenas[0]), self._stream.state_bytes if self._stream else 0
+        guarded = -(-size // 64) * 64 + 2 * len(_GUARD)
+        macros = {"MODEL_RUN": self._entry, "STEPS": steps, "RUNS": len(arenas)}
+        macros |= {"ARENA_BYTES": guarded, "GUARD_BYTES": len(_GUARD), "STATE_BYTES": kept}
         macros |= {"COUNTERS": self._core.counters, "MEGAHERTZ": self._core.megahertz}
+        macros |= {"MODEL_RESET": self._stream.reset} if self._stream else {}
         defines = (f"-D{name}={value}" for name, value in macros.items())
         self._link("firmware.elf", "-O2", *defines, str(_HERE / "harness.c"))
-        runs = []
-        for arena in arenas:
-            (self._folder / "before.bin").write_bytes(_GUARD + arena + _GUARD)
-            self._emulate()
-            state = (self._folder / "after.bin").read_bytes()
-            if not state[: len(_GUARD)] == state[guarded - len(_GUARD) : guarded] == _GUARD:
+        after = (2 * _GUARD)[: guarded - size - len(_GUARD)]
+        first = (_GUARD * (kept // len(_GUARD) + 1))[:kept] + _GUARD  # a state that is not reset
+        images = (_GUARD + arena + after for arena in arenas)
+        (self._folder / "before.bin").write_bytes(first + b"".join(images))
+        self._emulate()
+        runs, results = [], (self._folder / "after.bin").read_bytes()
+        for row in np.frombuffer(results, np.uint8).reshape(len(arenas), -1):
+            image, counts = row.tobytes(), row[-8 * (2 + steps) :].view("<u8").tolist()
+            guards = image[: len(_GUARD)], image[len(_GUARD) + size : guarded]
+            if (*guards, image[guarded + kept :][: len(_GUARD)]) != (_GUARD, after, _GUARD):
                 raise ToolError("the generated code wrote outside its arena: this is a bug in qir")
-            counts = np.frombuffer(state, "<u8", 2 + steps, -(-guarded // 8) * 8).tolist()
-            runs.append(Run(state[len(_GUARD) :][:size], counts[0], counts[1], counts[2:]))
+            runs.append(Run(image[len(_GUARD) :][:size], counts[0], counts[1], counts[2:]))
         return runs
 
     def _emulate(self) -> None:

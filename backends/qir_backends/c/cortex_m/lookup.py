@@ -111,7 +111,7 @@ class Lookup(LinearKernel):
                     f"const int iy = {self.input_row(y, 'ky')}, ix = {ix} - {window.pads[1]};"
                 )
                 if any(window.pads):
-                    code.line(f"in[{lane}] = arena + {(source.owner or source).offset};")
+                    code.line(f"in[{lane}] = (const uint8_t *){source.row('0')};")
                 test = f"if ((unsigned)iy < {height} && (unsigned)ix < {width})"
                 with code.block(test if any(window.pads) else ""):
                     start = f"(const uint8_t *){source.row('iy')}"

@@ -6,6 +6,7 @@ row by row, and `placement` gives every buffer its address.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qir_backends.c.code import Code, round_up
@@ -30,12 +31,12 @@ class Plan:
         """What is in use while each kernel runs."""
         return [placed.group.peak for placed in self.groups for _ in placed.group.steps]
 
-    def write_calls(self, code: Code, functions: list[str]) -> None:
-        """Write the statements that run the whole program, given each kernel's function."""
+    def write_calls(self, code: Code, write_call: Callable[[int, str], None]) -> None:
+        """Write the loops that run the whole program. `write_call` gets a kernel's number, and the
+        arguments that follow the arena."""
 
         def call(step: int, scratch: int, begin: object, end: object) -> None:
-            code.line(f"QIR_BEFORE_LAYER({step});")
-            code.line(f"{functions[step]}(arena, arena + {scratch}, {begin}, {end});")
+            write_call(step, f"arena + {scratch}, {begin}, {end}")
 
         for group, scratch, sweep in self.groups:
             if not sweep or (len(group.steps) == 1 and not sweep.upwards):

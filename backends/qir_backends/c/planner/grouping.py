@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
@@ -43,6 +44,11 @@ class Group:
     peak: int = 0  # all that is in use while it runs
 
 
+def _in_arena(buffers: Iterable[Buffer]) -> list[Buffer]:
+    """The owners of the bytes of `buffers`, but for those that are state."""
+    return [x.owner or x for x in buffers if (x.owner or x).memory == "arena"]
+
+
 class Lifetimes:
     """When each buffer is needed. A view counts as the buffer whose bytes it views."""
 
@@ -54,9 +60,9 @@ class Lifetimes:
         self.born = dict.fromkeys(self.inputs, -1)
         self.last_use = dict.fromkeys(self.inputs, 0)
         for step, kernel in enumerate(kernels):
-            self.born[kernel.layer.output] = step
-            self.last_use.update((x.owner or x, step) for x in kernel.layer.inputs)
-        self.last_use.update((x.owner or x, len(kernels)) for x in schedule.outputs.values())
+            self.born.update((x, step) for x in _in_arena([kernel.layer.output]))
+            self.last_use.update((x, step) for x in _in_arena(kernel.layer.inputs))
+        self.last_use.update((x, len(kernels)) for x in _in_arena(schedule.outputs.values()))
         changes = [0] * (len(kernels) + 2)
         for buffer, step in self.born.items():
             changes[step + 1] += self.size(buffer.bytes)
@@ -96,7 +102,9 @@ class Lifetimes:
         kernel = self.kernels[step]
         by_row = kernel.split == kernel.order[0] == "y" and kernel.tile.y == 1
         dense = not any(any(x.margins) for x in (kernel.layer.output, *kernel.layer.inputs))
-        return self._by_rows and kernel.streams and by_row and dense
+        # A state is overwritten only once every layer before has finished with it.
+        is_free = self._by_rows and kernel.layer.output.memory == "arena"
+        return is_free and kernel.streams and by_row and dense
 
     def _new_reaches(self, step: int, upwards: bool) -> list[Reach]:
         return reaches(self.kernels[step], upwards)
@@ -109,7 +117,7 @@ class Lifetimes:
             for upwards in (False, True):
                 reads = [self._reaches(step, upwards) for step in steps]
                 group.sweeps.append(Sweep.of(kernels, reads, upwards))
-        for buffer in (kernel.layer.output for kernel in kernels):
+        for buffer in _in_arena(kernel.layer.output for kernel in kernels):
             inner = self.last_use[buffer] < stop and not buffer.plain
             if inner and (rows := max(s.ring(buffer) for s in group.sweeps)) < buffer.grid[0]:
                 group.rings[buffer] = rows
@@ -125,7 +133,7 @@ class Lifetimes:
     def _chase(self, group: Group) -> Chase | None:
         """The largest result, over the largest buffer that the group is the last to read."""
         steps = group.steps
-        read = (x.owner or x for step in steps for x in self.kernels[step].layer.inputs)
+        read = _in_arena(x for step in steps for x in self.kernels[step].layer.inputs)
         spent = [x for x in read if self.born[x] < steps.start and self.last_use[x] < steps.stop]
         if not spent:
             return None

@@ -10,12 +10,11 @@ from qir_backends.c.portable import linear, pooling, transformers  # noqa: F401
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.portable.movement import RowCopy
 from qir_backends.c.portable.statements import Statements
-from qir_backends.c.schedule import Layer, needs_dense
+from qir_backends.c.schedule import Layer
 
 
 def portable_kernel(layer: Layer) -> Kernel:
     if layer.head is None:
         return first_fit(layer, RowCopy) or ScalarKernel(layer)
-    if needs_dense(layer.head):
-        return Statements(layer)
-    return cast(type[Kernel], layer.head.op.lowering("c")).of(layer)
+    lowering = layer.head.op.lowering("c")
+    return cast(type[Kernel], lowering if isinstance(lowering, type) else Statements).of(layer)

@@ -49,14 +49,22 @@ class Tensor(str):
 class Statements(Kernel):
     """Calls `lowering(node, out, *operands)` on `Tensor`s. It may return more C, as text."""
 
+    is_dense = True  # its buffers stay plain arrays
+
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         self.tile = self.extent
 
     def write(self, code: Code) -> None:
-        node, buffers = self.layer.result, self.layer.buffers
-        lowering, tensors = node.op.lowering("c"), []
+        node = self.layer.result
+        lowering = node.op.lowering("c")
         assert lowering
+        for line in (lowering(node, *self.tensors(code)) or "").splitlines():
+            code.line(line)
+
+    def tensors(self, code: Code) -> list[Tensor]:
+        """Declare the result and each operand."""
+        node, buffers, tensors = self.layer.result, self.layer.buffers, []
         for x in (node, *node.inputs):
             stored = x.type.stored(constant_values(x)) if x.is_constant else None
             start = buffers[x].row("0") if stored is None else code.constant(stored)
@@ -64,5 +72,4 @@ class Statements(Kernel):
             tensors.append(tensor := Tensor(code.variable(type, start)))
             tensor.code, tensor.node = code, x
             code.line(f"(void){tensor};")
-        for line in (lowering(node, *tensors) or "").splitlines():
-            code.line(line)
+        return tensors
