@@ -148,7 +148,7 @@ def test_a_used_runner_can_be_pickled(backend):
 def test_without_posix_the_automatic_choice_is_numpy(monkeypatch):
     monkeypatch.delattr(os, "getuid")
     monkeypatch.delattr(os, "uname")
-    monkeypatch.setattr("qir.compiler._WORTH_BUILDING", 0)
+    monkeypatch.setattr("qir.accuracy.running._WORTH_BUILDING", 0)
     graph, x = perceptron(), batch(perceptron(), 3)
     with pytest.raises(UnsupportedError, match="POSIX"):
         qir.build(graph, "native")
