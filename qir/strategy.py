@@ -50,6 +50,10 @@ class Strategy(Component):
         """Choices of widths, from the smallest program up to `search.widest`."""
         raise NotImplementedError
 
+    def rivals(self, search: Search) -> list[Sequence[Widths]]:
+        """Further ladders, on which a smaller program may hold a limit on accuracy."""
+        return []
+
     def within(self, search: Search, ladder: Sequence[Widths], weight_bytes: int) -> list[Widths]:
         """Widths to try for that many bytes or, if none fit, the smallest. The best is kept."""
         over = bisect_right(ladder, weight_bytes, key=search.weight_bytes)

@@ -10,7 +10,7 @@ import numpy as np
 
 from qir.accuracy.measurer import Measurer
 from qir.accuracy.remedies import Advice, Leeway, Price, advise, spell_options
-from qir.accuracy.repair import USELESS, Trial, default_goal, repair
+from qir.accuracy.repair import USELESS, Attempt, default_goal, repair
 from qir.accuracy.running import inputs_for
 from qir.accuracy.scores import OutputScore, Scores
 from qir.display import html_table
@@ -79,9 +79,9 @@ class Check:
 
     def run(
         self, program: Graph, context: Context, make: Callable[[Context], Graph]
-    ) -> tuple[Trial, Accuracy]:
+    ) -> tuple[Attempt, Accuracy]:
         """`program`, which `make` gave in `context`, or its best repair."""
-        first = Trial(program, context, self.measurer.measure(program))
+        first = Attempt(program, context, self.measurer.measure(program))
         goal = default_goal(self.measurer, program) if self.goal is None else self.goal
         if self.goal is None and not self.leeway.options:
             goal = max(goal - _UNREPAIRED, USELESS)
@@ -124,17 +124,17 @@ class Check:
             cause=cause,
         )
 
-    def _cause(self, trial: Trial) -> Advice | None:
+    def _cause(self, attempt: Attempt) -> Advice | None:
         """What harms the worst quantity most, with what the user could still do about it."""
-        ratios = trial.measured.ratios
+        ratios = attempt.measured.ratios
         worst = int(ratios.argmax())
-        cause = max(trial.attribution.causes, key=lambda x: x.noise[worst], default=None)
+        cause = max(attempt.attribution.causes, key=lambda x: x.noise[worst], default=None)
         if cause is None or not cause.noise[worst]:
             return None
-        whole = sum(each.noise[worst] for each in trial.attribution.causes)
+        whole = sum(each.noise[worst] for each in attempt.attribution.causes)
         cause = replace(cause, share=100 * cause.noise[worst] / max(whole, min(ratios[worst], 1)))
-        leeway = Leeway(self.leeway.source, asked=trial.options)
-        return advise(trial.program, [cause], ratios, leeway)[0]
+        leeway = Leeway(self.leeway.source, asked=attempt.options)
+        return advise(attempt.program, [cause], ratios, leeway)[0]
 
     def _is_flat(self) -> bool:
         """Whether the outputs barely vary, and not merely because they have an offset."""

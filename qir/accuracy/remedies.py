@@ -53,10 +53,6 @@ class Remedy:
     left: float  # the share of the cause's noise that it is expected to leave
     price: Price
 
-    @property
-    def overrides(self) -> list[Override]:
-        return [Override(options, layer) for layer, options in self.options.items()]
-
 
 @dataclass(frozen=True)
 class Leeway:

@@ -37,7 +37,7 @@ Options = Mapping[str, Mapping[str, Any]]  # by layer
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Attempt:
     """One run of the pipeline."""
 
     program: Graph
@@ -45,6 +45,10 @@ class Trial:
     measured: Measurement
     options: Options = field(default_factory=dict)  # the repairs among those overrides
     reasons: Mapping[str, str] = field(default_factory=dict)  # for each layer's
+
+    @property
+    def overrides(self) -> tuple[Override, ...]:
+        return _overrides(self.options)
 
     @cached_property
     def attribution(self) -> Attribution:
@@ -90,34 +94,38 @@ def leeway_of(source: Graph, steps: Sequence[Step], context: Context) -> Leeway:
     return Leeway(source, options, frozenset(pinned), fewest_bits=8)
 
 
-def repair(first: Trial, make: Callable[[Context], Graph], goal: float, leeway: Leeway) -> Trial:
+def repair(
+    first: Attempt, make: Callable[[Context], Graph], goal: float, leeway: Leeway
+) -> Attempt:
     """The best of `first` and its repairs. `make` runs the pipeline in a context."""
-    best = trial = first
+    best = attempt = first
     in_vain = 0
     for _ in range(_MOST_ROUNDS):
         if not leeway.options or best.measured.worst_sqnr >= goal or in_vain == _MOST_IN_VAIN:
             break
-        ratios, now = trial.measured.ratios, replace(leeway, asked=trial.options)
-        bought, expected = cheapest(trial.program, trial.attribution, ratios, goal + _AIM_OVER, now)
+        ratios, now = attempt.measured.ratios, replace(leeway, asked=attempt.options)
+        bought, expected = cheapest(
+            attempt.program, attempt.attribution, ratios, goal + _AIM_OVER, now
+        )
         if not bought or _gain(ratios, expected, goal + _AIM_OVER) < _LEAST_GAIN:
             break
         try:
-            trial = _retried(first, trial, bought, make)
+            attempt = _retried(first, attempt, bought, make)
         except (BudgetError, GraphError, UnsupportedError) as error:
             first.context.reporter.note(f"a repair was given up: {error}")
             break
         # A round that gains nothing can still have uncovered the next cause, so it is built on.
-        reached = trial.measured.worst_sqnr >= goal
-        if reached or _gain(best.measured.ratios, trial.measured.ratios, goal) >= _LEAST_GAIN:
-            best, in_vain = trial, 0
+        reached = attempt.measured.worst_sqnr >= goal
+        if reached or _gain(best.measured.ratios, attempt.measured.ratios, goal) >= _LEAST_GAIN:
+            best, in_vain = attempt, 0
         else:
             in_vain += 1
     return best
 
 
 def _retried(
-    first: Trial, last: Trial, bought: list[Remedy], make: Callable[[Context], Graph]
-) -> Trial:
+    first: Attempt, last: Attempt, bought: list[Remedy], make: Callable[[Context], Graph]
+) -> Attempt:
     options = {layer: dict(given) for layer, given in last.options.items()}
     reasons = dict(last.reasons)
     for remedy in bought:
@@ -125,11 +133,14 @@ def _retried(
             own = options.setdefault(layer, {})
             own |= {key: max(value, own.get(key, value)) for key, value in given.items()}
             reasons.setdefault(layer, str(remedy.cause))
-    repairs = tuple(Override(given, layer) for layer, given in options.items())
-    overrides = repairs + first.context.overrides
+    overrides = _overrides(options) + first.context.overrides
     context = replace(first.context, overrides=overrides, findings={}, files={})
     program = make(context)
-    return Trial(program, context, first.measured.measurer.measure(program), options, reasons)
+    return Attempt(program, context, first.measured.measurer.measure(program), options, reasons)
+
+
+def _overrides(options: Options) -> tuple[Override, ...]:
+    return tuple(Override(given, layer) for layer, given in options.items())
 
 
 def _gain(before: Floats, after: Floats, goal: float) -> float:

@@ -138,6 +138,10 @@ class Target(Component):
     def cost(self, graph: Graph) -> Cost:
         raise NotImplementedError
 
+    def room(self) -> tuple[int | None, int | None]:
+        """The most `flash_bytes` and `arena_bytes` that a program's cost may have, if limited."""
+        return None, None
+
     def check(self, graph: Graph) -> None:
         """Raise `BudgetError` if a finished integer program is beyond the device's limits."""
 

@@ -274,3 +274,18 @@ def test_too_few_samples_give_the_widest_program(metric):
     clear = np.argsort(ranked[:, -2] - ranked[:, -1])[:20]  # no width changes their class
     program = mixed(graph, "max_drop=1", eval=(x[clear], y[clear].argmax(1)), metric=metric)
     assert set(widths(program).values()) == {8}
+
+
+def test_the_targets_flash_and_ram_are_limits():
+    graph = convolutional()
+    plain = qir.show(uniform(graph, 8, target="cortex-m4"), "cortex-m4")
+    flash, arena = plain["flash_bytes"] - 1500, plain["arena_bytes"] - 100
+    target = f"cortex-m4(flash={flash},ram={arena + 512})"
+    shown = qir.show(mixed(graph, "", count=50, target=target), "cortex-m4")
+    assert 0.85 * flash < shown["flash_bytes"] <= flash and shown["arena_bytes"] <= arena
+
+
+@pytest.mark.parametrize("limit", ["max_drop=2", "min_sqnr=14"])
+def test_budget_is_never_larger_than_raise(limit):
+    sizes = [size(mixed(chain(6), f"by={by},{limit}", count=400)) for by in ("budget", "raise")]
+    assert sizes[0] <= sizes[1]

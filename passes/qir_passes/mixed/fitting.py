@@ -1,5 +1,6 @@
 """From a strategy's proposals to a program that keeps to the limits."""
 
+import math
 from collections.abc import Sequence
 
 from qir import Strategy
@@ -10,21 +11,33 @@ _PACKED_WIDTHS = 4, 2  # an activation of 5 to 7 bits would still take a byte
 _MOST_CORRECTIONS = 4
 
 
-def smallest_accurate(search: Search, ladder: Sequence[Widths]) -> Trial:
-    """Bisect for the first rung that is accurate enough, on this data and on new data."""
+def smallest_accurate(search: Search, ladders: Sequence[Sequence[Widths]]) -> Trial:
+    """The smallest program that is accurate enough, on this data and on new data."""
+    best: Trial | None = None
+    for ladder in ladders:
+        below = math.inf if best is None else search.weight_bytes(best.weights)
+        best = _first_accurate(search, ladder, below) or best
+    return best or _last_resort(search)
+
+
+def _first_accurate(search: Search, ladder: Sequence[Widths], below: float) -> Trial | None:
+    """Bisect a ladder. Rungs of `below` bytes or more could gain nothing, so they are not tried."""
     limits, lo, hi = search.limits, 0, len(ladder) - 1
     for _ in search.context.reporter.progress(range(hi.bit_length()), "searching widths"):
         if lo < hi:
-            middle = (lo + hi) // 2
-            accurate = limits.allow(search.trial(ladder[middle]).verdict.expected)
+            rung = ladder[middle := (lo + hi) // 2]
+            is_beaten = search.weight_bytes(rung) >= below
+            accurate = is_beaten or limits.allow(search.trial(rung).verdict.expected)
             lo, hi = (lo, middle) if accurate else (middle + 1, hi)
     # The steadier expected loss did the steering, but the measured one must hold as well.
     stride = 1
-    while not limits.allow((trial := search.trial(ladder[hi])).verdict.measured):
+    while search.weight_bytes(ladder[hi]) < below:
+        if limits.allow((trial := search.trial(ladder[hi])).verdict.measured):
+            return trial
         if hi == len(ladder) - 1:
-            return _last_resort(search)
+            break
         hi, stride = min(hi + stride, len(ladder) - 1), 2 * stride
-    return trial
+    return None
 
 
 def _last_resort(search: Search) -> Trial:
@@ -55,6 +68,10 @@ def best_within(search: Search, strategy: Strategy, ladder: Sequence[Widths]) ->
         return not limits.allow(measured), drop if search.context.metric else -sqnr
 
     weight_bytes, arena_bytes = limits.weight_bytes, limits.arena_bytes
+    if limits.flash_bytes is not None:
+        widest = search.probe.cost(search.widest, {})
+        spare = limits.flash_bytes - (widest.flash_bytes - widest.weight_bytes)
+        weight_bytes = spare if weight_bytes is None else min(spare, weight_bytes)
     for attempt in range(_MOST_CORRECTIONS):
         proposals = (
             ladder[-1:] if weight_bytes is None else strategy.within(search, ladder, weight_bytes)

@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 class Judge:
     def __init__(self, source: Graph, data: Dataset, context: Context, limits: Limits) -> None:
-        self._measurer = measurer = Measurer(source, data, context)
+        self.measurer = measurer = Measurer(source, data, context)
         self._margin, self._count = limits.margin, len(data)
         self._scored = measurer.metrics(measurer.outputs)
         # Without labels, only the user's limit says that the outputs are scores of classes.
@@ -41,14 +41,13 @@ class Judge:
     @property
     def unit(self) -> str | None:
         """What a drop counts, if anything."""
-        if self._measurer.context.metric:
+        if self.measurer.context.metric:
             return "of the metric"
         if self._scored:
             return f"points of {title_of(next(iter(self._scored)))[0]}"
         return "points of agreement" if self._output else None
 
-    def verdict(self, program: Graph) -> Verdict:
-        found = self._measurer.measure(program)
+    def verdict(self, found: Measurement) -> Verdict:
         drop, likely, error = self._drop(found.outputs)
         measured = Accuracy(drop, found.worst_sqnr)
         if not self._margin:
@@ -60,15 +59,15 @@ class Judge:
         """The standard error of each quantity's ratio of noise to signal."""
         if self._count < 2:
             return np.full(1, np.inf)
-        each = self._measurer.quantities.relative(found.noise)
+        each = self.measurer.quantities.relative(found.noise)
         return np.asarray(np.hypot(each.std(0) / self._count**0.5, found.ratios / self._count))
 
     def _drop(self, outputs: Mapping[str, Array]) -> tuple[float, float, float]:
         """The drop on the data, the best guess of it on new data, and the error of that guess."""
         if self._output is None:
             return self._metric_drop(outputs) if self._scored else (0, 0, 0)
-        count, truth = self._count, self._measurer.labels
-        ours, theirs = (classes_of(ys[self._output]) for ys in (outputs, self._measurer.outputs))
+        count, truth = self._count, self.measurer.labels
+        ours, theirs = (classes_of(ys[self._output]) for ys in (outputs, self.measurer.outputs))
         if self._chances is None:
             changed = int((ours != theirs).sum())
             return 100 * changed / count, 100 * changed / count, 100 * (changed + 1) ** 0.5 / count
@@ -82,10 +81,10 @@ class Judge:
         return 100 * lost / count, float(costs.mean()), float(error)
 
     def _metric_drop(self, outputs: Mapping[str, Array]) -> tuple[float, float, float]:
-        reference = self._measurer.outputs
+        reference = self.measurer.outputs
 
         def drop(outputs: Mapping[str, Array], kept: Array | slice = slice(None)) -> float:
-            before, after = (self._measurer.metrics(ys, kept) for ys in (reference, outputs))
+            before, after = (self.measurer.metrics(ys, kept) for ys in (reference, outputs))
             return next(before[key] - after[key] for key in before)
 
         whole, folds = drop(outputs), min(_FOLDS, self._count)

@@ -56,14 +56,13 @@ class Mixed(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         strategy = self._strategy(context)
-        limits = Limits(
-            self.max_drop, self.min_sqnr, self.weight_bytes, self.arena_bytes, self.margin
-        )
+        own = Limits(self.max_drop, self.min_sqnr, self.weight_bytes, self.arena_bytes, self.margin)
+        limits = own.on(context.target)
         is_told = self.sweep or getattr(strategy, "count", None) is not None
         if not (limits.on_accuracy or limits.on_memory or is_told):
             raise PipelineError(
                 "mixed needs a limit, as in mixed(max_drop=1) or mixed(weight_bytes=48000); "
-                "or sweep=, to see what each size costs"
+                "or a target with ram= or flash=; or sweep=, to see what each size costs"
             )
         if self.save:
             check_writable(self.save)
@@ -73,22 +72,24 @@ class Mixed(Pass):
         lines = front(search, ladder, self.sweep) if self.sweep else []
         for line in lines:
             context.reporter.note(line)
-        if limits.on_memory:
+        trial = None
+        if own.on_accuracy and not own.on_memory:
+            trial = smallest_accurate(search, [ladder, *strategy.rivals(search)])
+        if limits.on_memory and (trial is None or any(limits.excess(trial.cost))):
             trial = best_within(search, strategy, ladder)
             if limits.on_accuracy and not limits.allow(trial.verdict.measured):
                 raise unmet(trial, "allow more memory, or more loss")
-        elif limits.on_accuracy:
-            trial = smallest_accurate(search, ladder)
-        else:
-            trial = search.trial(ladder[-1])
+        trial = trial or search.trial(ladder[-1])
 
         outcome = _outcome(trial)
         for line in outcome:
             context.reporter.note(line)
+        for line in (doubts := _doubts(trial)):
+            context.reporter.warn(line)
         context.findings.update(trial.context.findings)
         context.files.update(trial.context.files)
         if self.save:
-            comment = "\n".join([spell_component(self), *outcome, *lines])
+            comment = "\n".join([spell_component(self), *outcome, *doubts, *lines])
             context.files[self.save] = replay_config(trial, comment).encode()
         return trial.program
 
@@ -104,15 +105,20 @@ class Mixed(Pass):
 
 def _outcome(trial: Trial) -> list[str]:
     search = trial.search
-    limits, count = search.limits, len(search.trials)
+    count = len(search.trials)
     kind = "evaluation" if search.context.eval else "calibration"
     lines = [
         f"mixed chose {trial.describe_size()}, in {count} trial{'s' * (count > 1)}",
         f"it has {trial.describe_accuracy()} on {len(search.data):,} {kind} samples",
     ]
-    if limits.on_accuracy and not search.context.eval:
+    return lines + [f"it repaired {name!r}: {cause}" for name, cause in search.repaired.items()]
+
+
+def _doubts(trial: Trial) -> list[str]:
+    limits, lines = trial.search.limits, []
+    if limits.on_accuracy and not trial.search.context.eval:
         lines.append("weights were rounded to fit those samples: give others with --eval")
-    if not limits.allow(trial.verdict.expected):
+    if limits.on_accuracy and not limits.allow(trial.verdict.expected):
         lines.append(f"these samples are too few to show that {limits} holds on new data as well")
     return lines
 

@@ -9,9 +9,11 @@ from functools import cached_property
 from typing import TypeAlias
 
 from qir import Context, Cost, Override
+from qir.accuracy import Attempt, default_goal, leeway_of, repair
 from qir.data import Dataset
 from qir.errors import PipelineError, unknown
 from qir.ir import Graph, Stage
+from qir.pipeline import plan
 from qir_passes.mixed.judge import Judge, Verdict
 from qir_passes.mixed.limits import Limits
 from qir_passes.mixed.probe import Probe
@@ -38,7 +40,7 @@ class Trial:
 
     @cached_property
     def verdict(self) -> Verdict:
-        return self.search.judge.verdict(self.program)
+        return self.search.judge.verdict(self.search.judge.measurer.measure(self.program))
 
     def describe_size(self) -> str:
         parts = [f"{self.cost.weight_bytes:,} B of weights ({_census(self.weights)})"]
@@ -81,6 +83,26 @@ class Search:
             for bits in [high if node.inputs[1].is_float else weight_bits(node)]
             if bits > low or node.inputs[1].is_float
         }
+        self.repaired: Mapping[str, str] = {}  # the cause, by layer
+        if source.stage is Stage.FLOAT:
+            self._repair()
+
+    def _repair(self) -> None:
+        """Mend what no width of the weights could, and keep that for every trial."""
+        context, measurer = self.context, self.judge.measurer
+        leeway = leeway_of(self.source, plan(self.then, context.registry, Stage.FLOAT), context)
+        searched = {"weights"} if self.limits.arena_bytes is None else {"weights", "activations"}
+        widest = self.trial({})
+        first = Attempt(widest.program, widest.context, measurer.measure(widest.program))
+        best = repair(
+            first,
+            lambda context: context.run(self.source, self.pipeline),
+            max(default_goal(measurer, first.program), self.limits.min_sqnr or 0),
+            replace(leeway, options=leeway.options - searched),
+        )
+        if best is not first:
+            self.context = replace(context, overrides=best.overrides + context.overrides)
+            self.trials, self.repaired = {}, best.reasons
 
     @cached_property
     def probe(self) -> Probe:

@@ -31,7 +31,7 @@ def check(program: Program, ram: int | None, flash: int | None, stack: int) -> N
     if faults:
         raise BudgetError(
             f"the model does not fit {program.target.name}: {'. Also, '.join(faults)}. Give these "
-            "layers fewer bits, as the pass `mixed(by=budget)` does, or raise the limit"
+            "layers fewer bits, as the pass `mixed` does, or raise the limit"
         )
 
 

@@ -35,6 +35,9 @@ class CortexM(CTarget):
             if limit is not None and limit < 1:
                 raise PipelineError(f"{name} must be a positive number of bytes, not {limit}")
 
+    def room(self) -> tuple[int | None, int | None]:
+        return self.flash, None if self.ram is None else max(self.ram - self.stack_bytes, 0)
+
     def check(self, graph: Graph) -> None:
         if self.ram or self.flash:
             limits.check(Program.of(graph, self), self.ram, self.flash, self.stack_bytes)

@@ -36,6 +36,10 @@ class Budget(Strategy):
 
         return widening(search, gain_per_byte)
 
+    def rivals(self, search: Search) -> list[Sequence[Widths]]:
+        # The losses are estimates, and least sure at the fewest bits, which `raise` leaves first.
+        return [Raise().ladder(search)]
+
     def within(self, search: Search, ladder: Sequence[Widths], weight_bytes: int) -> list[Widths]:
         (rung,) = super().within(search, ladder, weight_bytes)
         if (spare := weight_bytes - search.weight_bytes(ladder[0])) <= 0 or rung is ladder[-1]:
