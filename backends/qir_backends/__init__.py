@@ -27,7 +27,9 @@ def qir_backends() -> list[type[Backend]]:
 def qir_targets() -> list[type[Target]]:
     from qir_backends.c.cortex_m.target import CortexM0, CortexM4, CortexM7, CortexM33, CortexM55
     from qir_backends.c.host import Host
+    from qir_backends.c.neon.target import Neon, NeonDotProd
     from qir_backends.c.target import Portable
     from qir_backends.c.x86.target import Avx2, Avx512
 
-    return [Host, Portable, Avx2, Avx512, CortexM0, CortexM4, CortexM7, CortexM33, CortexM55]
+    vectors = Avx2, Avx512, Neon, NeonDotProd
+    return [Host, Portable, *vectors, CortexM0, CortexM4, CortexM7, CortexM33, CortexM55]

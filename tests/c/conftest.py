@@ -1,6 +1,7 @@
 import pytest
 
 from qir_backends.c.x86.target import Avx2, Avx512
+from tests.c.machines import machine  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -51,17 +51,18 @@ def export(graph, path, target=None):
         file.write_bytes(content)
 
 
-def compile_and_run(folder, sources, flags=(), given=b""):
-    command = ["cc", *STRICT, *flags, *sources, "-o", "program"]
+def compile_and_run(folder, sources, flags=(), given=b"", compiler=("cc",), emulator=()):
+    command = [*compiler, *STRICT, *flags, *sources, "-o", "program"]
     built = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr[:3000]
-    done = subprocess.run([folder / "program"], input=given, capture_output=True)
+    done = subprocess.run([*emulator, folder / "program"], input=given, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[:3000]
     return done.stdout
 
 
-def check_files(graphs, folder, target=None, flags=("-O1", *SANITIZED)):
-    """Link `graphs`, by name, into one program that gives each an arena of its exact size."""
+def check_files(graphs, folder, target=None, flags=("-O1", *SANITIZED), *tools):
+    """Link `graphs`, by name, into one program that gives each an arena of its exact size.
+    The `tools` are the last arguments of `compile_and_run`."""
     head, body, given, wanted = [], [], b"", []
     for name, graph in graphs.items():
         export(graph, folder / f"{name}.c", target)
@@ -82,7 +83,9 @@ def check_files(graphs, folder, target=None, flags=("-O1", *SANITIZED)):
     includes = ["#define _POSIX_C_SOURCE 200112L", "#include <stdio.h>", "#include <stdlib.h>"]
     lines = [*includes, *head, "int main(void) {", *body, "return 0; }", ""]
     (folder / "driver.c").write_text("\n".join(lines))
-    got = compile_and_run(folder, ["driver.c", *(f"{name}.c" for name in graphs)], flags, given)
+    got = compile_and_run(
+        folder, ["driver.c", *(f"{name}.c" for name in graphs)], flags, given, *tools
+    )
     for name, expected in zip(graphs, wanted, strict=True):
         assert got[: len(expected)] == expected, f"{name} differs from the NumPy backend"
         got = got[len(expected) :]

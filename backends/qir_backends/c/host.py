@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qir_backends.c.neon.target import Neon, NeonDotProd
 from qir_backends.c.target import CTarget, Portable
 from qir_backends.c.x86.target import Avx2, Avx512
 
@@ -14,4 +15,5 @@ class Host(CTarget):
     name = "host"
 
     def on_host(self) -> CTarget:
-        return next((target for target in (Avx512(), Avx2()) if target.runs_here), Portable())
+        best_first = Avx512(), Avx2(), NeonDotProd(), Neon()
+        return next((target for target in best_first if target.runs_here), Portable())

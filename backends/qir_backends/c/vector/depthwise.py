@@ -48,7 +48,7 @@ class Shape(NamedTuple):
         depth, first = self.product.depth, x * self.strides[1] - self.left
         columns = [first + k * self.dilations[1] for k in range(self.window[1])]
         covers = []
-        for grain in (depth, 2, 1) if self.product.isa.funnel_shifts else (depth,):
+        for grain in (depth, min(depth, 2), 1) if self.product.isa.funnel_shifts else (depth,):
             starts: list[int] = []
             for column in columns:
                 if not starts or column >= starts[-1] + depth:
@@ -109,6 +109,7 @@ class Depthwise(Weighted):
             bottom,
             round_up(right, product.depth),
         )
+        self.lane_bytes = product.depth * self.input.dtype.itemsize
         self.overread_bytes += self.input.pitch * 4
         tiles = [
             Tile(rows, columns, vectors * isa.lanes)
@@ -121,7 +122,9 @@ class Depthwise(Weighted):
         ]
         self.tile = min((t for t in tiles if self.shape.room(t) >= 3), key=self._cycles)
         self.vectors = [w for held, _ in self.shape.batches(1, self.tile.x, 1) for w in held]
-        self.order = "cyx" if len(self.vectors) * 4 * extent.c > FIRST_LEVEL_BYTES else "yxc"
+        self.order = (
+            "cyx" if len(self.vectors) * self.lane_bytes * extent.c > FIRST_LEVEL_BYTES else "yxc"
+        )
 
     def _cycles(self, tile: Tile) -> float:
         shapes = list(combinations(*map(cut, self.extent, tile)))
@@ -144,25 +147,25 @@ class Depthwise(Weighted):
         return self.product.pack(taps.reshape(len(taps), -1, lanes, taps.shape[2]).swapaxes(0, 1))
 
     def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
-        isa, source = self.isa, self.input
+        isa, source, size = self.isa, self.input, self.product.register_bytes
         start = f"({at.x} * {self.op.strides[1] * source.pitch} + {at.c} * {source.interleave})"
         inputs = simd.opaque(
             f"(const uint8_t *)({source.row(self.corner(at.y, at.x).y)} + {start})"
         )
-        weights = simd.opaque(f"{self.weights} + {at.c} * {len(self.vectors) * 4}")
+        weights = simd.opaque(f"{self.weights} + {at.c} * {len(self.vectors) * self.lane_bytes}")
         batches = self.shape.batches(tile.y, tile.x, self.shape.room(tile))
         heads: dict[Slot, str] = {}
         for c in range(0, tile.c, isa.lanes):
             bias = simd.elements(self.bias, at.moved(channels=c))
             heads |= {slot: simd.copy(bias) for slot in self.slots(tile) if slot.c == c}
-            first = f"{weights} + {c * len(self.vectors) * 4}"
+            first = f"{weights} + {c * len(self.vectors) * self.lane_bytes}"
             for held, lanes in batches:
                 registers = {
-                    w: simd.load(f"{first} + {self.vectors.index(w) * isa.bytes}") for w in held
+                    w: simd.load(f"{first} + {self.vectors.index(w) * size}", size) for w in held
                 }
                 loaded: dict[int, str] = {}
                 for place, readers in sorted(lanes.items()):
-                    pixels = self._lane(simd, f"{inputs} + {c * 4}", *place, loaded)
+                    pixels = self._lane(simd, f"{inputs} + {c * self.lane_bytes}", *place, loaded)
                     for y, x, w in readers:
                         self.product.accumulate(simd, heads[Slot(y, x, c)], pixels, registers[w])
         return heads
@@ -171,9 +174,9 @@ class Depthwise(Weighted):
         depth, pitch = self.product.depth, self.input.pitch
         parts = []
         for group in sorted({start // depth, (start + depth - 1) // depth}):
-            offset = row * self.input.row_bytes + group * pitch * 4
+            offset = row * self.input.row_bytes + group * pitch * self.lane_bytes
             if offset not in loaded:
-                loaded[offset] = simd.load(f"{inputs} + {offset}")
+                loaded[offset] = simd.load(f"{inputs} + {offset}", self.product.register_bytes)
             parts.append(loaded[offset])
         if len(parts) == 1:
             return parts[0]

@@ -71,7 +71,8 @@ class Direct(Weighted):
         self.length = round_up(span * length, product.depth)
         self.overread_bytes += self.length * self.input.dtype.itemsize
         steps = height * runs * self.length // product.depth
-        self.weight_bytes = steps * -(-outputs // product.channels) * self.isa.bytes
+        loaded = max(product.register_bytes, self.isa.bytes)
+        self.weight_bytes = steps * -(-outputs // product.channels) * loaded
         if self.weight_bytes > FIRST_LEVEL_BYTES:
             self.order = "cyx"
             if self.weight_bytes > self.input.bytes and outputs >= 4 * self.tile.c:

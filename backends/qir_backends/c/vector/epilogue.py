@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 
 from qir import ops
 from qir.ir import Array, Bounds, Node, constant_values
+from qir_backends.c.buffers import Buffer
 from qir_backends.c.kernel import Declined, demand
 from qir_backends.c.position import Position
 from qir_backends.c.rescaling import Rescaling
@@ -19,6 +21,8 @@ from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.simd import Operation, Simd, Vector
 from qir_backends.c.vector.staircases import Counting
 from qir_backends.c.vector.tables import gathered_table
+
+Pointer: TypeAlias = Callable[[Buffer, Position], str]  # the address of an operand's element
 
 _ZERO = np.zeros((), np.int64)
 BINARY: dict[type, Operation] = {
@@ -38,12 +42,23 @@ class Epilogue:
     """
 
     def __init__(
-        self, layer: Layer, isa: Isa, *, head_bits: int = 0, free_offset: Array = _ZERO
+        self,
+        layer: Layer,
+        isa: Isa,
+        *,
+        head_bits: int = 0,
+        free_offset: Array = _ZERO,
+        flips: bool = False,
     ) -> None:
         """If the head is a sum in so many `head_bits`, its kernel adds `head_offset` to it. That
-        is `free_offset`, which costs the kernel nothing, unless another saves more."""
+        is `free_offset`, which costs the kernel nothing, unless another saves more.
+
+        A kernel that `flips` stores the integers of `self.result`, and if that is not the layer's
+        own result, with their top bits flipped."""
         self.layer, self.isa, self.head_bits = layer, isa, head_bits
         self.in_top_bytes = False  # whether the results end in the top byte of their lanes
+        self.result_bits = 32  # that the results are known to fit
+        self.result = _before_flip(layer.result) if flips and layer.chain[1:] else layer.result
         self.first = layer.pool or layer.head
         self.wide = self.first if head_bits > 32 else None
         self.offsets: dict[Node, Array] = {self.first: free_offset} if self.first else {}
@@ -64,11 +79,17 @@ class Epilogue:
     def head_offset(self) -> Array:
         return self.offsets[self.first] if self.first else _ZERO
 
-    def run(self, simd: Simd, places: list[Position], heads: list[Vector]) -> list[str]:
+    def run(
+        self,
+        simd: Simd,
+        places: list[Position],
+        heads: list[Vector],
+        pointer: Pointer = Buffer.pointer,
+    ) -> list[str]:
         """The integers to store at `places`, which all have the same channels. They still need
         saturating to their storage type."""
         values: dict[Node, list[Vector]] = {self.first: heads} if self.first else {}
-        load = cache(lambda node, at: self._load(simd, node, at))
+        load = cache(lambda node, at: self._load(simd, node, at, pointer))
         for node, emitter in self.emitters.items():
             shared = None if _varies_by_pixel(node) else emitter(simd, places[0])
             results: list[Vector] = []
@@ -79,17 +100,17 @@ class Epilogue:
                 )
                 results.append((shared or emitter(simd, at))(*operands))
             values[node] = results
-        result = self.layer.result
+        result = self.result
         stored = plus(result.type.zero - self.offsets[result])
         return [stored(simd, at)(str(v)) for at, v in zip(places, values[result], strict=True)]
 
-    def _load(self, simd: Simd, node: Node, at: Position) -> str:
+    def _load(self, simd: Simd, node: Node, at: Position, pointer: Pointer) -> str:
         if node.is_constant:
             return simd.elements(constant_values(node), at)
         buffer = self.layer.buffers[node]
         if node.type.channels == 1:
             return simd.copy(f"(V){{0}} + (int32_t){buffer.load(at)}")
-        return simd.widened(buffer.pointer(at), buffer.dtype)
+        return simd.widened(pointer(buffer, at), buffer.dtype)
 
     def _emitter(self, node: Node) -> Emitter:
         """It also sets the offset of `node`, unless that is 0."""
@@ -114,11 +135,11 @@ class Epilogue:
 
     def _is_stored(self, node: Node) -> bool:
         """Whether `node` is the result, perhaps but for a copy."""
-        result = self.layer.result
+        result = self.result
         return node is result or (isinstance(result.op, Copy) and result.inputs[0] is node)
 
     def _rescale(self, node: Node) -> Emitter:
-        result, is_stored = self.layer.result, self._is_stored(node)
+        result, is_stored = self.result, self._is_stored(node)
         storage = result.type.dtype.storage
         self.offsets[node] = lift = result.type.zero if is_stored else _ZERO
         self._absorb_bias(node, lift)
@@ -137,6 +158,8 @@ class Epilogue:
         ranges = (rule.shifted, rule.limits, *rule.operands, *factors)
         demand(all(bounds.signed_bits <= 32 for bounds in ranges))
         known = rule.shifted
+        if is_stored:
+            self.result_bits = max(known.signed_bits, rule.limits.signed_bits)
         if is_stored and storage.itemsize < 4:  # narrowing saturates, which may be clamp enough
             ends = np.iinfo(storage)
             known = Bounds(np.maximum(known.lo, ends.min), np.minimum(known.hi, ends.max))
@@ -154,6 +177,20 @@ class Epilogue:
         fits = (x.bounds.exact() + Bounds(units, units)).signed_bits <= self.head_bits
         if fits and units.ndim == 1 and (units * rule.multipliers[0] == rule.bias).all():
             self.offsets[x] = units.astype(np.int64)
+
+
+def _before_flip(node: Node) -> Node:
+    """The rescale that `node` only moves between signed and unsigned bytes, or else `node`."""
+    if not (isinstance(node.op, Copy) and isinstance(node.inputs[0].op, ops.Rescale)):
+        return node
+    old, new = node.inputs[0].type, node.type
+    ends = [np.iinfo(type.dtype.storage) for type in (old, new)]
+    is_flip = {end.min for end in ends} == {0, -128} and ends[0].bits == ends[1].bits
+    return (
+        node.inputs[0]
+        if is_flip and (old.zero - ends[0].min == new.zero - ends[1].min).all()
+        else node
+    )
 
 
 def _varies_by_pixel(node: Node) -> bool:

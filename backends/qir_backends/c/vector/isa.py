@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 class Isa:
     bytes: ClassVar[int]  # of a vector
     registers: ClassVar[int]
-    features: ClassVar[str]  # as the compilers' attribute `target` names them
     byte_type: ClassVar[type[np.generic]]  # how its products want 8-bit inputs stored
     table_bytes: ClassVar[int] = 16  # the entries that `Simd.shuffle` can reach
 
@@ -30,8 +29,10 @@ class Isa:
     joins_halves: ClassVar[bool] = False  # `join_halves`, `repeat_half` and the loads of halves
 
     latency: ClassVar[int] = 1  # cycles from one step of a sum to its next
+    addition_cycles: ClassVar[float] = 0.25
     lookup_cycles: ClassVar[float] = 0.5  # of a shuffle and an addition
     elementwise_vectors: ClassVar[int] = 2  # of one pixel, in a tile of a layer without a head
+    unrolled_products: ClassVar[int] = 128  # the most in a tile whose steps get no loop
 
     @property
     def lanes(self) -> int:
@@ -66,9 +67,6 @@ class Isa:
 
 
 _PRELUDE = """\
-#undef QIR_LAYER
-#define QIR_LAYER static QIR_SEPARATE __attribute__((target("{isa.features}"))) QIR_FUNCTION void
-
 typedef int32_t V __attribute__((vector_size({isa.bytes})));
 typedef int32_t UnalignedV __attribute__((vector_size({isa.bytes}), aligned(1), may_alias));
 typedef uint32_t UnsignedV __attribute__((vector_size({isa.bytes})));

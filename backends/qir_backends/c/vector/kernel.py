@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
+from qir_backends.c.buffers import Buffer
 from qir_backends.c.code import Code
 from qir_backends.c.kernel import Tile, first_fit
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
-from qir_backends.c.vector.epilogue import Epilogue
+from qir_backends.c.vector.epilogue import Epilogue, Pointer
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.simd import Simd, Vector, Wide
 
@@ -35,7 +36,9 @@ class VectorKernel(ScalarKernel):
         self.isa = isa
         self.overread_bytes = 8 * isa.bytes
         # Without one, the heads go through memory to the portable code for one element.
-        self.epilogue = first_fit(layer, partial(Epilogue, isa=isa, head_bits=head_bits))
+        self.epilogue = first_fit(
+            layer, partial(Epilogue, isa=isa, head_bits=head_bits, flips=not isa.narrows_top_bytes)
+        )
         vectors = min(-(-self.extent.c // isa.lanes), isa.elementwise_vectors)
         self.tile = Tile(1, min(4 if vectors > 1 else 8, self.extent.x), vectors * isa.lanes)
         self.order = "ycx"
@@ -73,10 +76,13 @@ class VectorKernel(ScalarKernel):
             self._finish_by_element(simd, tile, heads, at)
             return
         results: dict[Slot, str] = {}
+        pointer = _pointers(simd, at, heads)
         for c in range(0, tile.c, self.isa.lanes):  # so that few constants are live at once
             slots = [slot for slot in heads if slot.c == c]
             places, values = [at.moved(*slot) for slot in slots], [heads[slot] for slot in slots]
-            results.update(zip(slots, self.epilogue.run(simd, places, values), strict=True))
+            results.update(
+                zip(slots, self.epilogue.run(simd, places, values, pointer), strict=True)
+            )
         output = self.layer.output
         target = simd.opaque(f"(uint8_t *){output.pointer(at)}", "uint8_t *")
         slots, together = sorted(results), 4 // output.dtype.itemsize
@@ -88,19 +94,24 @@ class VectorKernel(ScalarKernel):
         for slot in (slot for slot in slots if slot.x % together == 0):
             vectors = [results.get(slot._replace(x=slot.x + i), "") for i in range(together)]
             if not all(vectors):
-                zero = output.node.type.zero << 24 * self.epilogue.in_top_bytes
+                zero = self.epilogue.result.type.zero << 24 * self.epilogue.in_top_bytes
                 padding = simd.elements(zero, at.moved(*slot))
                 vectors = [vector or padding for vector in vectors]
             place = slot.y * output.row_bytes + (slot.x // together * output.pitch + slot.c) * 4
             simd.store(f"{target} + {place}", self._packed(simd, vectors))
 
     def _packed(self, simd: Simd, vectors: list[str]) -> str:
-        dtype, interleaved = self.layer.output.dtype, self.layer.output.interleave > 1
+        epilogue, interleaved = self.epilogue, self.layer.output.interleave > 1
+        assert epilogue
+        dtype = epilogue.result.type.dtype.storage
         if dtype.itemsize == 4:
             return vectors[0]
-        if self.epilogue and self.epilogue.in_top_bytes:
+        if epilogue.in_top_bytes:
             return simd.narrow_top_bytes(vectors, interleaved=interleaved)
-        return simd.narrow(vectors, dtype, interleaved=interleaved)
+        packed = simd.narrow(vectors, dtype, interleaved=interleaved, bits=epilogue.result_bits)
+        if epilogue.result is self.layer.result:
+            return packed
+        return simd.op("xor", packed, simd.splat(0x80808080))
 
     def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, target: str) -> None:
         """One store for each run of slots that are neighbours in memory."""
@@ -136,3 +147,17 @@ class VectorKernel(ScalarKernel):
             steps = zip((at.y, at.x, at.c), ("ty", "tx", "j"), strict=True)
             place = Position(at.shape, *(linear((start, 1), (step, 1)) for start, step in steps))
             self.finish(code, place, f"acc[ty][tx][{lane}]")
+
+
+def _pointers(simd: Simd, first: Position, slots: Iterable[Slot]) -> Pointer:
+    """Reaches a tile's operands at fixed distances from one pointer each."""
+    slot_at = {first.moved(*slot): slot for slot in slots}
+    origin = cache(lambda buffer: simd.opaque(f"(const uint8_t *){buffer.pointer(first)}"))
+
+    def pointer(buffer: Buffer, at: Position) -> str:
+        if not (slot := slot_at.get(at)):  # the operand is broadcast
+            return buffer.pointer(at)
+        elements = slot.y * buffer.row_elements + slot.x * buffer.pitch + slot.c
+        return f"{origin(buffer)} + {elements * buffer.dtype.itemsize}"
+
+    return pointer

@@ -78,12 +78,31 @@ class Product:
 
 
 @dataclass(frozen=True)
+class WholeSteps(Product):
+    """A product that writes each step for a whole tile, in an order of its own. Its steps are
+    deeper than one instruction, and `pack` may arrange a step's weights in any way."""
+
+    def step_registers(self, pixels: int, registers: int) -> int:
+        """Those that a step needs besides its sums, for so many `registers` of each pixel."""
+        raise NotImplementedError
+
+    def step_cycles(self, pixels: int, registers: int) -> float:
+        raise NotImplementedError
+
+    def write_step(
+        self, simd: Simd, sums: list[list[str]], inputs: list[str], weights: str
+    ) -> None:
+        """`sums` and the pointers `inputs` are by pixel. It moves the variable `weights` on."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class Longs(Product):
     """32 bits times 32 bits. Registers alternate between even channels and odd ones."""
 
     depth = 1
     input_type = np.int32
-    weight_type = np.int64
+    weight_type: ClassVar[type[np.generic]] = np.int64
     sum_bits = 64
 
     @property

@@ -12,7 +12,7 @@ from qir_backends.c.code import wrapped
 from qir_backends.c.position import Position
 from qir_backends.c.rescaling import Rescaling
 from qir_backends.c.vector.emitters import Emitter, clamp, in_turn, plus, with_constant
-from qir_backends.c.vector.simd import Simd
+from qir_backends.c.vector.simd import Operation, Simd
 
 
 def in_top_byte(rule: Rescaling) -> Rescaling | None:
@@ -29,20 +29,44 @@ def in_top_byte(rule: Rescaling) -> Rescaling | None:
     )
 
 
+def by_high_multiply(rule: Rescaling) -> Emitter | None:
+    """One operand times a fraction of 31 bits, which needs no clamp before it. What is added to
+    the product must be a whole number, or a whole number and a half."""
+    rule = rule.raised(np.maximum(rule.shift, 31))
+    (multiplier, *others), whole = rule.multipliers, rule.bias >> 31
+    total = Bounds(rule.total.lo >> 31, rule.total.hi >> 31)
+    if others or abs(multiplier).max() >= 2**31 or total.signed_bits > 32:
+        return None
+    operations: dict[int, Operation] = {0: "mul_high", 2**30: "mul_high_rounded"}
+    for fraction, operation in operations.items():
+        if ((rule.bias % 2**31 == fraction) | (multiplier == 0)).all():
+            shift = with_constant("shift_right", rule.shift - 31, rule.shift > 31)
+            return in_turn(with_constant(operation, multiplier), plus(whole), shift)
+    return None
+
+
 def sum_in_32_bits(rule: Rescaling, known: Sequence[Bounds]) -> Emitter:
     """For a rule whose total fits a lane once operands within `known` are clamped to its own."""
-    terms = [
-        in_turn(clamp(given, wanted), with_constant("mul", multiplier, multiplier != 1))
-        for given, wanted, multiplier in zip(known, rule.operands, rule.multipliers, strict=True)
-    ]
+    clamps = [clamp(given, wanted) for given, wanted in zip(known, rule.operands, strict=True)]
 
     def total(simd: Simd, at: Position) -> Callable[..., str]:
-        functions = [term(simd, at) for term in terms]
+        terms = [
+            (clamped(simd, at), simd.elements(wrapped(m), at) if (m != 1).any() else None)
+            for clamped, m in zip(clamps, rule.multipliers, strict=True)
+        ]
 
         def apply(*operands: str) -> str:
-            result, *others = (f(x) for f, x in zip(functions, operands, strict=True))
-            for product in others:
-                result = simd.op("add", result, product)
+            result = ""
+            for (clamped, factor), operand in zip(terms, operands, strict=True):
+                x = clamped(operand)
+                if result:
+                    result = (
+                        simd.plus_product(result, x, factor)
+                        if factor
+                        else simd.op("add", result, x)
+                    )
+                else:
+                    result = simd.op("mul", x, factor) if factor else x
             return result
 
         return apply

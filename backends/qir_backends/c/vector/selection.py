@@ -14,6 +14,7 @@ from qir_backends.c.portable import portable_kernel
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view, needs_dense
 from qir_backends.c.vector.arithmetic import choose_products, zero_for
+from qir_backends.c.vector.copies import RowConversion
 from qir_backends.c.vector.depthwise import Depthwise
 from qir_backends.c.vector.direct import Direct, direct_tiling
 from qir_backends.c.vector.isa import Isa
@@ -42,8 +43,22 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
             if own or (source, type, own) not in copies:
                 copies[source, type, own] = copy_of(graph, source, type)
             operands[node] = copies[source, type, own]
-    for node, operand in operands.items():  # afterwards, as each change voids the ranges below it
-        graph.update(node, inputs=(operand, *node.inputs[1:]))
+    edits = {node: (operand, *node.inputs[1:]) for node, operand in operands.items()}
+    # If a source's other readers can do with its one copy, the source itself is never stored.
+    for (source, _, own), copy in copies.items():
+        others = [x for x in graph.readers(source) if x is not copy and operands.get(x) is not copy]
+        if not (own or _stays_dense(graph, source)) and all(map(_ignores_storage, others)):
+            for node in others:
+                edits[node] = tuple(
+                    copy if x is source else x for x in edits.get(node, node.inputs)
+                )
+    for node, inputs in edits.items():  # afterwards, as each change voids the ranges below it
+        graph.update(node, inputs=inputs)
+
+
+def _ignores_storage(node: Node) -> bool:
+    """Whether the type of `node` is its own, whatever types hold the values of its operands."""
+    return isinstance(node.op, ops.Rescale | ops.Mul | ops.Sum | ops.SumPool)
 
 
 def _stays_dense(graph: Graph, node: Node) -> bool:
@@ -73,6 +88,8 @@ def choose_kernels(schedule: Schedule, isa: Isa) -> list[Kernel]:
 def _other_kernel(layer: Layer, isa: Isa) -> Kernel | None:
     if layer.head:
         return first_fit(layer, partial(Pooling, isa=isa))
+    if conversion := first_fit(layer, RowConversion):
+        return conversion
     kernel = VectorKernel(layer, isa)
     return kernel if kernel.epilogue and 2 * kernel.extent.c >= isa.lanes else None
 

@@ -20,11 +20,14 @@ from qir_backends.c.vector.isa import Isa
 
 # Arithmetic wraps, and is signed unless its name says otherwise. A comparison gives -1 or 0. The
 # shifts take a count for each lane. `mul_halves` multiplies the low halves of 64-bit lanes.
+# `mul_high` takes the high half of twice the product, as for fractions between -1 and 1.
 Operation: TypeAlias = Literal[
     "add",
     "sub",
     "mul",
     "mul_halves",
+    "mul_high",
+    "mul_high_rounded",
     "max",
     "min",
     "min_unsigned",
@@ -105,9 +108,12 @@ class Simd:
         """The lanes of `b` where `mask`, repeated, is -1, and those of `a` where it is 0."""
         raise NotImplementedError
 
-    def narrow(self, vectors: Sequence[str], dtype: np.dtype[Any], *, interleaved: bool) -> str:
+    def narrow(
+        self, vectors: Sequence[str], dtype: np.dtype[Any], *, interleaved: bool, bits: int = 32
+    ) -> str:
         """Saturate the lanes of up to 2 or 4 vectors to `dtype`. The result holds one vector after
-        another or, if `interleaved`, in each lane an element of each vector."""
+        another or, if `interleaved`, in each lane an element of each vector. The values are
+        known to fit so many signed `bits`."""
         raise NotImplementedError
 
     def gather(self, table: str, index: str) -> str:
@@ -158,6 +164,9 @@ class Simd:
     def update(self, operation: Operation, total: str, b: Operand, bits: int = 32) -> None:
         """As `op`, with the result in the variable `total`."""
         self.instruction_into(self.spelling(operation, bits), total, total, b)
+
+    def plus_product(self, total: str, a: str, b: str) -> str:
+        return self.op("add", total, self.op("mul", a, b))
 
     def add_to_memory(self, pointer: str, value: str, bits: int = 32) -> None:
         self.store(pointer, self.op("add", value, Memory(pointer, self.isa.bytes), bits))

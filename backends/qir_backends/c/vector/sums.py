@@ -10,10 +10,8 @@ from itertools import chain
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.vector.products import Product
+from qir_backends.c.vector.products import Product, WholeSteps
 from qir_backends.c.vector.simd import Operand, Simd, Vector, Wide
-
-_UNROLLED = 128  # the most multiply instructions that are written out without a loop
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,10 @@ class _Steps:
             place = f"{self.ahead} + {'s' if s is None else s} * {stream.prefetch[1]}"
             for line in range(0, stream.prefetch[1], 64):
                 simd.code.line(f"__builtin_prefetch({place} + {line}, 0, 2);")
+        if isinstance(product, WholeSteps):
+            pointers = [f"{inputs} + {offset}" for (offset,) in stream.pixels]
+            product.write_step(simd, totals, pointers, self.weights)
+            return
 
         @cache
         def weights(tap: int, r: int) -> str:
@@ -117,7 +119,9 @@ def sum_tile(
     if stream.folded:
         flat[-1] = simd.repeat_half(flat[-1], 0)
     totals = [[simd.copy(start) for start in flat] for _ in stream.pixels]
-    if count * steps.taps * len(totals) * registers <= _UNROLLED and not stream.limits:
+    products = count * steps.taps * len(totals) * registers
+    products *= max(product.register_bytes // simd.isa.bytes, 1)
+    if products <= simd.isa.unrolled_products and not stream.limits:
         for s in range(count):
             steps.step(totals, s)
     else:

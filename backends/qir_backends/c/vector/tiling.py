@@ -8,7 +8,7 @@ from itertools import product as combinations
 from typing import NamedTuple
 
 from qir_backends.c.kernel import Tile
-from qir_backends.c.vector.products import Product
+from qir_backends.c.vector.products import Product, WholeSteps
 
 _TILE_CYCLES = 8  # loop control and constants, for each tile
 _MOST_VECTORS = 64  # of sums in a tile, each of which has its own epilogue code
@@ -45,15 +45,18 @@ def best_tiling(work: Work) -> Tiling | None:
     for rows, columns, units, block in combinations(
         (n for n in range(1, min(extent.y, 8) + 1) if extent.y % n == 0),
         range(1, min(extent.x, most_sums) + 1),
-        range(1, min(-(-extent.c // unit), 8) + 1),
+        range(1, min(-(-extent.c // unit), max(64 // unit, 8)) + 1),
         work.blocks,
     ):
         pixels = rows * columns * work.window[0] * work.window[1]
         taps = block[0] * block[1]
         registers = units * unit // product.channels
-        held = pixels * registers + (taps * registers if pixels > 1 else 1)
+        if isinstance(product, WholeSteps):
+            others = product.step_registers(pixels, registers)
+        else:  # the weights, an input and the product's own
+            others = (taps * registers if pixels > 1 else 1) + 1 + product.spare_registers
         if (
-            held + 1 + product.spare_registers > isa.registers
+            pixels * registers + others > isa.registers
             or pixels * registers > most_sums
             or pixels * units * unit > _MOST_VECTORS * isa.lanes
             or 0 < product.run < taps
@@ -74,6 +77,9 @@ def _cycles(work: Work, tile: Tile, block: tuple[int, int]) -> float:
     product, taps = work.product, block[0] * block[1]
     rows, columns = tile.y * work.window[0], tile.x * work.window[1]
     registers = tile.c // product.channels
+    steps = work.steps / taps * (1 - work.padding[0] * (rows == 1))
+    if isinstance(product, WholeSteps):
+        return steps * product.step_cycles(rows * columns, registers) + _TILE_CYCLES
     axes = zip((rows, columns), block, work.strides, strict=True)
     inputs = math.prod(min(n * k, (n - 1) * stride + k) for n, k, stride in axes)
     sums = rows * columns * registers
@@ -85,7 +91,7 @@ def _cycles(work: Work, tile: Tile, block: tuple[int, int]) -> float:
     step = max(arithmetic, loads, taps * product.isa.latency) + 0.1 * loads
     if product.run:
         step += sums * product.kept_vectors * 0.4 / (product.run // taps)
-    return work.steps / taps * (1 - work.padding[0] * (rows == 1)) * step + _TILE_CYCLES
+    return steps * step + _TILE_CYCLES
 
 
 def cut(length: int, size: int) -> list[tuple[int, int]]:

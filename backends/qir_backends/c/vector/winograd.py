@@ -66,12 +66,12 @@ class _Transform(NamedTuple):
     results: Callable[[_Lanes, Sequence[str]], list[str]]
     odd: int  # the results come out times odd * 2**shift
     shift: int
-    cycles: int  # of the two transforms of one vector, roughly
+    additions: int  # what the transform of one vector of inputs, or of sums, costs about as much as
 
 
 _TRANSFORMS = {
     2: _Transform(
-        [[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], _inputs_of_2, _results_of_2, 1, 2, 20
+        [[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], _inputs_of_2, _results_of_2, 1, 2, 80
     ),
     4: _Transform(
         [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]],
@@ -79,7 +79,7 @@ _TRANSFORMS = {
         _results_of_4,
         9,
         6,
-        60,
+        240,
     ),
 }
 
@@ -121,7 +121,7 @@ def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
             steps = -(-inputs // words.depth)
             tiling = best_tiling(Work(Tile(1, band * columns, outputs), words, steps))
             assert tiling
-            transforms = band * columns * vectors * transform.cycles
+            transforms = band * columns * vectors * transform.additions * isa.addition_cycles
             cycles = rows // band * (points * tiling.cycles + transforms)
             # Each band reads all the weights, and should itself stay in the cache.
             cycles += (weight_bytes > SECOND_LEVEL_BYTES) * (rows // band - 1) * weight_bytes / 16
@@ -191,6 +191,7 @@ class Winograd(Weighted):
         self._factors = np.gcd.reduce(rule, axis=1)
         in_bytes = np.maximum(points.max(1), -points.min(1)) < 128 * self._factors
         in_bytes &= self.weight_bytes > 4 * SECOND_LEVEL_BYTES and in_bytes.mean() > 0.5
+        in_bytes &= self.isa.word_product(self.filters, byte_weights=True).weight_type == np.int8
         points[in_bytes] //= self._factors[in_bytes, None].astype(np.int16)
         pairs = points.reshape(self.points, -1, lanes, taps.shape[2] // self.depth, self.depth)
         steps = pairs.transpose(0, 3, 1, 2, 4)
@@ -233,9 +234,9 @@ class Winograd(Weighted):
             code.loop("i", channels, step=2 * self.isa.lanes),
         ):
             places = (self._place(simd, f"(t + {k})", "i") for k in range(together))
-            sources = [
-                simd.opaque(self.input.pointer(self.corner(at.y, at.x, at.c))) for at in places
-            ]
+            corners = (self.input.pointer(self.corner(at.y, at.x, at.c)) for at in places)
+            cast = "(const uint8_t *)" * (self.input.dtype != np.uint8)
+            sources = [simd.opaque(cast + corner) for corner in corners]
             target = simd.opaque(f"scratch + t * {self.tile_bytes} + i * 2")
 
             def load(y: int, x: int) -> str:

@@ -16,16 +16,23 @@ from qir_backends.c.vector.simd import Simd
 from qir_backends.c.x86.products import ByteRuns, Bytes, SharedLongs, VnniBytes, VnniWords, Words
 from qir_backends.c.x86.simd import MACROS, Avx2Simd, Avx512Simd
 
+_LAYER = """\
+#undef QIR_LAYER
+#define QIR_LAYER static QIR_SEPARATE __attribute__((target("{features}"))) QIR_FUNCTION void
+"""
+
 
 @dataclass(frozen=True)
 class X86Isa(Isa):
+    features: ClassVar[str]  # as compilers name them
     constraint: ClassVar[str]  # the letter by which inline assembly asks for a vector register
 
     byte_type = np.uint8
 
     @property
     def prelude(self) -> str:
-        return "\n".join([super().prelude, f'#define R "{self.constraint}"', MACROS])
+        layer = _LAYER.format(features=self.features)
+        return "\n".join([layer, super().prelude, f'#define R "{self.constraint}"', MACROS])
 
 
 @dataclass(frozen=True)

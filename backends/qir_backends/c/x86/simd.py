@@ -86,7 +86,9 @@ class X86Simd(Simd):
     def store(self, pointer: str, value: str) -> None:
         self._store("vmovups %1", pointer, self.isa.bytes, value)
 
-    def narrow(self, vectors: Sequence[str], dtype: np.dtype[Any], *, interleaved: bool) -> str:
+    def narrow(
+        self, vectors: Sequence[str], dtype: np.dtype[Any], *, interleaved: bool, bits: int = 32
+    ) -> str:
         a, b, c, d = [*vectors, *[vectors[-1]] * 3][:4]
         sign = "u" if dtype.kind == "u" else "s"
         if dtype.itemsize == 2:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from qir import WeightLimit, ops
 from qir.ir import Node
 from qir_backends.c.vector.target import VectorTarget
-from qir_backends.c.x86.isa import Avx2Isa, Avx512Isa
+from qir_backends.c.x86.isa import Avx2Isa, Avx512Isa, X86Isa
 
 
 @dataclass(frozen=True)
 class X86(VectorTarget):
+    isa: ClassVar[X86Isa]
+
     @property
     def compiler_flags(self) -> tuple[str, ...]:
         return "-O3", *(f"-m{name}" for name in self.isa.features.split(","))

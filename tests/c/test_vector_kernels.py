@@ -1,0 +1,119 @@
+"""Every vector kernel against the NumPy backend, on random and on worst-case inputs."""
+
+import numpy as np
+import pytest
+
+from qir import ops
+from qir.ir import BIPOLAR, I32, DType
+from qir_backends.c.neon.emulator import missing_tools
+from qir_backends.c.neon.target import Neon, NeonDotProd
+from qir_backends.c.program import Program
+from qir_backends.c.x86.target import Avx2
+from tests.c.harness import check_native
+from tests.c.machines import Machine
+from tests.c.networks import I8, I16, U2, U8, Network, random_network
+from tests.support.random_graphs import random_integer_graph
+
+
+def kinds(program):
+    """The name of each kernel, and of its product and that one's bases."""
+    parts = (x for k in program.plan.kernels for x in (k, getattr(k, "product", None)))
+    return {kind.__name__ for part in parts for kind in type(part).__mro__}
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_random_networks(machine, seed):
+    graph = random_network(seed + 12 * len(machine.target.name))
+    machine.check(graph, threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs(machine, seed):
+    machine.check(random_integer_graph(100 + seed, 12))
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "kind", "size"),
+    [((16, 13, 64), 40, "i8", 4), ((16, 16, 250), 128, "i4", 4), ((18, 16, 640), 16, "i8", 2)],
+)
+def test_winograd_on_the_largest_sums(machine, shape, filters, kind, size):
+    net = Network(0)
+    graph = net.finish(net.conv(net.input(shape, zero=3), filters, kind=kind))
+    kernel = machine.check(graph, threads=2).plan.kernels[-1]
+    gains = {"avx2": (2, 4), "avx512": (4,), "neon": (2, 4), "neon-dotprod": ()}
+    if size in gains[machine.target.name]:
+        assert kernel.size == size
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights"), [(U2, "bipolar"), (BIPOLAR, "bipolar"), (DType.parse("i2"), "i2")]
+)
+def test_lookups_on_the_largest_sums(machine, inputs, weights):
+    net = Network(0)
+    sums = net.conv(net.input((6, 9, 77), inputs), 70, kind=weights)
+    is_faster = weights == "bipolar" or machine.target != NeonDotProd()
+    assert ("Lookups" in kinds(machine.check(net.finish(sums)))) == is_faster
+
+
+def test_a_few_bit_network(machine):
+    net = Network(0)
+    x = net.thresholds(net.conv(net.input((8, 10, 3), I32), 40, kind="i16"), U2)
+    for filters in (64, 130):
+        x = net.graph.add(ops.MaxPool((2, 2), strides=(2, 2)), net.conv(x, filters, kind="bipolar"))
+        x = net.thresholds(x, U2)
+    assert {"Longs", "Lookups"} <= kinds(machine.check(net.finish(x), threads=2))
+
+
+@pytest.mark.parametrize("dtype", [U8, I8, I16])
+def test_depthwise_on_the_largest_sums(machine, dtype):
+    net = Network(0)
+    x = net.input((7, 11, 20), dtype, zero=5)
+    layers = (net.conv(x, 20, (k, k), groups=20, strides=(s, s)) for k, s in ((3, 1), (5, 2)))
+    assert "Depthwise" in kinds(machine.check(net.finish(*layers)))
+
+
+def test_pairs_of_products_do_not_saturate(x86):
+    net = Network(0)
+    x, weights = net.input((2,)), net.graph.constant([[127, 127]], dtype=I8)
+    library = check_native(net.finish(net.graph.add_exact(ops.Dense(), x, weights)), x86)
+    result = np.zeros((1, 1), np.int32)
+    assert library.fill(np.full((1, 2), 255, np.float32), result)
+    assert result.item() == 64770
+
+
+@pytest.mark.parametrize(
+    ("kind", "product"), [("i8", "Words"), ("halves", "Bytes"), ("i4", "ByteRuns")]
+)
+def test_avx2_uses_the_narrowest_sums_that_the_weights_allow(kind, product):
+    net = Network(0)
+    graph = net.finish(net.conv(net.input((5, 7, 200)), 24, (1, 1), kind))
+    assert product in kinds(Program.of(graph, Avx2()))
+    if Avx2().runs_here:
+        check_native(graph, Avx2())
+
+
+@pytest.mark.parametrize(
+    ("least", "greatest", "together"), [(-128, 127, None), (-127, 127, 1), (-63, 63, 2), (-8, 7, 4)]
+)
+def test_neon_sums_as_many_products_in_16_bits_as_the_weights_allow(
+    tmp_path, least, greatest, together
+):
+    net = Network(0)
+    weights = net.rng.integers(least, greatest + 1, (12, 48))
+    weights[0], weights[-1] = greatest, least
+    sums = net.graph.add_exact(
+        ops.Dense(), net.input((3, 48)), net.graph.constant(weights, dtype=I8)
+    )
+    graph = net.finish(sums)
+    assert getattr(Program.of(graph, Neon()).plan.kernels[-1].product, "together", None) == together
+    if not missing_tools():
+        Machine(Neon(), tmp_path).check(graph)
+
+
+@pytest.mark.skipif(Neon().runs_here or bool(missing_tools()), reason="it needs Arm64 emulation")
+def test_bench_counts_arm64_instructions():
+    net = Network(0)
+    graph = net.finish(net.rescale(net.conv(net.input((8, 8, 64)), 64, (1, 1))))
+    plain, dotted = (target.bench(graph, 1) for target in (Neon(), NeonDotProd()))
+    assert dotted["macs"] / 16 < dotted["instructions"] < plain["instructions"] < plain["macs"]
+    assert sum(layer["instructions"] for layer in plain["layers"]) == plain["instructions"]
