@@ -36,6 +36,14 @@ class Observed:
     def hi(self) -> Floats:
         return np.asarray(self.extents[0, 1])
 
+    @property
+    def tail_index(self) -> Floats:
+        """Hill's estimate for each side, [2, 1], over all groups: near 0 for a light tail, and
+        large for sparse features that fire on few samples. It is 0 if too few reach that side."""
+        totals = self.extents.sum(2, keepdims=True)
+        ratios = np.divide(totals[:-1], totals[-1], np.ones_like(totals[1:]), where=totals[-1] > 0)
+        return np.asarray(np.log(ratios).sum(0) / max(len(ratios), 1))
+
     def within(self, lo: float, hi: float) -> Observed:
         """Without what lies outside these limits, where clipping costs nothing."""
         most = np.maximum([[-lo], [hi]], 0)

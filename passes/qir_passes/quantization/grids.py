@@ -19,7 +19,8 @@ class Grid(NamedTuple):
 def covering(lo: Floats, hi: Floats, bits: int, symmetric: bool, pow2: bool) -> Grid:
     """The finest grid, for each element of `lo` and `hi`, that holds the range and zero."""
     lo, hi = np.minimum(lo, 0), np.maximum(hi, 0)
-    dtype = DType.integer(bits, signed=symmetric and bool(lo.any()))
+    symmetric |= bits > 16  # so wide a type can spare a bit, and no format has such a zero point
+    dtype = DType.integer(bits, signed=bits > 16 or (symmetric and bool(lo.any())))
     step = np.maximum(lo / dtype.lo, hi / dtype.hi) if dtype.signed else (hi - lo) / dtype.hi
     # A channel that was never seen to move may yet do so, like the others.
     step = np.maximum(np.where(step > 0, step, step.max() or 1 / dtype.hi), SMALLEST_STEP)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import networkx as nx
@@ -24,23 +25,42 @@ from qir.ops import (
     Sub,
 )
 from qir_passes.accumulators import accumulator_step
-from qir_passes.quantization.scheme import Scheme
+from qir_passes.quantization.scheme import MOST_BITS, Scheme
+from qir_passes.quantization.survey import FINE_BITS, Survey, moves
 
 Options = Mapping[Node, Mapping[str, Any]]
 
-TRANSIENT_BITS = 16  # of a value on its way into a table or into the input's preprocessing
-WIDE_BITS = 12  # from here up, one step for the tensor loses nothing that matters
+WIDE_BITS = 12  # from here up, one step for the tensor seldom loses anything that matters
+# A score is calibrated on normal data, and used to find what is not. Its operands get room for
+# values this many times larger, and squares for the square of that.
+_SCORE_HEADROOM = 16
+
+
+class _Use(Enum):
+    """What a quantizer is for. The readers of a tensor share one for each use."""
+
+    STORED = auto()  # any reader, at the scheme's width
+    UNIFORM = auto()  # a reader that needs one step for the tensor
+    TRANSIENT = auto()  # on the way into a table or into the input's preprocessing
+    FINE = auto()  # the readers that ask for more bits
+    OPERAND = auto()  # an op that asks for its own width, one step and no zero point
+    OUTPUT = auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A quantizer whose step is still to be chosen. `scheme.activations` is its width."""
+    """A quantizer whose step is still to be chosen."""
 
     node: Node
     scheme: Scheme
+    bits: int
+    widest: int  # the most bits that statistics may raise it to
+    prefers_one_step: bool  # it may have a step per channel, but only if they are far apart
     entry: Node | None  # the float input that takes its type
     final: bool  # only outputs and softmaxes read it
+    in_tail: bool  # no layer with weights follows it
     before_weights: bool  # no layer with weights lies between it and the inputs
+    logits: Node | None  # the operand of the softmax that it moves or adds into
 
 
 class Placement:
@@ -49,112 +69,111 @@ class Placement:
 
     def __init__(self, graph: Graph, scheme: Scheme, options: Options) -> None:
         self._graph, self._scheme, self._options = graph, scheme, options
-        self._layers = [node for node in graph.nodes if not node.is_constant]
+        self.survey = survey = Survey(graph, plain=not scheme.fuse or scheme.widest < MOST_BITS)
+        self.sites: list[Site] = []
+        self._readers = {node: graph.readers(node) for node in survey.layers}
         self._integers = {node for node in graph.nodes if not node.is_float}  # the model's own
-        self._quantizers: dict[tuple[Node, str], Node] = {}
+        self._quantizers: dict[tuple[Node, _Use, int], Node] = {}
         # For the integers from placed quantizers: a number for each step, laid out as steps are.
         self._step_numbers: dict[Node, Ints] = {}
-        self.sites: list[Site] = []
-        self._survey()
-
-    def _survey(self) -> None:
-        self._depth: dict[Node, int] = {}  # the most layers with weights on a path from an input
-        self._pooled: set[Node] = set()
-        for node in self._layers:
-            depths = (self._depth[x] for x in node.variables)
-            self._depth[node] = max(depths, default=0) + node.has(Trait.WEIGHTED)
-            if node.type.size == node.type.channels and (
-                node.has(Trait.POOLS) or self._pooled.intersection(node.variables)
-            ):
-                self._pooled.add(node)
-        self._before_last: set[Node] = set()  # what reaches a layer with weights
-        self._final: set[Node] = set()  # what only moves on, to outputs and softmaxes
-        self._at_edge: set[Node] = set()  # first and last layers, and what moves into them
-        for node in reversed(self._layers):
-            readers = self._graph.readers(node)
-            if any(r.has(Trait.WEIGHTED) or r in self._before_last for r in readers):
-                self._before_last.add(node)
-            if all(isinstance(r.op, Softmax) or (_moves(r) and r in self._final) for r in readers):
-                self._final.add(node)
-            if any(self.is_edge(r) or (_moves(r) and r in self._at_edge) for r in readers):
-                self._at_edge.add(node)
-
-    def is_edge(self, node: Node) -> bool:
-        """Whether `node` is a first or a last layer with weights."""
-        outer = self._depth[node] == 1 or node not in self._before_last
-        return node.has(Trait.WEIGHTED) and outer
 
     def place(self) -> None:
         graph = self._graph
-        for node in self._layers:
+        for node in self.survey.layers:
             if self._is_real(node) and node.op.form is not Form.QUANTIZER and node.inputs:
                 operands = self._operands(node)
                 if operands != node.inputs:
                     graph.update(node, inputs=operands)
                 self._carry_steps(node)
-        graph.set_outputs(
-            {
-                name: self._quantized(node, "output") if self._needs_rounding(node) else node
-                for name, node in graph.outputs.items()
-            }
-        )
+        graph.set_outputs({name: self._output(node) for name, node in graph.outputs.items()})
+
+    def _output(self, x: Node) -> Node:
+        if x.is_constant or x.op.has_own_grid or not self._is_real(x):
+            return x
+        return self._quantized(x, _Use.STORED if x in self.survey.final else _Use.OUTPUT)
 
     def _operands(self, node: Node) -> tuple[Node, ...]:
-        operands = [self._operand(x, node) for x in node.inputs]
+        asked = zip(node.inputs, node.op.operand_bits(node), strict=True)
+        operands = [self._operand(x, node, bits) for x, bits in asked]
         if isinstance(node.op, Add | Sub) and len(node.variables) == 2:
-            if all(map(self._is_real, operands)):  # the shorter branch waits in memory
-                shorter = min((0, 1), key=lambda i: self._depth[operands[i]])
-                operands[shorter] = self._quantized(operands[shorter])
+            is_wide = self.survey.reads_unrounded(node, node.inputs[0])
+            if all(map(self._is_real, operands)) and not is_wide:
+                # The shorter branch waits in memory.
+                i = min((0, 1), key=lambda i: self.survey.depth[operands[i]])
+                operands[i] = self._stored(operands[i], node)
             if isinstance(node.op, Add):  # so that the stored operand is computed first
                 operands.sort(key=self._is_real)
         return tuple(operands)
 
-    def _operand(self, x: Node, reader: Node) -> Node:
+    def _operand(self, x: Node, reader: Node, bits: int | None) -> Node:
         """What `reader` should read in place of `x`."""
-        if x.is_constant:
+        if x.is_constant or bits == 0:
             return x
+        if bits:
+            return self._operand_of_width(x, min(bits, self._scheme.widest))
         if not self._is_real(x):
             if self._can_read(reader, x):
                 return x
-            return self._quantized(x, "uniform" if _needs_one_step(reader) else "stored")
-        if _needs_one_step(reader):
-            return self._quantized(x, "uniform" if x not in self._final else "stored")
-        if len(self._graph.readers(x)) > 1 or (x, "stored") in self._quantizers:
-            return self._quantized(x)
-        op = reader.op
-        if self._entry(x):
-            if reader.has(Trait.LAYOUT):
+            return self._quantized(x, _Use.UNIFORM if _needs_one_step(reader) else _Use.STORED)
+        survey, op, is_shared = self.survey, reader.op, len(self._readers[x]) > 1
+        if _entry(x):
+            if reader.has(Trait.LAYOUT) and not is_shared:
                 return x
-            is_function = reader.has(Trait.AFFINE | Trait.ACTIVATION)
-            return self._quantized(x, "transient" if is_function else "stored")
+            if x in survey.fine or x in survey.unrounded:  # an input has one type for all readers
+                return self._quantized(x, _Use.FINE)
+            if reader.has(Trait.AFFINE | Trait.ACTIVATION) and not is_shared:
+                return self._quantized(x, _Use.TRANSIENT)
+            return self._stored(x, reader)
+        if survey.reads_unrounded(reader, x):
+            return x
+        if is_shared or _needs_one_step(reader):
+            return self._stored(x, reader)
         if isinstance(op, Pointwise):
             if isinstance(op, Clip) or x.has(Trait.ACTIVATION):
                 return x
-            if not self._scheme.fuse or x in self._pooled:
-                return self._quantized(x)
-            return x if isinstance(op, HardSwish) else self._quantized(x, "transient")
+            if not self._scheme.fuse or x in survey.pooled:
+                return self._stored(x, reader)
+            return x if isinstance(op, HardSwish) else self._quantized(x, _Use.TRANSIENT)
         if reader.has(Trait.AFFINE | Trait.ACTIVATION):
             return x
         if isinstance(op, Add | Sub) and self._scheme.fuse and not x.has(Trait.ACTIVATION):
             return x
-        if reader.has(Trait.LAYOUT) and self._depth[x] == 0 and x not in self._final:
+        if reader.has(Trait.LAYOUT) and survey.depth[x] == 0 and x not in survey.final:
             return x  # preprocessing, still in the source's layout
-        return self._quantized(x)
+        return self._stored(x, reader)
+
+    def _stored(self, x: Node, reader: Node) -> Node:
+        shares = reader.has(Trait.ELEMENTWISE) and x in self.survey.fine
+        if shares or self.survey.bits_for(reader, x):
+            return self._quantized(x, _Use.FINE)
+        is_uniform = _needs_one_step(reader) and x not in self.survey.final
+        return self._quantized(x, _Use.UNIFORM if is_uniform else _Use.STORED)
+
+    def _operand_of_width(self, x: Node, bits: int) -> Node:
+        if self._is_real(x) and (_entry(x) or self.survey.fine[x] == bits):
+            x = self._quantized(x, _Use.FINE)
+        dtype = x.type.dtype
+        fits = not self._is_real(x) and dtype.signed and dtype.bits <= bits
+        if fits and self._steps(x).ndim == 0 and not x.type.zero.any():
+            return x
+        return self._quantized(x, _Use.OPERAND, bits)
 
     def _can_read(self, reader: Node, x: Node) -> bool:
         """Whether the steps of the integers `x`, which may have been moved about, suit `reader`."""
-        if reader.has(Trait.WEIGHTED) and reader.inputs[1].is_float and _is_wide_input(x):
-            return False  # narrow weights could not make up for features of unlike scale
-        rank = self._steps(x).ndim
+        is_weighted, rank = reader.has(Trait.WEIGHTED), self._steps(x).ndim
+        if is_weighted and reader.inputs[1].is_float and _is_wide_input(x):
+            return reader in self.survey.unrounded  # narrow weights need features of like scale
+        is_fine = x in self._step_numbers and x in self.survey.fine and self.survey.depth[x]
+        if is_weighted and is_fine and reader not in self.survey.spectral:
+            return False  # it multiplies a narrow copy faster
         if rank == 0 or reader.has(Trait.MOVES):
             return True
         if (
-            rank == 1
-            and reader.has(Trait.WEIGHTED)
+            is_weighted
             and x in self._integers
-            and _absorbs_steps(reader, x)
+            and accumulator_step(reader, x.type.step) is not None
         ):
-            return True
+            return True  # its integer weights were made for these steps
         return rank == 1 and not _needs_one_step(reader)
 
     def _steps(self, x: Node) -> Array:
@@ -167,12 +186,9 @@ class Placement:
     def _carry_steps(self, node: Node) -> None:
         """Note the steps of a node that hands on its operands' integers."""
         op, operands = node.op, node.inputs
-        if (
-            not _moves(node)
-            or any(map(self._is_real, operands))
-            or (isinstance(op, Pad) and op.value)
-        ):
-            return  # padding with any value but zero will lie between two steps
+        off_grid = isinstance(op, Pad) and op.value  # any padding but zero lies between two steps
+        if not moves(node) or off_grid or any(map(self._is_real, operands)):
+            return
         steps = [self._steps(x) for x in operands]
         if isinstance(op, Move):
             steps = [op.carry(steps[0], operands[0].shape)]
@@ -184,54 +200,93 @@ class Placement:
         """Whether `x` will be float once steps are chosen."""
         return x.is_float or not (x in self._step_numbers or x in self._integers)
 
-    def _needs_rounding(self, output: Node) -> bool:
-        return self._is_real(output) and not (output.is_constant or isinstance(output.op, Softmax))
+    def _quantized(self, x: Node, use: _Use, bits: int = 0) -> Node:
+        """The quantizer of `x` for a use. That for an `OPERAND` has `bits`."""
+        if (key := (x, use, bits)) in self._quantizers:
+            return self._quantizers[key]
+        source = x
+        if use in (_Use.STORED, _Use.UNIFORM) and self._is_real(x) and x in self.survey.fine:
+            source = self._quantized(x, _Use.FINE)  # so that no accumulator waits for two readers
+        node = self._quantizers[key] = self._graph.add(Quantize(), source, name=f"{x.name}.q")
+        site = self._site(node, x, use, bits)
+        self._graph.update(node, dtype=DType.integer(site.bits, signed=site.scheme.symmetric))
+        self._graph.mark(node, x.origin, Role.PLACED)
+        count = x.type.channels if site.scheme.activation_steps == "channel" else 1
+        first = 0 if site.scheme.ties_concatenations else len(self.sites) * MAX_ELEMENTS
+        self._step_numbers[node] = collapsed(first + np.arange(count))
+        self.sites.append(site)
+        return node
 
-    def _entry(self, x: Node) -> Node | None:
-        """The float input that `x` is, perhaps in another layout."""
-        while x.has(Trait.LAYOUT):
-            x = x.inputs[0]
-        return x if isinstance(x.op, Input) and x.is_float else None
-
-    def _quantized(self, x: Node, role: str = "stored") -> Node:
-        """The quantizer of `x` for a role, which readers share."""
-        if role == "output" and x in self._final:
-            role = "stored"
-        if (x, role) not in self._quantizers:
-            scheme = self._scheme_of(x, role)
-            count = x.type.channels if scheme.activation_steps == "channel" and x.shape else 1
-            node = self._quantizers[x, role] = self._graph.add(
-                Quantize(),
-                x,
-                name=f"{x.name}.q",
-                dtype=DType.integer(scheme.activations, signed=False),
-            )
-            self._graph.mark(node, x.origin, Role.PLACED)
-            first = 0 if scheme.ties_concatenations else len(self.sites) * MAX_ELEMENTS
-            self._step_numbers[node] = collapsed(first + np.arange(count))
-            self._depth[node] = self._depth[x]
-            final = role == "output" or x in self._final
-            self.sites.append(Site(node, scheme, self._entry(x), final, self._depth[x] == 0))
-        return self._quantizers[x, role]
-
-    def _scheme_of(self, x: Node, role: str) -> Scheme:
-        options = self._block_options(x)
+    def _site(self, node: Node, x: Node, use: _Use, asked: int) -> Site:
+        survey, options = self.survey, self._block_options(x)
         scheme = self._scheme.overridden(options, x.name)
-        final = role == "output" or x in self._final
-        least = [
-            scheme.outputs if final else 0,
-            scheme.vectors if x in self._pooled else 0,
-            scheme.edges if x in self._at_edge else 0,
-        ]
-        # A width that the user gives a layer holds at the edges too, but not for outputs.
-        bits = max(scheme.activations, *least[: 2 if "activations" in options else 3])
-        bits = TRANSIENT_BITS if role == "transient" else bits
-        mixed_up = any(_mixes_channels(reader) for reader in self._graph.readers(x))
-        if final or role != "stored" or mixed_up or bits >= WIDE_BITS:
+        final = use is _Use.OUTPUT or x in survey.final
+        given = options.get("activations")
+        bits = asked or min(self._bits(x, use, final, given), scheme.widest)
+        has_width_of_its_own = asked or (use is _Use.FINE and self._is_operand(x))
+        is_free = scheme.fuse and (given is None or given >= FINE_BITS) and bits >= 8
+        if has_width_of_its_own or not self._may_vary(x, use, final):
             scheme = replace(scheme, activation_steps="tensor")
-        # What was widened has room enough never to clip, whatever the calibrator would do.
-        chosen = None if bits >= WIDE_BITS > scheme.activations else scheme.calibrator
-        return replace(scheme, activations=bits, calibrator=chosen)
+        if use in (_Use.FINE, _Use.OPERAND):
+            scheme = replace(scheme, symmetric=True)
+        if bits >= WIDE_BITS > scheme.activations:  # it has room enough never to clip
+            scheme = replace(scheme, calibrator=None)
+        if bits >= FINE_BITS and scheme.fuse and not has_width_of_its_own:
+            is_score = x in survey.tail and x in survey.energies
+            room = _SCORE_HEADROOM ** (2 if is_score else x in survey.scoring)
+            scheme = replace(scheme, headroom=scheme.headroom * room)
+        entry = _entry(node.inputs[0])
+        return Site(
+            node,
+            scheme,
+            bits,
+            widest=scheme.widest if is_free and not has_width_of_its_own else bits,
+            prefers_one_step=bool(entry or final or bits >= WIDE_BITS)
+            and options.get("activation_steps") != "channel",
+            entry=entry,
+            final=final,
+            in_tail=x in survey.tail,
+            before_weights=survey.depth[x] == 0,
+            logits=survey.logits.get(x),
+        )
+
+    def _bits(self, x: Node, use: _Use, final: bool, given: int | None) -> int:
+        survey, scheme = self.survey, self._scheme
+        least = [given or scheme.activations]
+        least += [scheme.outputs] * final + [scheme.vectors] * (x in survey.pooled)
+        if use is _Use.FINE:
+            is_octaves = x in survey.unrounded and _entry(x) and x not in survey.spectral
+            least.append(MOST_BITS if is_octaves else survey.fine.get(x, FINE_BITS))
+        elif use is _Use.TRANSIENT:
+            least.append(FINE_BITS)
+        elif given is None:  # a width that the user gives a layer holds at the edges too
+            is_averaged = all(reader.has(Trait.POOLS) for reader in self._readers[x])
+            decodes = x in survey.tail and scheme.fuse and not is_averaged
+            least += [scheme.edges] * (x in survey.at_edge) + [scheme.outputs] * decodes
+        return max(least)
+
+    def _is_operand(self, x: Node) -> bool:
+        """Whether `x` is, or moves into, an operand whose op asks for a width."""
+        pending = [x]
+        while pending:
+            readers = self._readers[pending.pop()]
+            if any(any(reader.op.operand_bits(reader)) for reader in readers):
+                return True
+            pending += [reader for reader in readers if reader.has(Trait.MOVES)]
+        return False
+
+    def _may_vary(self, x: Node, use: _Use, final: bool) -> bool:
+        """Whether the readers could take a step per channel."""
+        survey, readers = self.survey, self._readers[x]
+        if use is _Use.UNIFORM or not survey.has_channels(x):
+            return False
+        if final:
+            return x not in survey.logits
+        if use is _Use.TRANSIENT and not _entry(x):  # a table serves all channels
+            return False
+        if use is _Use.FINE and any(_needs_one_step(r) for r in readers if r.is_float):
+            return False
+        return not any(map(_mixes_channels, readers))
 
     def _block_options(self, x: Node) -> dict[str, Any]:
         """The overrides of the layers between the last stored tensor and `x`; the later win."""
@@ -242,7 +297,7 @@ class Placement:
                 y if y.is_float else y.inputs[0]
                 for y in x.variables
                 if y.is_float
-                or (y.inputs and self._quantizers.get((y.inputs[0], "transient")) is y)
+                or (y.inputs and self._quantizers.get((y.inputs[0], _Use.TRANSIENT, 0)) is y)
             ]
             if not earlier:
                 return options
@@ -253,26 +308,24 @@ def joined_by_moves(graph: Graph) -> dict[Node, Node]:
     """For each integer activation, one that stands for all whose integers it shares or joins."""
     integers = [node for node in graph.nodes if not (node.is_float or node.is_constant)]
     joined = nx.utils.UnionFind(integers)
-    for node in filter(_moves, integers):
+    for node in filter(moves, integers):
         joined.union(node, *node.variables)
     return {node: joined[node] for node in integers}
 
 
+def _entry(x: Node) -> Node | None:
+    """The float input that `x` is, perhaps in another layout."""
+    while x.has(Trait.LAYOUT):
+        x = x.inputs[0]
+    return x if isinstance(x.op, Input) and x.is_float else None
+
+
 def _is_wide_input(x: Node) -> bool:
     """Whether `x` is raw readings of more than a byte, perhaps moved about."""
-    while _moves(x):
+    while moves(x):
         x = x.variables[0]
     is_raw = not x.is_float and (x.type.step == 1).all() and not x.type.zero.any()
     return isinstance(x.op, Input) and bool(is_raw) and x.type.dtype.bits > 8
-
-
-def _moves(node: Node) -> bool:
-    return node.op.form is Form.SELECT
-
-
-def _absorbs_steps(layer: Node, x: Node) -> bool:
-    """Whether `layer` has integer weights that were made for the steps of `x`."""
-    return accumulator_step(layer, x.type.step) is not None
 
 
 def _needs_one_step(reader: Node) -> bool:

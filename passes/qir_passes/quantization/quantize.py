@@ -26,6 +26,7 @@ from qir_passes.quantization.embeddings import has_float_table, keep_indices_who
 from qir_passes.quantization.placement import Placement
 from qir_passes.quantization.scheme import Scheme, option
 from qir_passes.quantization.sensitivity import noise_gains
+from qir_passes.quantization.survey import FINE_BITS, Survey
 from qir_passes.quantization.weights import quantize_weights
 
 
@@ -53,9 +54,10 @@ class Calibrate(Scheme):
         reference = graph.copy()
         for x in filter(has_float_table, graph.nodes):
             quantize_table(graph, x, self.overridden(options.get(x, {}), x.name).embeddings)
-        layers = [node for node in graph.nodes if has_float_weights(node)]
         placement = Placement(graph, self, options)
         placement.place()
+        # A layer that reads unrounded values is left to lowering, which gives it wide weights.
+        layers = [x for x in graph.nodes if has_float_weights(x) and not x.inputs[0].is_float]
         if not (placement.sites or layers):
             return graph
         if (some := some_samples(reference, data, self.samples)) is not data:
@@ -63,14 +65,8 @@ class Calibrate(Scheme):
         watched = [site.node for site in placement.sites] + [layer.inputs[0] for layer in layers]
         watched += [judged(graph, site) for site in placement.sites]
         ranges = Ranges(reference, [original(node) for node in watched], some, context)
-        gains = noise_gains(
-            graph, {s.node: ranges.magnitude(s.node) for s in placement.sites if s.final}
-        )
-        at_edge = replace(self, weights=max(self.weights, self.edges))
-        schemes = {
-            x: (at_edge if placement.is_edge(x) else self).overridden(options.get(x, {}), x.name)
-            for x in layers
-        }
+        gains = noise_gains(graph, {s.node: ranges.scales(s) for s in placement.sites if s.in_tail})
+        schemes = {x: self._of_layer(x, placement.survey, options.get(x, {})) for x in layers}
         mixing = {x: schemes[x].weights for x in layers if getattr(x.op, "groups", 1) == 1}
         ranges.calibrate(graph, placement.sites, gains, mixing)
         for layer, scheme in schemes.items():
@@ -79,6 +75,12 @@ class Calibrate(Scheme):
                 x = layer.inputs[0]
                 cancel_mean_error(graph, layer, ranges.mean(x), ranges.offset(x))
         return graph
+
+    def _of_layer(self, layer: Node, survey: Survey, options: dict[str, Any]) -> Scheme:
+        # A transform's rounded weights would leak loud bins into quiet ones, before a logarithm.
+        least = FINE_BITS if layer in survey.spectral else self.edges * survey.is_edge(layer)
+        scheme = replace(self, weights=max(self.weights, least)).overridden(options, layer.name)
+        return replace(scheme, weights=min(scheme.weights, self.widest))
 
 
 @dataclass(frozen=True)

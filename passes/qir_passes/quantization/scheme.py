@@ -11,12 +11,14 @@ from qir.errors import PipelineError
 
 Steps: TypeAlias = Literal["channel", "tensor"]
 
+MOST_BITS = 32  # of an activation that is widened, by an override or by calibration
 WIDTHS = ("weights", "activations", "edges", "vectors", "outputs", "embeddings")
 LAYER_OPTIONS = (
     *("weights", "activations", "weight_steps", "activation_steps"),
     *("symmetric", "weight_zero", "pow2", "calibrator", "balance", "correct_bias", "embeddings"),
+    "headroom",
 )
-_MODEL_OPTIONS = ("samples", "edges", "vectors", "outputs", "fuse", "accumulator")
+_MODEL_OPTIONS = ("samples", "edges", "vectors", "outputs", "widest", "fuse", "accumulator")
 
 
 def option(default: Any, help: str, **metadata: str) -> Any:
@@ -44,6 +46,8 @@ class Scheme(Pass):
     vectors: int = option(12, "fewest bits for what follows a global pool")
     outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
     embeddings: int = option(8, "bits of each element of an embedding table, 2 to 16")
+    widest: int = option(MOST_BITS, "most bits for any activation or weight, 8 to 32")
+    headroom: float = option(1.0, "a factor on each activation's calibrated range")
     balance: bool = option(True, "widen ranges per channel where the next weights gain by it")
     correct_bias: bool = option(True, "cancel the mean error of rounding a layer's weights")
     fuse: bool = option(True, "leave an accumulator unrounded until after its residual add")
@@ -53,6 +57,10 @@ class Scheme(Pass):
             bits = getattr(self, name)
             if type(bits) is not int or not 2 <= bits <= 16:
                 raise PipelineError(f"{name} must be a whole number from 2 to 16, not {bits!r}")
+        if type(self.widest) is not int or not 8 <= self.widest <= MOST_BITS:
+            raise PipelineError(f"widest must be a whole number from 8 to 32, not {self.widest!r}")
+        if not (isinstance(self.headroom, int | float) and 0 < self.headroom < 1e9):
+            raise PipelineError(f"headroom must be a number above 0, not {self.headroom!r}")
         if self.samples is not None and self.samples < 1:
             raise PipelineError(f"samples must be at least 1, not {self.samples}")
         for name in ("weight_steps", "activation_steps"):
@@ -64,9 +72,23 @@ class Scheme(Pass):
         """Whether what is joined must share a step, as other runtimes want."""
         return self.activation_steps == "tensor" and not self.fuse
 
+    @property
+    def repairable(self) -> frozenset[str]:
+        """The layer options that may be changed for accuracy without defeating this scheme."""
+        may_widen = self.widest > 8 and not self.ties_concatenations
+        allowed = {
+            "headroom": True,
+            "weights": may_widen and self.weights >= 8,
+            "activations": may_widen and self.activations >= 8,
+            "activation_steps": self.activation_steps == "channel",
+        }
+        return frozenset(name for name, is_allowed in allowed.items() if is_allowed)
+
     def overridden(self, options: Mapping[str, Any], layer: str) -> Scheme:
         """This scheme with those of a layer's `options` that concern it."""
         own = {name: value for name, value in options.items() if name in LAYER_OPTIONS}
+        if own.get("activations") in range(17, MOST_BITS + 1):  # which one tensor alone may have
+            own["activations"] = 16
         try:
             if others := options.keys() & set(_MODEL_OPTIONS):
                 raise PipelineError(f"{min(others)} holds for the whole model: give it to the pass")

@@ -8,20 +8,20 @@ from qir.ir import Floats, Graph, Node, Trait, constant_reals
 from qir.ops import Concat, Linear, channel_affine
 
 
-def noise_gains(graph: Graph, scales: Mapping[Node, float] | None = None) -> dict[Node, Floats]:
+def noise_gains(graph: Graph, scales: Mapping[Node, Floats] | None = None) -> dict[Node, Floats]:
     """For each channel of each activation, the power that unit noise in it has at the outputs.
 
     Channels are taken as independent and activation functions as having unit slope, so this is
     good for comparing the channels of one tensor, not tensors with each other. Noise in a node
-    that has one of `scales` counts relative to that, so that a small output matters too.
+    that has one of `scales` counts relative to that, so that a small column matters too.
     """
     gains = {node: np.ones(node.type.channels) for node in graph.outputs.values()}
     for node in reversed(graph.nodes):
         if node.is_constant:
             continue
         gain = gains.setdefault(node, np.ones(node.type.channels))
-        if scales and scales.get(node):
-            gain = gains[node] = np.full_like(gain, scales[node] ** -2)
+        if scales and node in scales:
+            gain = gains[node] = scales[node] ** -2
         if not 1e-100 < gain.max() < 1e100:  # a deep network must neither overflow nor vanish
             gain = gains[node] = gain / gain.max() if gain.any() else np.ones_like(gain)
         for operand, share in zip(node.variables, _operand_gains(node, gain), strict=True):

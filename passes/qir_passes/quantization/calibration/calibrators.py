@@ -13,6 +13,8 @@ Range = tuple[Floats, Floats]
 
 _USUAL_HILL = 0.33  # up to which a few loud samples explain a tail
 _MOST_MARGIN = 2  # times the farthest that any channel was seen to reach
+_WIDE_MARGINS = 3, 16  # the least and the most that a wide tensor gets, times what was seen
+_WIDE_TAIL = 3  # a Pareto tail reaches exp(3 * index) times as far in twenty times the samples
 _CLIPPED = 3  # what a clipped peak costs, in elements, since its neighbours clip too
 
 
@@ -35,7 +37,9 @@ class Holdout(Calibrator):
     def range(self, seen: Observed, levels: int) -> Range:
         largest = seen.extents[0]
         if levels > 2**12:  # with levels to spare, clipping is the only danger
-            return -3 * seen.magnitude, 3 * seen.magnitude
+            room = np.clip(np.exp(_WIDE_TAIL * seen.tail_index.max()), *_WIDE_MARGINS)
+            reach = room * np.maximum(largest, _dormant_reach(seen)).max(0)
+            return -reach, reach
         weight = _tail_weight(seen)
         tail = _tail_length(seen, weight)
         # An unseen sample passes the largest by m with a chance of exp(-m / tail) / samples. At
@@ -45,9 +49,26 @@ class Holdout(Calibrator):
         # A heavy tail lengthens on the way out, as a generalized Pareto distribution's does.
         lengths = np.log1p(odds)
         extent = largest + tail * np.minimum(np.expm1(weight * lengths) / weight, 1.5 * lengths)
+        extent = np.maximum(extent, _dormant_reach(seen))
         # A handful of unlike samples suggest a tail far longer than any that they show.
         extent = np.minimum(extent, _MOST_MARGIN * largest.max(1, keepdims=True))
         return -extent[0], extent[1]
+
+
+def _dormant_reach(seen: Observed) -> Floats:
+    """A channel that fired on hardly any sample says nothing of how far it can go. It is given what
+    is usual for its gain, which costs little: while it rests at zero, it has no rounding error."""
+    largest, least_kept = seen.extents[0], seen.extents[-1]
+    dormant = 1 - np.divide(least_kept, largest, np.zeros_like(largest), where=largest > 0)
+    usual = _usual(largest, seen.gain, 2)
+    return np.asarray(np.clip(2 * dormant.min(0) - 1, 0, 1) * usual)
+
+
+def _usual(lengths: Floats, gain: Floats, spare: float = 1) -> Floats:
+    """The mean of `lengths` over the channels, but less for a channel whose noise matters more."""
+    weight = np.sqrt(np.maximum(gain, 1e-300))
+    by_gain = spare * (lengths * weight).mean(1, keepdims=True) / weight
+    return np.asarray(np.minimum(by_gain, lengths.mean(1, keepdims=True)))
 
 
 def _tail_weight(seen: Observed) -> Floats:
@@ -66,9 +87,7 @@ def _tail_length(seen: Observed, heaviness: Floats) -> Floats:
     share = own.sum(1, keepdims=True) / np.maximum(largest.sum(1, keepdims=True), 1e-300)
     tail = (own + share * largest) / 2
     # A channel that has hardly been active may yet be, and then as much as is usual for its gain.
-    weight = np.sqrt(np.maximum(seen.gain, 1e-300))
-    usual = np.minimum((tail * weight).mean(1, keepdims=True) / weight, tail.mean(1, keepdims=True))
-    return np.asarray(np.maximum(tail, (0.15 + 10 * heaviness) * usual))
+    return np.asarray(np.maximum(tail, (0.15 + 10 * heaviness) * _usual(tail, seen.gain)))
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qir.ir import Array, DType, Evaluator, Floats, Node, Rounding, Trait, ancestry, round_real
-from qir.ops import Input
+from qir.ir import (
+    Array,
+    DType,
+    Evaluator,
+    Floats,
+    Form,
+    Graph,
+    Node,
+    Rounding,
+    Trait,
+    ancestry,
+    round_real,
+)
+from qir.ops import Input, Pad
 from qir.quantization import Observed
+from qir_passes.quantization.batch_norm import has_float_weights
 from qir_passes.quantization.grids import Grid
 
 _TOLERANCE = 0.02  # of the spacing
+_PADDED_SHARE = 0.25  # about this much of a filter lies on the padding, at a border
+_UNLIKE_USE = 4  # costs the weights of the other channels two bits
 _FEWEST_VALUES = 8  # fewer could be evenly spaced by chance
 
 
@@ -17,6 +32,22 @@ class Lossless(NamedTuple):
     grid: Grid
     rounding: Rounding  # one that no value lies near a boundary of
     offset: Floats  # what it adds to every value: under a step, for the next bias to take up
+
+    def beats(self, plain: Grid, graph: Graph, quantizer: Node, corrects_bias: bool) -> bool:
+        """Whether this errs less than a grid that is fitted to the samples, in all but rounding."""
+        use = plain.step / self.grid.step  # weights must make up for channels that use few levels
+        pending, share = graph.readers(quantizer), 0.0  # of the offset's power that stays
+        while pending:
+            reader = pending.pop()
+            if reader.op.form is Form.SELECT and not graph.is_output(reader):
+                pending += graph.readers(reader)
+            elif not (has_float_weights(reader) and corrects_bias):
+                share = 1
+            elif use.max() > _UNLIKE_USE * use.min():
+                return False
+            if isinstance(reader.op, Pad) or any(getattr(reader.op, "pads", ())):
+                share = max(share, _PADDED_SHARE)
+        return bool(share * np.mean(self.offset**2) <= np.mean(plain.step**2) / 12)
 
 
 class Lattice(NamedTuple):

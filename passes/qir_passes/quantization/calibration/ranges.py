@@ -8,24 +8,21 @@ import numpy as np
 
 from qir import Context
 from qir.data import Dataset
-from qir.ir import Array, Evaluator, Floats, Form, Graph, Node, Rounding, ancestry, input_values
-from qir.ops import Input, Max, MaxPool, Pad, Quantize
+from qir.ir import Array, Evaluator, Floats, Graph, Node, Rounding, ancestry, input_values
+from qir.ops import Input, Max, MaxPool, Quantize
 from qir.quantization import Calibrator, Observed, corrected, original
-from qir_passes.quantization.batch_norm import has_float_weights
 from qir_passes.quantization.calibration.balance import widening
 from qir_passes.quantization.calibration.lattice import declared_lattice, observed_lattice
-from qir_passes.quantization.calibration.limits import useful_range
+from qir_passes.quantization.calibration.limits import MASKED, mask_floor, useful_range
+from qir_passes.quantization.calibration.statistics import Statistics
 from qir_passes.quantization.calibration.watcher import Binning, Watcher
+from qir_passes.quantization.calibration.widths import AMPLE_BITS, is_too_narrow, with_fewest_steps
 from qir_passes.quantization.grids import Grid, covering
 from qir_passes.quantization.placement import Site, joined_by_moves
-from qir_passes.quantization.scheme import Scheme
 
-_LATTICE_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice
-# Firmware wants one step for an input, so it gets that unless its noise grows this many times.
-_ENTRY_NOISE = 16
-_MOSTLY_UNUSED = 2  # a declared range this many times what the samples need takes 16 bits
-_PADDED_SHARE = 0.25  # about this much of a filter lies on the padding, at a border
-_AMPLE_BITS = 7  # with fewer, it pays to clip values that were seen
+_SAMPLED_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice or for a mask
+_WIDTHS = (16, 32)  # that a tensor is widened to: a device stores nothing in between more cheaply
+_UNLIKE = 4  # a column that varies this many times less than the others is a quantity of its own
 
 
 class Ranges:
@@ -34,18 +31,26 @@ class Ranges:
     def __init__(
         self, reference: Graph, watched: Sequence[Node], data: Dataset, context: Context
     ) -> None:
-        self._context, self._data = context, data
-        self._nodes = {node.name: node for node in reference.nodes}
+        self._data, self._nodes = data, dict(reference.named)
+        self._create = cache(partial(context.registry.create, "calibrator"))
         self._watcher = Watcher(reference, [x.name for x in watched], self._data, context)
         self._statistics = self._watcher.statistics()
         self._offsets: dict[Node, Floats] = {}
 
-    def mean(self, node: Node) -> Array:
-        """The mean sample of a watched node, or of the one that a quantizer reads."""
-        return self._statistics[original(node).name].mean
+    def _of(self, node: Node) -> Statistics:
+        """Of a watched node, or of the one that a quantizer reads."""
+        return self._statistics[original(node).name]
 
-    def magnitude(self, node: Node) -> float:
-        return float(self._statistics[original(node).name].magnitude(per_channel=False)[0])
+    def mean(self, node: Node) -> Array:
+        return self._of(node).mean
+
+    def scales(self, site: Site) -> Floats:
+        """For each channel of a site in the tail, what its noise is judged against."""
+        statistics = self._of(site.node)
+        deviation = np.sqrt(statistics.variance)
+        pooled = np.sqrt(statistics.variance.mean()) or statistics.magnitude(False)[0] or 1.0
+        own = np.minimum(_UNLIKE * deviation, pooled) * (site.logits is None)
+        return np.asarray(np.where(own > 0, own, pooled))
 
     def offset(self, node: Node) -> Array:
         """What the quantizer `node` is known to add to every element."""
@@ -58,70 +63,89 @@ class Ranges:
         gains: Mapping[Node, Floats],
         weight_bits: Mapping[Node, int],
     ) -> None:
-        create = cache(partial(self._context.registry.create, "calibrator"))
-        calibrators: dict[Site, Calibrator] = {
-            site: create(_calibrator(site.scheme)) for site in sites
-        }
-        binnings = {
-            site: _binning(judged(graph, site), site.scheme, calibrators[site], gains)
-            for site in sites
-        }
-        histograms = self._watcher.histograms(b for b in binnings.values() if b.bins)
-
-        def observed(site: Site) -> Observed:
-            x, binning = judged(graph, site), binnings[site]
-            seen = self._statistics[x.name].observed(binning.per_channel, gains[x])
-            return replace(seen, histogram=histograms.get(binning))
-
-        def chosen_range(site: Site) -> Floats:
-            bits, useful = site.scheme.activations, useful_range(graph, site.node)
-            ends = np.array(calibrators[site].range(observed(site).within(*useful), 2**bits), float)
-            ends = np.clip(ends.reshape(2, -1), *useful)
-            if ends.shape[1] > 1 and not calibrators[site].bins:
-                # A channel's margin rests on few samples, and never need pass the whole tensor's.
-                x = judged(graph, site)
-                pooled = self._statistics[x.name].observed(False, gains[x]).within(*useful)
-                ends = np.clip(ends, *calibrators[site].range(pooled, 2**bits))
-            readers = {r: weight_bits[r] for r in graph.readers(site.node) if r in weight_bits}
-            span, gain = ends[1] - ends[0], gains[original(site.node)]
-            if site.entry and span.size > 1:
-                whole = np.array([[ends.min()], [ends.max()]])
-                if gain.sum() * np.ptp(whole) ** 2 < _ENTRY_NOISE * (gain @ span**2):
-                    return whole
-            if site.scheme.balance and readers and span.size > 1 and span.any():
-                variance = self._statistics[original(site.node).name].variance
-                ends *= widening(span, variance, bits, readers, gains, gain)
-            return np.asarray(np.clip(ends, *useful))
-
+        self._graph, self._gains, self._weight_bits = graph, gains, weight_bits
+        self._histograms = self._watcher.histograms(b for b in map(self._binning, sites) if b.bins)
         for family in _tied(graph, sites):
-            lows, highs = np.stack([chosen_range(site) for site in family], 1)
-            scheme = max((site.scheme for site in family), key=lambda s: s.activations)
-            lo, hi, bits = lows.min(0), highs.max(0), scheme.activations
-            if declared := [r for site in family if (r := _declared_range(site))]:
-                needed = np.max(hi - lo)
-                lo, hi = np.min([*declared[0], *lo])[None], np.max([*declared[0], *hi])[None]
-                if bits >= _AMPLE_BITS and scheme.fuse and hi - lo > _MOSTLY_UNUSED * needed:
-                    bits = 16
-            grid = covering(lo, hi, bits, scheme.symmetric, scheme.pow2)
-            is_free = len(family) == 1 and not declared
-            if is_free and self._keep_lattice(graph, family[0], observed(family[0]), grid):
-                continue
-            for site in family:
-                _set_grid(graph, site.node, grid, "half_up")
+            fitted = [self._fitted(site) for site in family]
+            widest = max((site for site, _ in fitted), key=lambda site: site.bits)
+            lows, highs = np.stack([ends for _, ends in fitted], 1)
+            scheme = widest.scheme
+            grid = covering(lows.min(0), highs.max(0), widest.bits, scheme.symmetric, scheme.pow2)
+            if len(family) > 1 or not self._keep_lattice(widest, grid):
+                for site in family:
+                    _set_grid(graph, site.node, grid, "half_up")
 
-    def _keep_lattice(self, graph: Graph, site: Site, seen: Observed, plain: Grid) -> bool:
+    def _fitted(self, site: Site) -> tuple[Site, Floats]:
+        """The site at the least width that serves, and the ends of its range, [2, groups]."""
+        x = original(site.node)
+        statistics, gain = self._of(x), self._gains[site.node]
+        for bits in (site.bits, *(bits for bits in _WIDTHS if site.bits < bits <= site.widest)):
+            if bits > site.bits:
+                site = replace(site, bits=bits, scheme=replace(site.scheme, calibrator=None))
+            ends = self._calibrated(site)
+            if declared := _declared_range(site):
+                ends = np.array([[min(declared[0], ends.min())], [max(declared[1], ends.max())]])
+            if site.prefers_one_step:
+                ends = with_fewest_steps(site, ends, statistics.variance, gain)
+            if not is_too_narrow(site, ends, statistics, gain):
+                break
+        mixing, span = self._weight_bits, ends[1] - ends[0]
+        readers = {r: mixing[r] for r in self._graph.readers(site.node) if r in mixing}
+        if site.scheme.balance and readers and span.size > 1 and span.any():
+            ends *= widening(span, statistics.variance, site.bits, readers, self._gains, gain)
+            ends = np.clip(ends, *self._useful(site))
+        return site, ends
+
+    def _calibrated(self, site: Site) -> Floats:
+        calibrator, useful = self._calibrator(site), self._useful(site)
+        ends = np.array(calibrator.range(self._observed(site).within(*useful), 2**site.bits), float)
+        ends = ends.reshape(2, -1)
+        if ends.shape[1] > 1 and not calibrator.bins:
+            # A channel's margin rests on few samples, and never need pass the whole tensor's.
+            x = judged(self._graph, site)
+            pooled = self._of(x).observed(False, self._gains[x]).within(*useful)
+            ends = np.clip(ends, *calibrator.range(pooled, 2**site.bits))
+        if site.final and site.bits >= _WIDTHS[0] and np.isfinite(useful).all():
+            ends = np.reshape(useful, (2, 1))  # such as a score that calibration never saw rise
+        return np.asarray(np.clip(ends * site.scheme.headroom, *useful))
+
+    def _useful(self, site: Site) -> tuple[float, float]:
+        lo, hi = useful_range(self._graph, site.node)
+        if site.logits and self._of(site.node).observed(False, np.ones(1)).lo < MASKED:
+            own, logits = map(self._first_samples, (site.node, site.logits))
+            lo = max(lo, mask_floor(own, logits))
+        return lo, hi
+
+    def _calibrator(self, site: Site) -> Calibrator:
+        default = "holdout" if site.bits >= AMPLE_BITS else "weighted"
+        calibrator: Calibrator = self._create(site.scheme.calibrator or default)
+        return calibrator
+
+    def _binning(self, site: Site) -> Binning:
+        x, calibrator = judged(self._graph, site), self._calibrator(site)
+        if site.scheme.activation_steps == "channel":
+            return Binning(x.name, True, calibrator.bins // 8, None)
+        weighs = calibrator.weighs_channels and self._gains[x].any()
+        return Binning(x.name, False, calibrator.bins, tuple(self._gains[x]) if weighs else None)
+
+    def _observed(self, site: Site) -> Observed:
+        x, binning = judged(self._graph, site), self._binning(site)
+        seen = self._of(x).observed(binning.per_channel, self._gains[x])
+        return replace(seen, histogram=self._histograms.get(binning))
+
+    def _keep_lattice(self, site: Site, plain: Grid) -> bool:
         """Give the site the grid of the integers that its operand was made from, if it was, and
         if that errs less than the `plain` grid."""
-        if not site.before_weights or site.scheme.pow2:
+        graph, scheme = self._graph, site.scheme
+        if not site.before_weights or scheme.pow2 or scheme.headroom != 1 or _declared_range(site):
             return False
-        x = self._nodes[original(site.node).name]
-        declared = declared_lattice(x, len(seen.gain))
-        if declared is None and site.scheme.calibrator:
+        seen = self._observed(site)
+        declared = declared_lattice(self._nodes[original(site.node).name], len(seen.gain))
+        if declared is None and scheme.calibrator:
             return False
-        lattice = declared or observed_lattice(self._first_samples(x), seen)
-        if not (found := lattice and lattice.grid(site.scheme.activations, site.scheme.symmetric)):
-            return False
-        if _offset_share(graph, site) * np.mean(found.offset**2) > np.mean(plain.step**2) / 12:
+        lattice = declared or observed_lattice(self._first_samples(site.node), seen)
+        found = lattice and lattice.grid(site.bits, scheme.symmetric)
+        if not (found and found.beats(plain, graph, site.node, scheme.correct_bias)):
             return False
         _set_grid(graph, site.node, found.grid, "half_up" if declared else found.rounding)
         self._offsets[site.node] = found.offset
@@ -129,42 +153,24 @@ class Ranges:
             graph.update(site.node, inputs=[corrected(graph, site.node, found.offset.squeeze())])
         return True
 
-    def _first_samples(self, x: Node) -> Array:
-        count = min(len(self._data), -(-_LATTICE_ELEMENTS // x.type.size))
+    def _first_samples(self, node: Node) -> Array:
+        x = self._nodes[original(node).name]
+        count = min(len(self._data), -(-_SAMPLED_ELEMENTS // x.type.size))
         batch, nodes = self._data.read(np.arange(count)).x, ancestry([x])
-        given = input_values(nodes, batch)
-        return x.type.real(Evaluator(nodes).run(given, [x])[0])
+        return x.type.real(Evaluator(nodes).run(input_values(nodes, batch), [x])[0])
 
 
 def judged(graph: Graph, site: Site) -> Node:
     """The tensor whose values choose the site's range. Clipping that is rare before a max-pool is
     common after it, so few bits are fitted to what the pool keeps."""
     x, reader = original(site.node), graph.sole_reader(site.node)
-    if site.scheme.activations < _AMPLE_BITS and reader and isinstance(reader.op, MaxPool | Max):
+    if site.bits < AMPLE_BITS and reader and isinstance(reader.op, MaxPool | Max):
         return reader
     return x
 
 
 def _declared_range(site: Site) -> tuple[float, float] | None:
     return site.entry.op.range if site.entry and isinstance(site.entry.op, Input) else None
-
-
-def _offset_share(graph: Graph, site: Site) -> float:
-    """How much of the power of an offset in the site's values no bias can take up."""
-    pending, share = graph.readers(site.node), 0.0
-    while pending:
-        reader = pending.pop()
-        if reader.op.form is Form.SELECT and not graph.is_output(reader):
-            pending += graph.readers(reader)
-        elif not (has_float_weights(reader) and site.scheme.correct_bias):
-            return 1
-        if isinstance(reader.op, Pad) or any(getattr(reader.op, "pads", ())):
-            share = _PADDED_SHARE
-    return share
-
-
-def _calibrator(scheme: Scheme) -> str:
-    return scheme.calibrator or ("holdout" if scheme.activations >= _AMPLE_BITS else "weighted")
 
 
 def _tied(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
@@ -175,16 +181,6 @@ def _tied(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
         key = joined[site.node] if site.scheme.ties_concatenations else site
         families.setdefault(key, []).append(site)
     return list(families.values())
-
-
-def _binning(
-    x: Node, scheme: Scheme, calibrator: Calibrator, gains: Mapping[Node, Floats]
-) -> Binning:
-    per_channel = scheme.activation_steps == "channel" and x.type.channels > 1
-    if per_channel:
-        return Binning(x.name, True, calibrator.bins // 8, None)
-    weighs = calibrator.weighs_channels and gains[x].any()
-    return Binning(x.name, False, calibrator.bins, tuple(gains[x]) if weighs else None)
 
 
 def _set_grid(graph: Graph, quantizer: Node, grid: Grid, rounding: Rounding) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from qir.ir import Array, Floats
 from qir.quantization import Observed
 
+_SMALL = 4096  # elements
 _KEPT = 6  # extents: enough to tell how quickly a tail thins out
 
 
@@ -19,7 +20,8 @@ class Statistics:
         self._rows = shape[0] if len(shape) > 2 else 1
         self._size = int(np.prod(shape))
         self._samples = 0
-        self._total = np.zeros(shape, np.float32)
+        # Small tensors, such as readings, can have an offset that float32 would lose them in.
+        self._total: Array = np.zeros(shape, np.float64 if self._size <= _SMALL else np.float32)
         self._squares = np.zeros(self._channels)
         self._top = np.zeros((0, 2, self._channels + 1), np.float32)  # the largest, rising
 
@@ -36,6 +38,7 @@ class Statistics:
         if not (finite := np.isfinite(extents[..., -1]).all(1)).all():
             return self._samples + int(finite.argmin())
         self._samples += len(x)
+        x = x.astype(self._total.dtype, copy=False)
         flat = x.reshape(len(x) * self._rows, -1)
         self._squares += np.einsum("ij,ij->j", flat, flat).reshape(-1, self._channels).sum(0)
         self._total += x.sum(0) if len(x) > 1 else x[0]
@@ -50,9 +53,9 @@ class Statistics:
     def variance(self) -> Floats:
         """Of each channel."""
         squares = self._squares * self._channels / (self._samples * self._size)
-        return np.asarray(
-            np.maximum(squares - self.mean.reshape(-1, self._channels).mean(0) ** 2, 0)
-        )
+        variance = squares - self.mean.reshape(-1, self._channels).mean(0, dtype=float) ** 2
+        # What is lost in the float32 of the values themselves is no signal.
+        return np.asarray(np.where(variance > 1e-13 * squares, variance, 0))
 
     def magnitude(self, per_channel: bool) -> Floats:
         return self.observed(per_channel, np.ones(self._channels)).magnitude

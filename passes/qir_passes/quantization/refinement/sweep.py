@@ -11,7 +11,7 @@ import numpy as np
 from qir import Reporter
 from qir.data import Dataset
 from qir.ir import Array, Form, Graph, Kernel, Node, ancestry, constant_reals, kernel_of
-from qir.ops import Add, Div, Input, Quantize
+from qir.ops import Add, Div, Input, Quantize, Softmax
 from qir.quantization import has_placed_weights, is_placed, original
 from qir_passes.quantization.bias import shift_bias
 from qir_passes.quantization.grids import rounded, value_limits
@@ -58,7 +58,10 @@ class Sweep:
     def _refine(self, layer: Node, adjust: Adjust | None) -> None:
         wanted = self._exact[layer]
         reader = self._graph.sole_reader(layer)
-        if reader and isinstance(reader.op, Add) and reader.inputs[1] is layer and not self._alone:
+        # A mask is clipped on its way into a softmax, which is no loss.
+        masks = reader and any(isinstance(x.op, Softmax) for x in self._graph.readers(reader))
+        adds = reader and isinstance(reader.op, Add) and reader.inputs[1] is layer
+        if reader and adds and not (masks or self._alone):
             # The layer can also make up for what the other branch of a residual add has lost.
             other = reader.inputs[0]
             if other in self._actual and other.shape == layer.shape:
