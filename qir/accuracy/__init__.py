@@ -5,7 +5,7 @@ from qir.accuracy.check import Accuracy, Check
 from qir.accuracy.layer_errors import LayerErrors, layer_errors
 from qir.accuracy.measurer import Measurement, Measurer
 from qir.accuracy.quantities import Quantities, sqnr
-from qir.accuracy.repair import Attempt, default_goal, leeway_of, repair, repairable
+from qir.accuracy.repair import Attempt, Goal, default_goal, leeway_of, repair, repairable
 from qir.accuracy.running import as_returned
 from qir.accuracy.scores import Scores
 from qir.accuracy.tasks import classes_of, task_of, title_of
@@ -16,6 +16,7 @@ __all__ = [
     "Attempt",
     "Cause",
     "Check",
+    "Goal",
     "Kind",
     "LayerErrors",
     "Measurement",

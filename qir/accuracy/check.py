@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from qir.accuracy.measurer import Measurer
+from qir.accuracy.quantities import FEWEST_SAMPLES
 from qir.accuracy.remedies import Advice, Leeway, Price, advise, spell_options
-from qir.accuracy.repair import USELESS, Attempt, default_goal, repair
+from qir.accuracy.repair import USELESS, Attempt, Goal, default_goal, repair
 from qir.accuracy.running import inputs_for
 from qir.accuracy.scores import OutputScore, Scores
 from qir.display import html_table
@@ -21,7 +22,6 @@ from qir.summary import estimate_cost, operations
 
 GOOD = 27  # dB: on a few samples, the least that is surely 25 on new ones
 _UNREPAIRED = 10  # dB less are expected of a pipeline that settles its own widths, as `mixed` does
-_FEWEST_TO_JUDGE = 4  # samples; fewer say nothing of how outputs vary
 _FLAT = 1e-3  # of its power: a tensor that varies less than this barely varies
 _SHOWN_REPAIRS = 4
 
@@ -82,10 +82,12 @@ class Check:
     ) -> tuple[Attempt, Accuracy]:
         """`program`, which `make` gave in `context`, or its best repair."""
         first = Attempt(program, context, self.measurer.measure(program))
-        goal = default_goal(self.measurer, program) if self.goal is None else self.goal
-        if self.goal is None and not self.leeway.options:
-            goal = max(goal - _UNREPAIRED, USELESS)
-        is_sound = len(self.measurer.data) >= _FEWEST_TO_JUDGE
+        if self.goal is not None:
+            goals = Goal(self.goal, self.goal)
+        else:
+            goals = default_goal(self.measurer, program)
+            goals = goals if self.leeway.options else goals.lowered(_UNREPAIRED)
+        goal, is_sound = goals.enough, len(self.measurer.data) >= FEWEST_SAMPLES
         if is_sound and (is_flat := self._is_flat()):
             context.reporter.warn(
                 "the model's output barely varies over the calibration samples, so they are "
@@ -94,7 +96,7 @@ class Check:
             )
         is_sound = is_sound and not is_flat
         leeway = self.leeway if goal > 0 else replace(self.leeway, options=frozenset())
-        best = repair(first, make, goal, leeway)
+        best = repair(first, make, goals, leeway)
         reached, cause = best.measured.worst_sqnr, None
         if goal > 0 and reached < (goal if self.goal else min(goal, GOOD)):
             cause = self._cause(best)
@@ -145,7 +147,7 @@ class Check:
         if len(layers) < 2 or any(each.is_probability for each in quantities):
             return all(x.is_probability or x.variance < _FLAT**3 * x.power for x in quantities)
         features = layers[-1].inputs[0]
-        batch = self.measurer.steps.read(np.arange(_FEWEST_TO_JUDGE)).x
+        batch = self.measurer.steps.read(np.arange(FEWEST_SAMPLES)).x
         given = input_values(source.inputs, inputs_for(source, batch))
         x = features.type.real(
             Evaluator(ancestry([features])).run(given, [features])[0], np.float64

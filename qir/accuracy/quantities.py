@@ -18,6 +18,8 @@ from qir.ops import Clip, Table
 _CHUNK_ELEMENTS = 1 << 20
 _MOST_COLUMNS = 32  # with more, as in an embedding, those of one scale are measured together
 _ONE_SCALE = 1000  # the ratio of variances that counts as one scale
+_MOST_MEANS = 256  # a longer list is one signal, such as a spectrum, and so has one mean
+FEWEST_SAMPLES = 4  # with fewer, nothing is known of how outputs vary, and noise counts about zero
 _FLOAT_NOISE = 1e-10  # of a value's power: less variance than this is float32's own rounding
 # Class scores compete, so they have like variances, and the best is within reach of the next.
 _LIKE_VARIANCE, _WITHIN_REACH = 64, 10
@@ -55,7 +57,7 @@ class Quantity:
         if len(self.columns) == 1:
             return f"column {self.columns[0]} of output {self.output!r}"
         kind = "probabilities" if self.is_probability else "columns"
-        return f"{len(self.columns)} {kind} of output {self.output!r}, from {self.columns[0]} on"
+        return f"the group of {len(self.columns)} {kind} of output {self.output!r}"
 
 
 class Quantities(Sequence[Quantity]):
@@ -109,19 +111,25 @@ class _Columns:
         self._axis = _column_axis(node, variances)
         variance, level = self._by_column(variances), self._by_column(mean**2)
         power = level + variance * (1 - 1 / len(y))
+        if len(y) < FEWEST_SAMPLES:
+            whole, variance = True, power
         signal = np.where(variance > _FLOAT_NOISE * power, variance, power)
 
         beyond = sum(((y[part] < 0) | (y[part] > 1)).sum(0) for part in chunks(y))
         probable = (self._by_column(np.asarray(beyond)) == 0) & is_squashed(node)
         zeros = self._by_column(np.asarray(sum((y[part] == 0).sum(0) for part in chunks(y))))
         sparse = zeros > y.size / len(signal) / 2
-        self._group = _groups(signal, probable | whole, sparse)
+        self._group = _groups(signal, probable | whole, sparse, len(y))
         members = [np.flatnonzero(self._group == i) for i in range(self._group.max() + 1)]
+        spread = variance.copy()
+        if len(y) >= FEWEST_SAMPLES and mean.ndim == 1 and len(mean) > _MOST_MEANS:
+            for each in members:
+                spread[each] += mean[each].var()
         self.quantities = [
             Quantity(
                 name,
                 tuple(map(int, each)) if len(members) > 1 else None,
-                float(variance[each].sum()),
+                float(spread[each].sum()),
                 float(power[each].sum()),
                 bool(probable[each].all()),
             )
@@ -129,7 +137,9 @@ class _Columns:
         ]
         is_list = len(self._shape) == 1 and len(signal) > 1
         self.are_class_scores = is_list and (
-            bool(np.allclose(y.sum(1), 1, atol=0.1)) if probable.all() else _compete(mean, variance)
+            bool(np.allclose(y.sum(1), 1, atol=0.1))
+            if probable.all()
+            else len(y) < FEWEST_SAMPLES or _compete(mean, variance)
         )
 
     def __len__(self) -> int:
@@ -163,7 +173,7 @@ def _column_axis(node: Node, variances: Floats) -> int | None:
     return max(variances.ndim - 1, 0, key=unlikeness)
 
 
-def _groups(signal: Floats, probable: Bools, sparse: Bools) -> Ints:
+def _groups(signal: Floats, probable: Bools, sparse: Bools, samples: int) -> Ints:
     """The quantity of each column, numbered from 0.
 
     Probabilities share one scale, and the column of a rare class says little alone. The same goes
@@ -172,7 +182,9 @@ def _groups(signal: Floats, probable: Bools, sparse: Bools) -> Ints:
     keys = np.where(probable, -2, np.where(sparse, -1, np.arange(len(signal))))
     if np.count_nonzero(~probable) > _MOST_COLUMNS:
         top = signal[~probable].max()
-        scales = np.log(top / np.maximum(signal, top * 1e-100)) // np.log(_ONE_SCALE) if top else 0
+        # In a few samples, some of many columns vary very little by chance.
+        width = np.log10(_ONE_SCALE) + 16 / samples
+        scales = np.log10(top / np.maximum(signal, top * 1e-100)) // width if top else 0
         keys = np.where(probable, -2, np.where(sparse, 0, scales))
     return np.asarray(np.unique(keys, return_inverse=True)[1])
 

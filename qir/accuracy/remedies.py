@@ -18,6 +18,8 @@ OPTIONS = frozenset({"weights", "activations", "activation_steps", "headroom"})
 
 # Widths in between take the same bytes and kernels as the next. With 12 bits, sums still fit 32.
 _WIDTHS = {"weights": (8, 12, 16), "activations": (8, 12, 16, 24, 31)}
+# New samples pass the range that calibration saw, so a wider tensor spends some bits on more.
+_SPARE_BITS = {12: 1, 16: 2, 24: 3, 31: 3}
 _UNLIKE = 8  # steps per channel are tried where they would have this many times less power
 _SPARE_RANGE = 1.5  # beyond the farthest value that was clipped
 _STILL_CLIPPED = 0.05  # the share of clipping's error that more range is taken to leave
@@ -114,13 +116,17 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
     least = min((bits for _, bits in present.values()), default=64)
     for width in (width for width in _WIDTHS["activations"] if width > least):
         options, price = {layer: dict(given) for layer, given in base.options.items()}, Price()
+        spare = 0
         for node, (option, bits) in present.items():
             if bits < width:
                 if width not in _WIDTHS[option]:
                     return
                 options.setdefault(leeway.layer(node), {})[option] = width
                 price += _price(node, width, program)
-        yield Remedy(base.cause, options, base.left * 4.0 ** (least - width), price)
+                if option == "activations" and leeway.allows(node, "headroom"):
+                    spare = _SPARE_BITS.get(width, 0)
+                    options[leeway.layer(node)] |= {"headroom": 2**spare} if spare else {}
+        yield Remedy(base.cause, options, base.left * 4.0 ** (least + spare - width), price)
 
 
 def _held(node: Node) -> Node:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,11 +22,23 @@ from qir.pipeline.context import Context, Override
 from qir.pipeline.plan import Step
 from qir.summary import operations
 
-# Goals, in dB. One of 25 on new data takes 30 on a few dozen samples. Past a million operations
-# wide kernels cost real time, and an output has enough elements to be measured more closely.
-_GOAL, _LARGE_GOAL, _LARGE_OPERATIONS = 30, 26, 1e6
-# A deep classifier gathers noise from every layer, and keeps its top-1 well below those.
-_DEEP_CLASSIFIER_GOAL, _DEEP_OPERATIONS = 16, 3e7
+
+class Goal(NamedTuple):
+    """For the worst output, in dB."""
+
+    enough: float  # to leave a first guess as it is
+    wanted: float  # of a repair
+
+    def lowered(self, decibels: float) -> Goal:
+        return Goal(*(max(each - decibels, USELESS) for each in self))
+
+
+# 25 dB on new data takes 30 on a few dozen samples. In a large model wide kernels cost real time,
+# and outputs have more elements to measure. A classifier keeps its top-1 far below that, and a deep
+# one gathers noise from every layer, which no cheap repair removes.
+_SMALL, _LARGE = Goal(30, 30), Goal(26, 28)
+_LARGE_CLASSIFIER, _DEEP_CLASSIFIER = Goal(22, 28), Goal(16, 20)
+_LARGE_OPERATIONS, _DEEP_OPERATIONS = 1e6, 3e7
 USELESS = 6  # dB: the error is half as large as the signal
 _DECIBELS_PER_BIT = 4  # by which each bit under 8 lowers the goal, as it does the zoo's figures
 _AIM_OVER = 3  # dB: remedies are planned for more than the goal, since they are only estimates
@@ -55,15 +67,15 @@ class Attempt:
         return attribute(self.program, self.measured)
 
 
-def default_goal(measurer: Measurer, program: Graph) -> float:
-    """The dB that the worst output of `program` can be expected to reach."""
+def default_goal(measurer: Measurer, program: Graph) -> Goal:
+    """What the worst output of `program` can be expected to reach."""
     work = sum(map(operations, measurer.reference.live_nodes))
-    goal = _GOAL if work < _LARGE_OPERATIONS else _LARGE_GOAL
-    if work >= _DEEP_OPERATIONS and len(measurer.outputs) == 1 and measurer.class_scores:
-        goal = _DEEP_CLASSIFIER_GOAL
+    goal = _SMALL if work < _LARGE_OPERATIONS else _LARGE
+    if goal is _LARGE and len(measurer.outputs) == 1 and measurer.class_scores:
+        goal = _LARGE_CLASSIFIER if work < _DEEP_OPERATIONS else _DEEP_CLASSIFIER
     if (bits := _narrowest(program)) < _narrowest(measurer.reference):
-        goal -= _DECIBELS_PER_BIT * max(8 - bits, 0)
-    return max(goal, USELESS)
+        return goal.lowered(_DECIBELS_PER_BIT * max(8 - bits, 0))
+    return goal
 
 
 def _narrowest(graph: Graph) -> int:
@@ -95,11 +107,13 @@ def leeway_of(source: Graph, steps: Sequence[Step], context: Context) -> Leeway:
 
 
 def repair(
-    first: Attempt, make: Callable[[Context], Graph], goal: float, leeway: Leeway
+    first: Attempt, make: Callable[[Context], Graph], goals: Goal, leeway: Leeway
 ) -> Attempt:
     """The best of `first` and its repairs. `make` runs the pipeline in a context."""
+    if first.measured.worst_sqnr >= goals.enough:
+        return first
     best = attempt = first
-    in_vain = 0
+    goal, in_vain = goals.wanted, 0
     for _ in range(_MOST_ROUNDS):
         if not leeway.options or best.measured.worst_sqnr >= goal or in_vain == _MOST_IN_VAIN:
             break

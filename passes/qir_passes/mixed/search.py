@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from qir import Context, Cost, Override
-from qir.accuracy import Attempt, default_goal, leeway_of, repair
+from qir.accuracy import Attempt, Goal, default_goal, leeway_of, repair
 from qir.data import Dataset
 from qir.errors import PipelineError, unknown
 from qir.ir import Graph, Stage
@@ -97,7 +97,9 @@ class Search:
         best = repair(
             first,
             lambda context: context.run(self.source, self.pipeline),
-            max(default_goal(measurer, first.program), self.limits.min_sqnr or 0),
+            Goal(
+                *(max(x, self.limits.min_sqnr or 0) for x in default_goal(measurer, first.program))
+            ),
             replace(leeway, options=leeway.options - searched),
         )
         if best is not first:
