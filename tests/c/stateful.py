@@ -68,7 +68,8 @@ def channels_first(seed):
     window = net.add(ops.Concat(1), old, x)
     kept = net.add(ops.Reshape((3, 8)), net.rows(window, 1, axis=1))
     net.next[state] = net.add(ops.Transpose((1, 0)), kept)
-    return net.finish(net.rescale(net.linear(window, 4, (1, 4))), net.delay(x, 1, axis=1))
+    taps = net.add(ops.Slice((0, 0, 0), (1, 4, 8), (1, 3, 1)), window)
+    return net.finish(net.rescale(net.linear(window, 4, (1, 4))), taps, net.delay(x, 1, axis=1))
 
 
 def exchanges(seed):

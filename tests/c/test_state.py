@@ -116,7 +116,7 @@ def test_the_cache_tells_loops_apart_by_their_bodies():
 def test_delay_lines_are_rings(graph, rings):
     kernels = [type(kernel).__name__ for kernel in Program.of(graph, Portable()).plan.kernels]
     assert kernels.count("Push") == rings
-    assert kernels.count("Gather") <= 2  # a window of two frames is copied, and sliced
+    assert kernels.count("Gather") <= 3  # taps, and a short window with its slice
 
 
 def test_a_longer_sequence_takes_no_more_code_or_weights():

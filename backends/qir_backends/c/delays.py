@@ -142,6 +142,9 @@ def _make_ring(graph: Graph, state: Node, window: Node, axis: int) -> None:
     graph.set_outputs({**graph.outputs, op.next: ring})
     graph.remove_dead()
 
+    if window in graph and axis == 1 and window.shape == (1, rows, *frame[1:]) and len(frame) == 2:
+        for reader in graph.readers(window):
+            _read_by_rows(graph, reader, ring)
     places = _time_major(window, axis)
     for node in reversed(graph.nodes):  # what lays the window out as the ring does is a view of it
         if node in graph and node.has(Trait.LAYOUT):
@@ -154,3 +157,21 @@ def _make_ring(graph: Graph, state: Node, window: Node, axis: int) -> None:
         graph.replace(window, graph.add(back, whole) if axis else whole)
     graph.rename(ring, window.name)
     graph.update(state, ringed, step=step, zero=zero)
+
+
+def _read_by_rows(graph: Graph, reader: Node, ring: Node) -> None:
+    """1-D data has time as its columns. Turn what reads such a window, so that it can read the
+    ring's rows where they lie."""
+    op = reader.op
+
+    def turned(axes: tuple[int, ...]) -> tuple[int, ...]:
+        return axes[1], axes[0], *axes[2:]
+
+    if isinstance(op, ops.Slice):
+        rows = graph.add(ops.Slice(*map(turned, (op.starts, op.stops, op.strides))), ring)
+        graph.replace(reader, _reshaped(graph, rows, reader.shape))
+        graph.rename(rows, reader.name)
+    elif isinstance(op, ops.Conv) and reader.shape[:2] == (1, 1) and not any(op.pads):
+        weights = graph.add(ops.Transpose((0, 2, 1, 3)), reader.inputs[1])
+        op = replace(op, strides=turned(op.strides), dilations=turned(op.dilations))
+        graph.update(reader, op, (ring, weights, *reader.inputs[2:]))

@@ -113,7 +113,11 @@ class Firmware:
         """The size of each function and constant, and zero for each that the file only names."""
         listing = _tool("arm-none-eabi-nm", "--portability", "model.o", cwd=self._folder)
         rows = (line.split() for line in listing.splitlines())
-        return {row[0]: int(row[3], 16) if len(row) > 3 else 0 for row in rows}
+        return {
+            row[0]: int(row[3], 16) if len(row) > 3 else 0
+            for row in rows
+            if len(row) > 3 or row[1] == "U"
+        }
 
     def run(self, arenas: Sequence[bytes], steps: int = 1) -> list[Run]:
         """Call the entry on each of `arenas` in turn, which have one size."""

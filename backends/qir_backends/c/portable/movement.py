@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from qir import lowers, ops
@@ -10,6 +11,8 @@ from qir_backends.c.kernel import Kernel, Tile, demand
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Copy, Layer
+
+_SHORTEST_RUN = 4  # of channels that are worth a `memcpy`
 
 
 @lowers(ops.Move, ops.Concat, to="c")
@@ -25,6 +28,9 @@ class Gather(ScalarKernel):
         self.tile = Tile(1, 1, self.extent.c)
 
     def compute(self, code: Code, tile: Tile) -> None:
+        if self._moves_runs():
+            self._copy_runs(code)
+            return
         # Tests on the channel become the bounds of loops, which leaves those free to vectorise.
         op, last = self.head.op, len(self.head.shape) - 1
         cuts = [0, tile.c]
@@ -41,7 +47,17 @@ class Gather(ScalarKernel):
                     self.finish(code, self.at, self._fetched(code, part, start))
 
     def _fetched(self, code: Code, part: int, start: int) -> str:
-        op, source, at = self.head.op, self.head.inputs[0], self.at.coordinates
+        op, last = self.head.op, len(self.head.shape) - 1
+        if isinstance(op, ops.Pad):
+            fill = code.element(op.fill(self.head.type), self.at)
+            return self._padded(code, op, fill) if part == 1 or last < 0 else fill
+        if isinstance(op, ops.Concat) and op.axis != last:
+            return self._joined(code, op)
+        return self.value(code, self.head.inputs[part], self._place(code, self.at, part, start))
+
+    def _place(self, code: Code, to: Position, part: int, start: int) -> Position:
+        """Where `to` comes from in the operand `part`, which a concat has from `start` on."""
+        op, at = self.head.op, to.coordinates
         match op:
             case ops.Transpose():
                 at = [at[op.order.index(axis)] for axis in range(len(at))]
@@ -51,14 +67,38 @@ class Gather(ScalarKernel):
             case ops.Take():
                 index = Position(op.indices.shape, "0", "0", at[op.axis])
                 at[op.axis] = f"((int){code.element(op.indices, index)})"
-            case ops.Pad():
-                fill = code.element(op.fill(self.head.type), self.at)
-                return self._padded(code, op, fill) if part == 1 or not at else fill
-            case ops.Concat() if op.axis == len(at) - 1:
-                source, at[-1] = self.head.inputs[part], linear(("c", 1), offset=-start)
             case ops.Concat():
-                return self._joined(code, op)
-        return self.value(code, source, Position.of(source.shape, at))
+                at[op.axis] = linear((at[op.axis], 1), offset=-start)
+        return Position.of(self.head.inputs[part].shape, at)
+
+    def _moves_runs(self) -> bool:
+        """Whether neighbouring channels stay neighbours, and as they are stored."""
+        op, layer = self.head.op, self.layer
+        buffers = (layer.output, *layer.inputs)
+        is_alike = all(x.dtype == buffers[0].dtype and not x.packed for x in buffers)
+        if layer.chain or not is_alike or any(x.interleave > 1 for x in buffers):
+            return False
+        if self.extent.c < _SHORTEST_RUN or any(x.is_constant for x in self.head.inputs):
+            return False
+        if isinstance(op, ops.Slice):
+            return op.strides[-1] == 1
+        is_known = isinstance(op, ops.Transpose | ops.Take)
+        return isinstance(op, ops.Concat) or (is_known and op.keeps_channels(self.head))
+
+    def _copy_runs(self, code: Code) -> None:
+        op, output, start = self.head.op, self.layer.output, 0
+        axis = op.axis if isinstance(op, ops.Concat) else None
+        along_channels = axis == len(self.head.shape) - 1
+        for part, source in enumerate(self.head.inputs):
+            to = replace(self.at, c=str(start * along_channels))
+            origin = self._place(code, to, part, start)
+            count, test = source.type.channels if along_channels else self.extent.c, ""
+            if axis is not None:
+                index = linear((to.coordinates[axis], 1), offset=-start)
+                test = f"if ((unsigned){index} < {source.shape[axis]}) " * (not along_channels)
+                start += source.shape[axis]
+            pointers = f"{output.pointer(to)}, {self.layer.buffers[source].pointer(origin)}"
+            code.line(f"{test}memcpy({pointers}, {count * output.dtype.itemsize});")
 
     def _padded(self, code: Code, op: ops.Pad, fill: str) -> str:
         (source,) = self.head.inputs
@@ -75,12 +115,11 @@ class Gather(ScalarKernel):
 
     def _joined(self, code: Code, op: ops.Concat) -> str:
         value, start = code.variable(arithmetic_type(self.head.bounds), "0"), 0
-        for part in self.head.inputs:
-            at = self.at.coordinates
-            at[op.axis] = linear((at[op.axis], 1), offset=-start)
-            element = self.value(code, part, Position.of(part.shape, at))
-            code.line(f"if ((unsigned){at[op.axis]} < {part.shape[op.axis]}) {value} = {element};")
-            start += part.shape[op.axis]
+        for part, source in enumerate(self.head.inputs):
+            index = linear((self.at.coordinates[op.axis], 1), offset=-start)
+            element = self.value(code, source, self._place(code, self.at, part, start))
+            code.line(f"if ((unsigned){index} < {source.shape[op.axis]}) {value} = {element};")
+            start += source.shape[op.axis]
         return value
 
 
