@@ -71,6 +71,9 @@ def test_every_random_graph_gets_kernels():
     [
         ("i8", "u8", 256, "Stacked"),  # the deepest whose sums still fit 24 bits
         ("i8", "u8", 264, "Bytes"),
+        ("i8", "u16", 250, "Bytes"),
+        ("i8", "i16", 1001, "Bytes"),  # these sums need 64 bits
+        ("i16", "u16", 37, "Format"),
         ("i4", "u8", 288, "Fields"),
         ("i4", "u8", 2048, "Fields"),
         ("bipolar", "u8", 520, "Fields"),
@@ -109,7 +112,7 @@ def test_ties_round_as_the_rule_says(emulate):
 def one_layer(shape, filters, window, inputs="u8", weights="i8", **attributes):
     net = Network(0, shape, inputs)
     sums = net.linear(net.x, filters, window, weights, **attributes)
-    result = net.rescale(sums) if inputs == "u8" else net.threshold(sums, inputs)
+    result = net.rescale(sums) if inputs in ("u8", "u16") else net.threshold(sums, inputs)
     return net.finish(result), operations(sums)
 
 
@@ -121,6 +124,7 @@ def one_layer(shape, filters, window, inputs="u8", weights="i8", **attributes):
         (one_layer((8, 16, 32), 32, (3, 3), groups=32, **SAME), CortexM4(), 2.0),
         (one_layer((8, 16, 32), 32, (3, 3), groups=4, **SAME), CortexM4(), 1.1),
         (one_layer((256,), 64, None), CortexM4(), 1.1),
+        (one_layer((512,), 64, None, "u16", "i16"), CortexM4(), 1.1),
         (one_layer((4, 8, 64), 64, (3, 3), "u2", "bipolar", **SAME), CortexM4(), 0.35),
         (one_layer((128,), 128, None), CortexM0(), 5.0),
     ],

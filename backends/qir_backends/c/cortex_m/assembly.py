@@ -112,4 +112,4 @@ class Element:
 
     @property
     def store(self) -> str:
-        return {1: "strb", 2: "strh", 4: "str"}[self.size]
+        return {1: "strb", 2: "strh", 4: "str"}[min(self.size, 4)]

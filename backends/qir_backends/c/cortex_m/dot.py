@@ -10,7 +10,7 @@ import numpy as np
 from qir.ir import Array
 from qir_backends.c.code import Code, round_up
 from qir_backends.c.cortex_m.assembly import MAX_OFFSET, Element
-from qir_backends.c.cortex_m.dot_tile import MAX_PIXELS, DotTile
+from qir_backends.c.cortex_m.dot_tile import MAX_PIXELS, MAX_WIDE_PIXELS, DotTile
 from qir_backends.c.cortex_m.layers import (
     LinearKernel,
     call,
@@ -19,8 +19,8 @@ from qir_backends.c.cortex_m.layers import (
 )
 from qir_backends.c.cortex_m.panel import Widening
 from qir_backends.c.cortex_m.runs import padded_reader, reader
-from qir_backends.c.cortex_m.weight_formats import choose_format
-from qir_backends.c.kernel import Declined, Tile, demand
+from qir_backends.c.cortex_m.weight_formats import choose_format, plain_format
+from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
@@ -29,34 +29,43 @@ class Dot(LinearKernel):
     """The scratch space holds each group's panel, a row of padded or unpacked inputs, and then
     the tile's sums or, if it finishes the layer itself, its packed results and residuals."""
 
+    sum_bits = 63
+
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
         filters, _, width, channels = self.weights.shape
         self.groups, pitch = self.op.group_count, self.source.grid[2]
         each = filters // self.groups
-        demand((self.groups == 1 or each > 1) and self.source.node.type.dtype.hi < 2**15)
+        demand(self.groups == 1 or each > 1)
+        if flips := self.source.node.type.dtype.hi >= 2**15:
+            self.sums = self.sums_of(-(2**15))
         stride, gap = self.window.strides[1] * pitch, self.window.dilations[1] * pitch
         runs = 1 if gap == channels else width
         element = element_of(self.source)
-        self.widening = Widening(element, runs, width * channels // runs, gap, stride, unroll)
+        self.widening = Widening(
+            element, runs, width * channels // runs, gap, stride, unroll, flips
+        )
         self.filters = max(filters, 2)
         magnitude = int(self.sums.magnitude.max())
-        format = choose_format(self.weights, magnitude, bool(self.widening.order.min() >= 0))
-        if not format or abs(self.sums.offset).max() >= 2**31:
-            raise Declined
-        self.format = format
+        narrow = choose_format(self.weights, magnitude, bool(self.widening.order.min() >= 0))
+        is_wide = (
+            not narrow or abs(self.sums.offset).max() >= 2**31 or self.head.bounds.signed_bits > 32
+        )
+        format = narrow if narrow and not is_wide else plain_format(self.weights)
+        self.format, self.sum = format, Element(8 if is_wide else 4, True)
         self.steps: int = self.weights.shape[1] * len(self.widening.order)
         # The pixels of a tile are reached by immediate offsets.
-        pitch = max(stride * element.size, 4 * self.filters)
-        self.pixels: int = min(MAX_PIXELS, 1 + (MAX_OFFSET - 2 * unroll - 8) // pitch)
+        pitch = max(stride * element.size, self.sum.size * self.filters)
+        most = MAX_WIDE_PIXELS if is_wide else MAX_PIXELS
+        self.pixels: int = min(most, 1 + (MAX_OFFSET - 2 * unroll - 16) // pitch)
         outputs = min(max(self.pixels // layer.pool_window[1], 1), self.extent.x)
         self.pixels = min(self.pixels, outputs * layer.pool_window[1])
         self.tile = Tile(1, outputs, filters)
         self.paired = np.add.outer(np.arange(0, filters, each), in_blocks(each, 2)).ravel()
         even, odd = (self.scaling(self.paired[i::2], format.scales[i]) for i in (0, 1))
         shape = (self.steps, max(each, 2), self.filters, format, unroll)
-        self.dot = DotTile(*shape, Element(4, True))
-        if even and odd and filters > 1:
+        self.dot = DotTile(*shape, self.sum)
+        if even and odd and filters > 1 and not is_wide:
             residual = element_of(self.other) if self.other else None
             self.dot = DotTile(*shape, element_of(layer.output), (even, odd), residual)
             self.finishes = True
@@ -64,7 +73,7 @@ class Dot(LinearKernel):
     @property
     def scratch_bytes(self) -> int:  # type: ignore[override]
         rows, columns = self.layer.pool_window
-        each = 4 * rows * columns
+        each = self.sum.size * rows * columns
         if self.finishes:
             each = self.layer.output.packed + bool(self.other and self.other.packed)
         return self._sums_offset + each * self.tile.x * self.filters
@@ -77,7 +86,7 @@ class Dot(LinearKernel):
     def _sums_offset(self) -> int:
         copies = self.source.packed or any(self.window.pads[1::2])
         patch = copies * self._span(self.pixels) * self._pixel_bytes
-        return self.panel_bytes + round_up(patch, 4)
+        return round_up(self.panel_bytes + patch, self.sum.size)
 
     @property
     def _pixel_bytes(self) -> int:
@@ -116,7 +125,9 @@ class Dot(LinearKernel):
                 self.compute_finished(code, tile.x, out, other)
             return
         rows, columns = self.layer.pool_window
-        code.line(f"int32_t *const sums = (void *)(scratch + {self._sums_offset});")
+        code.line(
+            f"int{8 * self.sum.size}_t *const sums = (void *)(scratch + {self._sums_offset});"
+        )
         width = tile.x * columns
         with code.loop("py", rows):
             for first in range(0, width, self.pixels):

@@ -23,6 +23,7 @@ from qir_backends.c.cortex_m.scaling import Scaling
 from qir_backends.c.cortex_m.weight_formats import Format
 
 MAX_PIXELS = 3
+MAX_WIDE_PIXELS = 2  # with sums of 64 bits
 
 _PANEL, _STREAM = "r0", "r1"
 _REGISTERS = [*(f"r{n}" for n in range(2, 13)), "lr"]
@@ -31,7 +32,8 @@ _OUT, _OTHER, _OUT_END, _PANEL_START, _PANEL_END = range(5)  # stack slots
 
 @dataclass(frozen=True)
 class DotTile:
-    """Without `scalings`, one for each filter of a pair, it stores plain 32-bit sums."""
+    """Without `scalings`, one for each filter of a pair, it stores plain sums. If `out` has 64
+    bits, each is a pair of registers and the products are SMLALD's."""
 
     steps: int
     filters: int  # if odd, the last pair starts with the filter before it
@@ -53,16 +55,19 @@ class DotTile:
 
     def routine(self, pixels: int) -> Routine:
         head, block = self._split
-        sums = [_REGISTERS[i * pixels : (i + 1) * pixels] for i in (0, 1)]
+        words = self._sum_words
+        totals = [", ".join(_REGISTERS[i * words :][:words]) for i in range(2 * pixels)]
+        sums, used = [totals[:pixels], totals[pixels:]], 2 * pixels * words
+        starts = bool(head) and words == 1  # with SMUAD, which needs no zeros
         lines = [f"strd r2, r3, {slot(_OUT)}", *add("r2", "r2", self.filters * self.out.size)]
         lines += [f"strd r2, {_PANEL}, {slot(_OUT_END)}"]
         if block:
             lines += [*add("r2", _PANEL, 4 * pixels * self.steps), f"str r2, {slot(_PANEL_END)}"]
-        lines += ["1:", *self.format.setup(self._spares), *self._products(head, sums, True)]
+        lines += ["1:", *([] if starts else [f"movs {x}, #0" for x in _REGISTERS[:used]])]
+        lines += [*self.format.setup(self._spares), *self._products(head, sums, starts)]
         if block:
-            lines += [] if head else [f"movs {register}, #0" for register in sums[0] + sums[1]]
             lines += ["2:", *self._products(block, sums, False)]
-            lines += until(_PANEL, _PANEL_END, _REGISTERS[2 * pixels], 2)
+            lines += until(_PANEL, _PANEL_END, _REGISTERS[used], 2)
         for first, second in zip(*sums, strict=True):
             lines += self.format.separate(first, second)
         lines += self._results(sums)
@@ -71,12 +76,16 @@ class DotTile:
         return routine("dot", parameters, 5, lines)
 
     @property
+    def _sum_words(self) -> int:
+        return 2 if self.out.size == 8 else 1
+
+    @property
     def _spares(self) -> list[str]:
         return _REGISTERS[len(_REGISTERS) - self.format.spares :]
 
     def _products(self, steps: int, sums: list[list[str]], starts: bool) -> Lines:
         pixels, (words, period) = len(sums[0]), self.format.period
-        free = _REGISTERS[2 * pixels : len(_REGISTERS) - self.format.spares]
+        free = _REGISTERS[2 * pixels * self._sum_words : len(_REGISTERS) - self.format.spares]
         # Share the free registers between inputs and weights so that the loads are fewest.
         ahead = min(
             range(1, (len(free) - words) // pixels + 1),
@@ -97,6 +106,8 @@ class DotTile:
                 for total, x in zip(sums[index], inputs[step % ahead * pixels :], strict=False):
                     if starts and not step:
                         lines.append(f"smuad {total}, {x}, {operand}")
+                    elif self._sum_words == 2:
+                        lines.append(f"smlald {total}, {x}, {operand}")
                     else:
                         lines.append(f"smlad {total}, {x}, {operand}, {total}")
         return lines
@@ -114,7 +125,9 @@ class DotTile:
                     result = "r9"
                 elif scale := self.format.scales[index]:
                     lines.append(f"asr {total}, {total}, #{scale}")
-                lines.append(f"{self.out.store} {result}, [lr, #{place * self.out.size}]")
+                for word, register in enumerate(result.split(", ")):
+                    offset = place * self.out.size + 4 * word
+                    lines.append(f"{self.out.store} {register}, [lr, #{offset}]")
         lines += add("lr", "lr", 2 * self.out.size)
         lines += add(_PANEL, _PANEL, 2 * self.other.size) if self.other else []
         if self.filters % 2:

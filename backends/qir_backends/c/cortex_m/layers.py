@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from qir import ops
-from qir.ir import Array, Node
+from qir.ir import Array, Bounds, Node
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.code import Code, arithmetic_type
 from qir_backends.c.cortex_m.assembly import NEEDS_DSP, Element, Routine
@@ -53,6 +53,7 @@ class LinearKernel(DspKernel):
     """Sums products of *stored* inputs, and takes the zero points off afterwards."""
 
     finishes = False  # its assembly computes the layer's chain too
+    sum_bits = 32  # the most that it can add up in
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer)
@@ -66,7 +67,7 @@ class LinearKernel(DspKernel):
         self.zero = zero_by_channel(self.source.node)
         dtype, (rows, columns) = self.source.node.type.dtype, layer.pool_window
         demand(dtype.holds(int(self.zero.min()), int(self.zero.max())))
-        demand(head.bounds.signed_bits <= 32 and rows * columns <= _LARGEST_POOL)
+        demand(head.bounds.signed_bits <= self.sum_bits and rows * columns <= _LARGEST_POOL)
         demand(dtype.bits <= 16 and head.inputs[1].bounds.signed_bits <= 16)
         self.sums = self.sums_of(0)
 
@@ -134,7 +135,7 @@ class LinearKernel(DspKernel):
         """Pool, finish and store a tile in C. `total` is the sum, `offset` above the value, of
         channel `j` of the tile's pixel `{pixel}`, counted in the head's rows and columns."""
         rows, columns = self.layer.pool_window
-        type = arithmetic_type(self.head.bounds)
+        type = arithmetic_type(self.head.bounds, Bounds.spanning(self.sums.magnitude))
         with code.loop("j", tile.c), code.loop("i", tile.x):
             at = replace(self.at, x="(x + i)", c="j")
             best = ""

@@ -24,6 +24,7 @@ class Widening:
     gap: int
     stride: int
     unroll: int
+    flips: bool = False  # it takes 2**15 off unsigned halfwords, which SMLAD reads as signed
 
     @property
     def order(self) -> Array:
@@ -65,7 +66,7 @@ class Widening:
             if self.element.size == 1:
                 for x, y in zip(even, odd, strict=True):
                     lines += [f"{extend} {y}, {x}, ror #8", f"{extend} {x}, {x}"]
-            lines.append(transfer("st", _PANEL, even + odd if self.element.size == 1 else even))
+            lines += self._stored(even + odd if self.element.size == 1 else even)
         return lines
 
     def _elements(self, offset: int, both: bool, pixels: int) -> Lines:
@@ -76,4 +77,8 @@ class Widening:
             if both:
                 lines.append(f"{load} {_COUNT}, {self._at(pixel, offset + 1)}")
                 lines.append(f"pkhbt {x}, {x}, {_COUNT}, lsl #16")
-        return [*lines, transfer("st", _PANEL, _REGISTERS[:pixels])]
+        return lines + self._stored(_REGISTERS[:pixels])
+
+    def _stored(self, registers: list[str]) -> Lines:
+        flips = [f"eor {x}, {x}, #0x80008000" for x in registers if self.flips]
+        return [*flips, transfer("st", _PANEL, registers)]

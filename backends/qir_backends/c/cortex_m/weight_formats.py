@@ -142,3 +142,8 @@ def choose_format(weights: Array, magnitude: int, even: bool) -> Format | None:
     formats += [Stacked()] * (bits <= 8 and lo > -128) + [Bytes()] * (bits <= 8)
     formats += [Format()] * (bits <= 16)
     return next((f for f in formats if magnitude << max(f.scales) < 2**31), None)
+
+
+def plain_format(weights: Array) -> Format:
+    """The smaller of the formats whose sums need no shift and no separating."""
+    return Bytes() if weights.min() >= -128 and weights.max() < 128 else Format()

@@ -35,7 +35,12 @@ class Winograd(Dot):
         filters, height, width, channels = self.weights.shape
         self.element = element_of(self.source)
         demand((width, self.window.strides[1], self.window.dilations[1]) == (3, 1, 1))
-        demand(self.groups == 1 and isinstance(self.format, Bytes) and self.element.size == 1)
+        demand(
+            self.groups == 1
+            and self.sum.size == 4
+            and isinstance(self.format, Bytes)
+            and self.element.size == 1
+        )
         demand(min(filters, channels) >= _FEWEST_CHANNELS and self.extent.x % OUTPUTS == 0)
         reach = MAX_OFFSET // (TERMS - 1)  # of a term's place from the first one's
         self.quads = min(MAX_PIXELS, self.extent.x // OUTPUTS, reach // (4 * filters))
