@@ -12,6 +12,7 @@ from typing import Any
 from qir.accuracy import Check, Measurer, Scores, leeway_of, repairable
 from qir.accuracy.holdout import affordable, chosen, split
 from qir.data import Dataset, open_data
+from qir.data.constants import fix_inputs, named_constants
 from qir.errors import ModelError, OutputError, PipelineError, QirError
 from qir.files import MODEL, is_stream, protect
 from qir.ir import Graph, Stage
@@ -38,6 +39,7 @@ class Settings:
     input_range: Any = None
     outputs: str | Iterable[str] | None = None
     goal: float | None = None
+    constants: Any = None
 
     def over(self, pipeline: Any) -> Settings:
         """These settings, and where they say nothing, those of a pipeline file."""
@@ -55,6 +57,7 @@ class Settings:
         graph = graph.cut(names) if names and names != tuple(graph.outputs) else graph
         if names:
             graph.meta["outputs"] = names
+        fix_inputs(graph, named_constants(self.constants))
         Preprocessing.of(self.scale, self.mean, self.std).apply(graph)
         if self.input_range is not None:
             set_input_range(graph, self.input_range)
@@ -80,7 +83,14 @@ def load(
     if frontend is None:
         suffixes = ", ".join(sorted(suffix for each in frontends for suffix in each.suffixes))
         raise ModelError(f"cannot read {what}: a model is a {suffixes} file, or a torch.nn.Module")
-    options = LoadOptions(registry.classes("op"), example_inputs, settings.output_names, dims or {})
+    options = LoadOptions(
+        registry.classes("op"),
+        example_inputs,
+        settings.output_names,
+        dims or {},
+        registry.classes("source op"),
+        named_constants(settings.constants),
+    )
     try:
         graph = frontend.load(source, options)
         verify(graph)

@@ -1,6 +1,15 @@
 """Calibration and evaluation data."""
 
+from qir.data.constants import check_inputs, constant_for, note_constants
 from qir.data.dataset import ArrayDataset, Batch, Dataset
 from qir.data.sources import open_data
 
-__all__ = ["ArrayDataset", "Batch", "Dataset", "open_data"]
+__all__ = [
+    "ArrayDataset",
+    "Batch",
+    "Dataset",
+    "check_inputs",
+    "constant_for",
+    "note_constants",
+    "open_data",
+]

@@ -232,6 +232,8 @@ class Graph:
     ) -> None:
         """Change what is given of `node`, and remove the operands that this leaves unread."""
         before, old = node.inputs, node.type
+        if op and isinstance(node.op, Input) and not isinstance(op, Input):
+            self._inputs.remove(node)
         node.op = op or node.op
         if inputs is not None:
             self._connect(node, tuple(inputs))

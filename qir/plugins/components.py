@@ -41,7 +41,8 @@ class Pass(Component):
 class SourceOp(Component):
     """Translates an op of ONNX or PyTorch that qir does not know.
 
-    Its `name` is `domain::Type` for ONNX, and `namespace::op` for PyTorch, as in `aten::cumsum`.
+    Its `name` is `domain::Type` for ONNX, whose own domain is `ai.onnx`, and `namespace::op` for
+    PyTorch, as in `aten::cumsum`. It comes before a rule of the frontend's own.
     """
 
     def translate(self, graph: Graph, *operands: Any, **attributes: Any) -> Node | Sequence[Node]:
@@ -69,6 +70,8 @@ class LoadOptions:
     outputs: tuple[str, ...] = ()  # cut the model at these values; what follows need not load
     dims: Mapping[str, int] = field(default_factory=dict)  # sizes for named dynamic dimensions
     source_ops: Mapping[str, type[SourceOp]] = field(default_factory=dict)  # by name
+    # Values for inputs. Those that a frontend leaves as inputs are fixed once the graph is read.
+    constants: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

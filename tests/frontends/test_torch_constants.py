@@ -130,8 +130,54 @@ def growing(self, x):
     return self.kept.sum(0, keepdim=True)
 
 
-@pytest.mark.parametrize("step", [*STATEFUL, in_a_plain_tensor, in_a_number, growing])
-def test_state_is_not_frozen(step):
+def stream_of(module, x):
+    with torch.no_grad():
+        return np.concatenate([module(step[None]).numpy().copy() for step in x])
+
+
+@pytest.mark.parametrize("step", STATEFUL)
+def test_a_buffer_that_is_updated_is_state(step):
+    x = torch.randn(5, 3)
+    for module in (Stored(step), nn.Sequential(Stored(step))):
+        graph = qir.load(module, x[:1])
+        assert (len(graph.state), list(graph.data_outputs)) == (1, ["output"])
+        np.testing.assert_allclose(qir.build(graph)(x), stream_of(module, x), 1e-5)
+
+
+class Smoother(nn.Module):
+    """A causal convolution with its own history, then a moving average that is a step late."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(2, 4, 3)
+        for name, shape in (("past", (1, 2, 2)), ("mean", (4,)), ("late", (4,)), ("noted", (4,))):
+            self.register_buffer(name, torch.rand(shape))
+
+    def forward(self, x):
+        window, y = torch.cat([self.past, x], 2), self.late[None] * 1
+        self.past.copy_(window[:, :, 1:])
+        self.late.copy_(self.mean)
+        self.mean.mul_(0.5).add_(self.conv(window).flatten())
+        self.noted.add_(self.mean)
+        return y
+
+
+@pytest.mark.parametrize("route", ["module", "file", "functional file"])
+def test_states_that_feed_each_other_compile(tmp_path, route):
+    torch.manual_seed(0)
+    module, x = Smoother().requires_grad_(False), torch.randn(60, 2, 1)
+    if route != "module":
+        program = torch.export.export(module, (x[:1],))
+        program = program if route == "file" else program.run_decompositions({})
+        torch.export.save(program, tmp_path / "model.pt2")
+    graph = qir.load(module, x[:1]) if route == "module" else qir.load(tmp_path / "model.pt2")
+    assert {node.name.partition(".")[0] for node in graph.state} == {"past", "mean", "late"}
+    expected = stream_of(module, x)
+    np.testing.assert_allclose(qir.build(graph)(x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [in_a_plain_tensor, in_a_number, growing])
+def test_state_that_no_trace_follows_is_refused(step):
     for module in (Stored(step), nn.Sequential(Stored(step))):
         with pytest.raises(UnsupportedError, match=r"keeps state in '(0\.)?(kept|plain|calls)'"):
             qir.load(module, torch.randn(1, 3))

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qir import ops
+from qir.data import constant_for
 from qir.errors import ModelError, QirError, UnsupportedError
-from qir.ir import F32, DType, Graph, Node, Op, Shape
+from qir.ir import F32, Array, DType, Graph, Node, Op, Shape, TensorType
 from qir.ir.evaluate import constant_reals
 from qir.ir.types import MAX_ELEMENTS
 from qir_frontends.builder.idioms import recognise
@@ -40,6 +41,12 @@ class SourceInput:
     dtype: DType = F32
     step: ArrayLike = 1.0
     zero: ArrayLike = 0
+
+    def fixed_at(self, value: Array) -> Const:
+        """The constant that stands for this input, where the user gives its `value`."""
+        shape = tuple(1 if length is None else length for length in self.shape)
+        array = constant_for(self.name, value, TensorType(self.dtype, shape))
+        return Const(array.astype(bool if self.dtype.bits == 1 else array.dtype), self.name)
 
 
 class _InputMoved(Exception):
@@ -107,6 +114,15 @@ class Builder:
             if sources and all(sources):
                 self._early[node] = frozenset().union(*sources)
         return node
+
+    @contextmanager
+    def adopting(self) -> Iterator[None]:
+        """Make parts of the current layer of the nodes that are added straight to the graph."""
+        with self.graph.recording() as added:
+            yield
+        for node in filter(self.graph.__contains__, added):
+            self.graph.rename(node, f"{self._layer}.{node.name}")
+            self._parts += [] if node.is_constant else [node]
 
     def constant(self, value: Const, role: str = "const") -> Node:
         name = value.name or f"{self._layer}.{role}"
@@ -213,8 +229,12 @@ class Builder:
         x = self.tensor(value)
         if self._batch > 1 and (x.batch, *x.shape[:1]) != (self._batch, self._batch):
             raise BatchLost
+        return self.shaped(x, self.without_batch(x))
+
+    def without_batch(self, x: Tensor) -> Shape:
+        """The shape of `x` as users see it, who count no batch axis."""
         shape = x.sample_shape
-        return self.shaped(x, shape[1:] if self._drops_batch and shape[:1] == (1,) else shape)
+        return shape[1:] if self._drops_batch and shape[:1] == (1,) else shape
 
     def finish(self, outputs: Mapping[str, Value | None]) -> Graph:
         self._report_problems()

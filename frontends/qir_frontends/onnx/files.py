@@ -1,6 +1,7 @@
 """Reading a model file and its tensors, none of which is trusted."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,8 @@ _MAX_FUNCTION_DEPTH = 32
 _MAX_NODES = 1_000_000
 
 
-def read_model(path: Path) -> ModelProto:
+def read_model(path: Path, whole: Collection[str] = ()) -> ModelProto:
+    """The functions named in `whole`, as `domain::Type`, are not inlined."""
     try:
         model: ModelProto = ModelProto.FromString(path.read_bytes())
     except OSError as error:
@@ -57,7 +59,7 @@ def read_model(path: Path) -> ModelProto:
             f"ops mean up to {defs.onnx_opset_version()}; upgrade it, or export at an older opset"
         )
     if model.functions:
-        model = _inlined(model)
+        model = _inlined(model, whole)
     return model
 
 
@@ -87,7 +89,7 @@ def read_attribute(attribute: AttributeProto, folder: Path) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _inlined(model: ModelProto) -> ModelProto:
+def _inlined(model: ModelProto, whole: Collection[str]) -> ModelProto:
     """The model without its own functions, which some exporters write for each module."""
     bodies = {(f.domain, f.name): f.node for f in model.functions}
     sizes: dict[tuple[str, str], int] = {}
@@ -103,7 +105,8 @@ def _inlined(model: ModelProto) -> ModelProto:
             f"its functions nest over {_MAX_FUNCTION_DEPTH} deep or make over {_MAX_NODES} nodes"
         )
     try:
-        return inliner.inline_local_functions(model)
+        kept = [key for key in bodies if "::".join(key) in whole]
+        return inliner.inline_selected_functions(model, kept, exclude=True)
     except (RuntimeError, checker.ValidationError) as error:
         raise ModelError(f"its functions are malformed: {error}") from None
 

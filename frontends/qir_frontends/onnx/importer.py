@@ -9,7 +9,8 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 import qir_frontends.onnx.ops  # noqa: F401  (fills the table)
-from qir import ops
+from qir import SourceOp, ops
+from qir.data import check_inputs, note_constants
 from qir.errors import ModelError, UnsupportedError, unknown
 from qir.ir import I64, DType, Graph
 from qir.plugins.components import LoadOptions
@@ -24,6 +25,7 @@ from qir_frontends.builder import (
     movement,
     naming,
     overflow,
+    plugged,
 )
 from qir_frontends.onnx.constants import can_evaluate, evaluate
 from qir_frontends.onnx.files import (
@@ -36,7 +38,7 @@ from qir_frontends.onnx.files import (
 )
 from qir_frontends.onnx.inputs import source_inputs
 from qir_frontends.onnx.schedule import schedule
-from qir_frontends.onnx.table import Site, find_rule
+from qir_frontends.onnx.table import STANDARD, Site, find_rule
 
 _TRUTHS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
 # The ops whose integer results can leave their type.
@@ -52,25 +54,34 @@ _Typed = tuple[Value, DType | None]  # a value, and its integer type if it has o
 
 def import_file(path: Path, options: LoadOptions) -> Graph:
     with naming(path):
-        model = read_model(path)
+        model = read_model(path, options.source_ops)
         graph = model.graph
         constants = _initializers(graph)
         declared = {x.name: x for x in graph.input if x.name not in constants}
         outputs = _outputs(graph, options.outputs)
         nodes, needed = schedule(graph, {*constants, *declared}, outputs.values())
         used = [x for name, x in declared.items() if name in needed or not options.outputs]
-        if not used:
+        check_inputs(options.constants, declared)
+        sources = source_inputs(used, options.dims)
+        fixed = {
+            x.name: x.fixed_at(options.constants[x.name])
+            for x in sources
+            if x.name in options.constants
+        }
+        if len(fixed) == len(used):
             raise ModelError("its outputs depend on no input")
 
         def body(b: Builder, inputs: list[Tensor]) -> dict[str, Value | None]:
-            walker = _Walker(b, model, path.parent, needed)
-            for source, x in zip(used, inputs, strict=True):
-                walker.define(source.name, x, INTEGER_TYPES.get(source.type.tensor_type.elem_type))
+            walker, given = _Walker(b, model, path.parent, needed, options.source_ops), iter(inputs)
+            for source in sources:
+                dtype = None if source.dtype.is_float else source.dtype
+                walker.define(source.name, fixed.get(source.name) or next(given), dtype)
             walker.walk(nodes)
             values = {name: walker.value(value) for name, value in outputs.items()}
             return {name: x and codes.as_numbers(b, x) for name, x in values.items()}
 
-        result = lower(path.stem, source_inputs(used, options.dims), body)
+        result = lower(path.stem, [x for x in sources if x.name not in fixed], body)
+        note_constants(result, options.constants)
         Preprocessing.from_properties({p.key: p.value for p in model.metadata_props}).record(result)
         return result
 
@@ -107,8 +118,15 @@ def _known(value: Value) -> int:
 
 
 class _Walker:
-    def __init__(self, b: Builder, model: ModelProto, folder: Path, needed: set[str]) -> None:
-        self._b, self._folder, self._needed = b, folder, needed
+    def __init__(
+        self,
+        b: Builder,
+        model: ModelProto,
+        folder: Path,
+        needed: set[str],
+        source_ops: Mapping[str, type[SourceOp]],
+    ) -> None:
+        self._b, self._folder, self._needed, self._source_ops = b, folder, needed, source_ops
         self._opset, self._initializers = standard_opset(model), _initializers(model.graph)
         self._unrolled = 0  # how many nodes loops have repeated
         self._values: dict[str, Value] = {}
@@ -192,6 +210,12 @@ class _Walker:
     def _lower(self, node: NodeProto, attributes: Mapping[str, Any]) -> None:
         operands = {name: self.value(name) for name in node.input if name}
         arrays = {name: x.array for name, x in operands.items() if isinstance(x, Const)}
+        source_op = self._source_ops.get(f"{node.domain or STANDARD}::{node.op_type}")
+        if source_op and len(arrays) < len(operands):
+            if all(operands.values()):
+                inputs = [operands.get(name) for name in node.input]
+                self._finish(node, plugged.translate(self._b, source_op(), inputs, attributes))
+            return
         try:
             self._apply_rule(node, operands, attributes)
         except UnsupportedError:

@@ -112,19 +112,20 @@ class _Reader:
         module = model["graph_module"]
         graph, signature = module["graph"], module["signature"]
         results = self._add_calls(graph, "")
-        values = []
+        values, updates = [], {}
         for spec, result in zip(signature["output_specs"], results, strict=True):
             kind, details = _only(spec)
             if kind in ("buffer_mutation", "parameter_mutation"):
                 key = kind.replace("mutation", "name")
                 given = (x for _, x in map(_only, signature["input_specs"]) if key in x)
                 stored = next(x["arg"]["name"] for x in given if x[key] == details[key])
-                self._program.assign(stored, result)
+                updates[stored] = result
             if kind == "user_output":
                 values.append(result.name if isinstance(result, Ref) else None)
         _, structure = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
         keys = structure["context"] if str(structure["type"]).lower().endswith("dict") else []
         self._program.name_outputs(values, json.loads(keys) if isinstance(keys, str) else keys)
+        self._program.end_with(updates)
         self._add_sources(signature["input_specs"], graph["tensor_values"])
         return self._program
 

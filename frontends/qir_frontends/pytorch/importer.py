@@ -3,10 +3,12 @@
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from qir import SourceOp
+from qir.data import check_inputs, note_constants
 from qir.errors import ModelError, UnsupportedError, unknown
 from qir.ir import DType, Graph
 from qir.plugins.components import LoadOptions
@@ -20,6 +22,7 @@ from qir_frontends.builder import (
     logic,
     lower,
     overflow,
+    plugged,
 )
 from qir_frontends.pytorch.constants import can_evaluate, evaluate
 from qir_frontends.pytorch.memory import CASTS, MAYBE_VIEWS, SAME, VIEWS, Memory
@@ -42,15 +45,20 @@ def import_program(name: str, program: Program, options: LoadOptions) -> Graph:
     cuts = _cuts(program, layers, options.outputs)
     outputs = {} if cuts else program.outputs
     calls, needed, written = _needed_calls(program, outputs.values(), set(cuts.values()))
-    sources = [x for x in _sized(program, options.dims) if x.name in needed or not cuts]
+    check_inputs(options.constants, [x.name for x in program.inputs])
+    used = [x for x in _sized(program, options.dims) if x.name in needed or not cuts]
+    fixed = {
+        x.name: x.fixed_at(options.constants[x.name]) for x in used if x.name in options.constants
+    }
+    sources = [x for x in used if x.name not in fixed]
 
     def attempt(
-        stored: Mapping[str, Const], states: Collection[str]
+        stored: Mapping[str, Const], states: Sequence[str]
     ) -> tuple[Graph, dict[str, Value]]:
         left: dict[str, Value] = {}
 
         def body(b: Builder, inputs: list[Tensor]) -> dict[str, Value | None]:
-            walker = _Walker(b, program, needed)
+            walker = _Walker(b, program, needed, options.source_ops)
             names = [*stored, *(x.name for x in sources), *states]
             for key, value in zip(names, [*stored.values(), *inputs], strict=True):
                 walker.memory[key] = value
@@ -69,12 +77,15 @@ def import_program(name: str, program: Program, options: LoadOptions) -> Graph:
             odd = [key for key, x in found.items() if not isinstance(x, Value)]
             if odd and not b.problems:
                 raise ModelError(f"its output {odd[0]!r} is no tensor")
+            found |= {f"{stored[key].name}.next": left.get(key) for key in states}
             return {key: x and codes.as_numbers(b, x) for key, x in found.items()}
 
         held = [SourceInput(stored[key].name, stored[key].shape) for key in states]
         return lower(name, [*sources, *held], body), left
 
-    return with_state(attempt, program.constants)
+    graph = with_state(attempt, program.constants | fixed)
+    note_constants(graph, options.constants)
+    return graph
 
 
 def _sized(program: Program, dims: Mapping[str, int]) -> list[SourceInput]:
@@ -176,7 +187,14 @@ def _rule(op: str, call: Call) -> Callable[..., Any]:
 
 
 class _Walker:
-    def __init__(self, b: Builder, program: Program, needed: set[str]) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        program: Program,
+        needed: set[str],
+        source_ops: Mapping[str, type[SourceOp]],
+    ) -> None:
+        self._source_ops = source_ops
         self._b, self._program, self._needed, self.memory = b, program, needed, Memory(b)
 
     def lower(self, call: Call) -> None:
@@ -184,13 +202,18 @@ class _Walker:
         if call.in_place:
             op = op.replace(".__i", ".__") if op.endswith("__") else op[:-1]
         operands = [memory[name] for name in call.reads]
+        varies = any(not isinstance(x, Const | int | float) for x in operands)
+        source_op = self._source_ops.get(op.replace(".", "::")) if varies else None
         if any(x is None for x in operands):  # it follows an unsupported call
-            _rule(op, call)
+            if not source_op:
+                _rule(op, call)
             return
         args = [self._resolved(argument, op) for argument in call.args]
         kwargs = {key: self._resolved(argument, op) for key, argument in call.kwargs.items()}
 
         def run(*args: Any) -> list[Any]:
+            if source_op:
+                return plugged.translate(self._b, source_op(), args, kwargs)
             try:
                 result = _rule(op, call)(self._b, *args, **kwargs)
                 results = result if isinstance(result, list) else [result]
@@ -198,7 +221,7 @@ class _Walker:
                     raise UnsupportedError("only its first result is covered")
                 return results
             except UnsupportedError:
-                if any(isinstance(x, Tensor) for x in operands) or not can_evaluate(op):
+                if varies or not can_evaluate(op):
                     raise
                 return evaluate(op, args, kwargs)
 

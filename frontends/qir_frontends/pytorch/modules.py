@@ -43,16 +43,17 @@ def capture(source: torch.nn.Module | ExportedProgram, examples: Any) -> Program
             owned = array.copy() if exported is source else array
             program.constants[node.name] = Const(owned, str(spec.target))
     results = zip(signature.output_specs, _add_calls(program, exported.graph_module), strict=True)
-    values = []
+    values, updates = [], {}
     for spec, result in results:
         if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
             given = (x.arg.name for x in signature.input_specs if x.target == spec.target)
-            program.assign(next(given), result)
+            updates[next(given)] = result
         if spec.kind is OutputKind.USER_OUTPUT:
             values.append(result.name if isinstance(result, Ref) else None)
     structure = exported.call_spec.out_spec
     is_dict = structure and isinstance(structure.type, type) and issubclass(structure.type, dict)
     program.name_outputs(values, structure.context if is_dict else ())
+    program.end_with(updates)
     return program
 
 

@@ -1,6 +1,6 @@
 """An exported program as plain data, whether it came from a module or from a file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,9 +68,16 @@ class Program:
             call = replace(call, op="aten.copy_", args=[out, Ref(result)], kwargs={})
         self.calls.append(call)
 
-    def assign(self, name: str, value: Any) -> None:
-        """Write `value` to the stored tensor `name` when the program ends."""
-        self.calls.append(Call(f"{name}.update", "aten.copy_", [Ref(name), value], {}, [""]))
+    def end_with(self, updates: Mapping[str, Ref]) -> None:
+        """Write these values to stored tensors, all at once, after the outputs are taken."""
+        if not updates:
+            return
+        for name in dict.fromkeys([*self.outputs.values(), *(x.name for x in updates.values())]):
+            self.calls.append(Call(f"{name}.kept", "aten.clone", [Ref(name)], {}, [f"{name}.kept"]))
+        self.outputs = {key: f"{name}.kept" for key, name in self.outputs.items()}
+        for name, value in updates.items():
+            operands = [Ref(name), Ref(f"{value.name}.kept")]
+            self.calls.append(Call(f"{name}.update", "aten.copy_", operands, {}, [""]))
 
     def alias(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Bind `names`, as on entering or leaving a block."""

@@ -38,7 +38,8 @@ def _inverts(node: Node) -> bool:
 def _narrowings(penalty: Node) -> list[tuple[Node, list[Node]]]:
     """Each node that `penalty` is a function of, the farthest first, with the nodes between."""
     rank = {node: i for i, node in enumerate(ancestry([penalty]))}
-    found, between, frontier = [], [], {penalty}
+    between: list[Node] = []
+    found, frontier = [], {penalty}
     while len(between) < _LONGEST:
         node = max(frontier, key=rank.__getitem__)
         if len(frontier) == 1 and between:

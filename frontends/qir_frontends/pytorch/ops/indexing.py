@@ -32,7 +32,7 @@ def _index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
     (axis, first), *others = ((axis, index) for axis, index in enumerate(indices) if index)
     if not others and not logic.is_truth(first):
         return indexing.gather(b, x, axis, first)
-    arrays = [index and fixed(index, "index").array for index in indices]
+    arrays = [fixed(index, "index").array if index else None for index in indices]
     numbers = [a for a in arrays if a is not None and a.dtype != bool]
     rest = [n for axis, n in enumerate(x.shape) if axis >= len(indices) or not indices[axis]]
     checked_size([*np.broadcast_shapes(*(a.shape for a in numbers)), *rest])
