@@ -2,6 +2,7 @@
 
 from qir.integer_forms.affine import Affine
 from qir.integer_forms.lowering import Lowering, Operand
+from qir.integer_forms.octaves import Floating, add_exp, add_fraction, add_log, add_power
 from qir.integer_forms.precision import (
     HEADROOM,
     I16,
@@ -14,6 +15,7 @@ from qir.integer_forms.precision import (
 from qir.integer_forms.ranges import UNDECLARED_MAGNITUDE, Ranges
 from qir.integer_forms.scaling import Grid, add_rescale
 from qir.integer_forms.softmax import add_softmax
+from qir.integer_forms.spans import spanning_octaves
 from qir.integer_forms.tables import DIRECT_ENTRIES, add_table
 
 __all__ = [
@@ -24,14 +26,20 @@ __all__ = [
     "UNDECLARED_MAGNITUDE",
     "WIDE_BITS",
     "Affine",
+    "Floating",
     "Grid",
     "Lowering",
     "Operand",
     "Precision",
     "Ranges",
+    "add_exp",
+    "add_fraction",
+    "add_log",
+    "add_power",
     "add_rescale",
     "add_softmax",
     "add_table",
     "fixed_point",
     "fraction_bits",
+    "spanning_octaves",
 ]

@@ -7,8 +7,9 @@ from typing import get_args
 import numpy as np
 
 from qir.integer_forms.affine import Affine
-from qir.integer_forms.precision import WIDE_BITS, Precision
+from qir.integer_forms.precision import WIDE_BITS, Precision, fixed_point
 from qir.integer_forms.scaling import Grid, add_rescale
+from qir.integer_forms.spans import spanning_octaves
 from qir.ir import (
     I32,
     Array,
@@ -27,6 +28,7 @@ from qir.ops import Quantize, Rescale
 
 _MAX_TERMS = 4  # of one rescale
 _MIDDLE_BITS = 39  # past 32, but narrow enough to leave weights and multipliers all their bits
+_CONSTANT_ERROR = 2.0**-10
 _TIGHT = 16  # a bound this many times the usual peak, or less
 _SPREAD = 2**12  # the most by which the steps of two channels differ
 
@@ -51,6 +53,7 @@ class Lowering:
         self.graph = Graph(source.name)
         self.graph.meta = dict(source.meta)
         self.unproven: dict[Node, float] = {}  # values that could saturate, and where they would
+        self.spanning = spanning_octaves(source)  # these are kept wide
         self._values: dict[Node, Affine] = {}
         self._twins: dict[Node, Node] = {}
 
@@ -120,11 +123,12 @@ class Lowering:
         node, x, precision = x.source, self.value(x.source), self.precision
         if node.is_constant:
             return self._keep(x, precision.constant_grid(node, x.magnitude))
+        if node in self.spanning and widest > 32:
+            return self._keep(x, self._wide_grid(x, widest))
         is_tight = not x.terms or bool(np.isfinite(x.hi - x.lo).all())
         resolution = min((float(np.abs(c).max()) for _, c in x.terms), default=0.0)
-        widths = {16 if is_tight else 32, 32, _MIDDLE_BITS}
-        widths = {bits for bits in widths if bits < widest} | {widest}
-        grid = self.grid(node, x.magnitude, sorted(widths), resolution)
+        widths = [16] * is_tight + self.widths(node, widest)
+        grid = self.grid(node, x.magnitude, widths, resolution)
         may_vary = per_channel and grid.dtype.bits > 16 and precision.chosen_q(node) is None
         # Loose bounds say nothing of how large one channel is beside another.
         if may_vary and 0 < x.magnitude <= _TIGHT * precision.ranges[node].usual:
@@ -133,6 +137,24 @@ class Lowering:
             spare_bits = np.floor(np.log2(x.magnitude / sizes))
             grid = replace(grid, step=collapsed(grid.step / 2**spare_bits))
         return self._keep(x, grid)
+
+    def wide(self, x: Operand) -> tuple[Node, Floats]:
+        """`x` as integers that keep its smallest values, and each channel's positive factor."""
+        x = self.value(x.source)
+        if (term := x.proportional) and (term[1] > 0).all() and term[0].bounds.signed_bits < 64:
+            return term
+        stored = self._keep(x, self._wide_grid(x, WIDE_BITS))
+        return stored, stored.type.step
+
+    def _wide_grid(self, x: Operand, widest: int) -> Grid:
+        """A format that is finer than anything in `x`, or else as fine as `widest` bits allow."""
+        # An epsilon or a lower limit is the value itself wherever the rest is zero.
+        parts = [c for _, c in x.terms] + [x.offset * _CONSTANT_ERROR, x.lo * _CONSTANT_ERROR]
+        finest = min(np.abs(part).min(where=part != 0, initial=np.inf) for part in parts)
+        for bits in (32, widest):
+            if (grid := fixed_point(x.magnitude, bits)).step <= finest:
+                return grid
+        return self.grid(x.source, x.magnitude, [widest])
 
     def _keep(self, x: Operand, grid: Grid) -> Node:
         """Store `x`, in a tensor that its later readers share."""
@@ -169,6 +191,11 @@ class Lowering:
         if (limit := float(-grid.dtype.lo * grid.step)) < proven:
             self.unproven[node] = limit
         return grid
+
+    def widths(self, node: Node, widest: int = WIDE_BITS) -> list[int]:
+        """The widths to try for a source node, from the narrowest."""
+        narrower = () if node in self.spanning else (32, _MIDDLE_BITS)
+        return [*(bits for bits in narrower if bits < widest), widest]
 
     def quantizer_grid(self, node: Node | None) -> Grid | None:
         """The grid of a source node, if it is a quantizer that a rescale can stand for."""

@@ -18,7 +18,6 @@ from qir.ir.rounding import ShiftRounding, round_real, rounding_term
 from qir.ops import Maximum, Minimum, Rescale, Reshape
 from qir.ops.quantizers import Saturating
 
-_MULTIPLIER_BITS = 31
 _SUM_BITS = 62
 _LEAST_SUM_PRECISION = 12  # bits below full scale to which a sum of several operands is right
 _LANE_BITS = 30  # a clamped sum this narrow can be rescaled in 32-bit vector lanes
@@ -59,12 +58,17 @@ class Grid:
 
 
 def add_rescale(
-    graph: Graph, value: Affine, grid: Grid, name: str, tolerance: float | None = None
+    graph: Graph,
+    value: Affine,
+    grid: Grid,
+    name: str,
+    tolerance: float | None = None,
+    multiplier_bits: int = 31,
 ) -> Node:
     """Put `value` on `grid` with one rounding.
 
-    Multipliers get 31 bits, unless a `tolerance`, in steps at full scale, lets them be shorter.
-    Short ones are faster on vector units, and smaller in flash.
+    Multipliers get `multiplier_bits`, unless a `tolerance`, in steps at full scale, lets them be
+    shorter. Short ones are faster on vector units, and smaller in flash.
     """
     if not all(np.isfinite(array).all() for array in value.arrays[:-2]):
         raise UnsupportedError(f"{name!r} scales by infinity or NaN, which integers cannot")
@@ -72,7 +76,7 @@ def add_rescale(
     grid = replace(grid, lo=int(lo.min()), hi=int(hi.max()))
     in_steps = value.unclipped().scaled(1 / grid.step)
     terms = [_narrowed(graph, in_steps, i, grid, name) for i in range(len(in_steps.terms))]
-    op = _fit(terms, in_steps.offset, grid, tolerance)
+    op = _fit(terms, in_steps.offset, grid, tolerance, multiplier_bits)
     operands = [_with_rank(graph, node, len(value.shape)) for node, _ in terms]
     if (
         op.infer(*(x.type for x in operands)).shape != value.shape
@@ -131,11 +135,11 @@ def _narrowed(
 
 
 def _fit(
-    terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid, tolerance: float | None
+    terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid, tolerance: float | None, bits: int
 ) -> Rescale:
     """The rescale for `sum(node * ratio) + offset`, which is in steps of `grid`."""
     total = _Sum.of(terms, offset, grid)
-    shift, offset = total.finest_shift(minds_fine_terms=tolerance is None), total.offset
+    shift, offset = total.finest_shift(bits, minds_fine_terms=tolerance is None), total.offset
     if tolerance is not None:
         shift = np.minimum(shift, total.short_shift(grid, tolerance))
         if (np.abs(offset) < tolerance / 8).all():
@@ -175,10 +179,10 @@ class _Sum(NamedTuple):
     def magnitude(self) -> Floats:
         return np.asarray(sum(self.spans) + np.abs(self.offset))
 
-    def finest_shift(self, *, minds_fine_terms: bool) -> Ints:
-        """The shift that gives multipliers all their bits, as far as the sum fits 64."""
+    def finest_shift(self, bits: int, *, minds_fine_terms: bool) -> Ints:
+        """The shift that gives multipliers all their `bits`, as far as the sum fits 64."""
         largest = reduce(np.maximum, map(np.abs, self.ratios))
-        shift = _MULTIPLIER_BITS - np.frexp(largest * (1 + 2.0**-30))[1]
+        shift = bits - np.frexp(largest * (1 + 2.0 ** (1 - bits)))[1]
         if minds_fine_terms and len(self.ratios) > 1:
             # Beside a coarse operand, a very fine one would be left a multiplier of a bit or two.
             fine = np.frexp(sum(self.sizes) / self.reach)[1] + _LEAST_SUM_PRECISION

@@ -6,7 +6,7 @@ import numpy as np
 
 from qir.integer_forms.scaling import Grid
 from qir.ir import Array, Graph, Node
-from qir.ops import Table
+from qir.ops import Pointwise, Table
 
 DIRECT_ENTRIES = 256  # an operand with no more values than this gets an entry for each
 MAX_ENTRIES = 4097
@@ -21,11 +21,13 @@ def add_table(
     name: str,
     tolerance: float = 1.0,
     domain: tuple[int, int] | None = None,
+    source: Pointwise | None = None,
 ) -> Node:
     """Apply `function`, from the values of `x` as floats to reals, and put it on `grid`.
 
     The table is the shortest whose interpolation errs by at most `tolerance` steps, if one of
-    `MAX_ENTRIES` does. Values outside `domain` take the result at its nearest end.
+    `MAX_ENTRIES` does. Values outside `domain` take the result at its nearest end. `source` is
+    the op that `function` stands for, if it is applied to what `x` means.
     """
     lo, hi = x.bounds.least, x.bounds.greatest
     if domain:
@@ -50,5 +52,5 @@ def add_table(
         if np.abs(results(probes) - np.interp(probes, places, entries)).max() <= tolerance:
             break
         shift -= 1
-    op = Table(entries, start, shift)
+    op = Table(entries, start, shift).of(source)
     return graph.add(op, x, name=name, dtype=grid.dtype, step=grid.step, zero=grid.zero)

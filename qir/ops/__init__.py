@@ -11,6 +11,7 @@ from qir.ops.linear import Conv, Dense, Linear
 from qir.ops.matmul import MatMul
 from qir.ops.movement import Concat, Move, Pad, Reshape, Slice, Take, Transpose
 from qir.ops.norms import IntNormalize, Normalize
+from qir.ops.octaves import MAX_SHIFT, BitLength, Shift
 from qir.ops.pointwise import (
     Abs,
     Ceil,

@@ -1,6 +1,6 @@
 """The ops that exist only in integers. Steps say what their results mean, and take no part."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from qir.ir.arrays import aligned, along_rows, broadcasts_to, unbounded
 from qir.ir.node import default, require, working_type
 from qir.ir.rounding import ShiftRounding, rounding_term, shift_right
 from qir.ops.arithmetic import broadcast_type
+from qir.ops.pointwise import FUNCTIONS, Pointwise
 from qir.ops.quantizers import Saturating, Staircase
 
 
@@ -141,6 +142,8 @@ class Table(Op):
     `start + (i << shift)`.
 
     Values between entries are interpolated, rounding half up; values outside take the nearest end.
+    `function` and its `parameters` take no part: they name the op that the table was made from,
+    for exporters. If it is `rectified`, the table leaves out `max(x, 0)`.
     """
 
     name = "table"
@@ -151,6 +154,23 @@ class Table(Op):
     entries: Ints
     start: int = 0
     shift: int = 0
+    function: str = ""
+    parameters: tuple[float, ...] = ()
+    rectified: bool = False
+
+    def of(self, source: Pointwise | None, *, rectified: bool = False) -> "Table":
+        """This table, remembering the op that it stands for."""
+        if source is None or any(map(np.ndim, given := source.attributes().values())):
+            return self
+        parameters = tuple(map(float, given)) if type(source) in FUNCTIONS.values() else ()
+        return replace(self, function=source.name, parameters=parameters, rectified=rectified)
+
+    @property
+    def source(self) -> Pointwise | None:
+        """The op that the table was made from, if that is a built-in one."""
+        op = FUNCTIONS.get(self.function)
+        is_whole = op and len(self.parameters) == sum(field.init for field in fields(op))
+        return op(*self.parameters) if op and is_whole else None
 
     def infer(self, *operands: TensorType) -> TensorType:
         result = super().infer(*operands)

@@ -190,3 +190,7 @@ Log = _plain("log", np.log, Pointwise)
 Abs = _plain("abs", np.abs, Pointwise)
 Sin = _plain("sin", np.sin, Pointwise)
 Cos = _plain("cos", np.cos, Pointwise)
+
+FUNCTIONS: dict[str, type[Pointwise]] = {
+    vars(op)["name"]: op for op in globals().values() if isinstance(op, type) and "name" in vars(op)
+}

@@ -97,6 +97,19 @@ def _table(node: Node[ops.Table], out: Differentiable, x: Tensor) -> Tensor:
     return entries[cell + rows] + rounded(rises[cell + rows] * (position - cell), "half_up")
 
 
+@lowers(ops.BitLength, to="torch")
+def _bit_length(node: Node, out: Differentiable, x: Tensor) -> Tensor:
+    """It has no gradient: the normalised number that it is used with carries all of it."""
+    return torch.frexp(x.detach().clamp(min=0)).exponent.to(x.dtype)
+
+
+@lowers(ops.Shift, to="torch")
+def _shift(node: Node, out: Differentiable, *operands: Tensor) -> Tensor:
+    x, n = aligned(*operands)
+    dtype = node.type.dtype
+    return rounded(x * torch.exp2(n.detach()), "half_up").clamp(dtype.lo, dtype.hi)
+
+
 @lowers(ops.Div, to="torch")
 def _div(node: Node, out: Differentiable, *operands: Tensor) -> Tensor:
     a, b = aligned(*operands)

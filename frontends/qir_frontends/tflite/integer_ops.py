@@ -178,7 +178,8 @@ def _table(site: Site, x: Tensor) -> Value:
             return np.asarray(fixed_point.hard_swish(values, step, float(grid.step)) * grid.step)
         return op.function(values * step)
 
-    return x.holding(add_table(site.b.graph, x.node, function, grid, site.operator.outputs[0].name))
+    name = site.operator.outputs[0].name
+    return x.holding(add_table(site.b.graph, x.node, function, grid, name, source=op))
 
 
 def _softmax(site: Site, x: Tensor) -> Value:

@@ -38,20 +38,6 @@ def multiply(node: Node, out: Lowering, a: Operand, b: Operand) -> Affine:
     return Affine.of(product, x_factor * y_factor)
 
 
-@lowers(ops.Div, to="integer")
-def _divide(node: Node, out: Lowering, a: Operand, b: Operand) -> Affine:
-    if b.source.is_constant:
-        with np.errstate(divide="ignore"):
-            return a.scaled(1 / np.broadcast_to(b.offset, b.shape))
-    (x, x_factor), (y, y_factor) = out.narrow(a), out.narrow(b)
-    extra = min(62 - x.bounds.signed_bits, y.bounds.signed_bits + 16)
-    graph, step = out.graph, x.type.step * 2.0**-extra
-    widen = ops.Rescale((np.asarray(1 << extra),))
-    wide = graph.add_exact(widen, x, name=f"{node.name}.wide", step=step)
-    quotient = graph.add_exact(node.op, wide, y, name=node.name, step=step / y.type.step)
-    return Affine.of(quotient, x_factor * 2.0**-extra / np.where(y_factor == 0, np.inf, y_factor))
-
-
 @lowers(ops.Maximum, ops.Minimum, to="integer")
 def _extreme(node: Node, out: Lowering, a: Operand, b: Operand) -> Affine | Node:
     if pair := _with_constant(a, b):

@@ -9,6 +9,7 @@ from qir_passes.lowering import (  # noqa: F401
     inputs,
     layers,
     movement,
+    octaves,
     quantizers,
     transformers,
 )

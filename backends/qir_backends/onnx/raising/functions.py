@@ -5,11 +5,6 @@ import numpy as np
 from qir import ops
 from qir.ir import Array, Node
 
-_KNOWN = (
-    *(ops.Sigmoid(), ops.Tanh(), ops.HardSwish(), ops.Silu(), ops.Gelu(), ops.Gelu(True)),
-    *(ops.Elu(), ops.Softplus(), ops.Erf(), ops.Exp(), ops.Abs(), ops.Log()),
-)
-
 
 def _places(op: ops.Table, node: Node) -> Array:
     """The real operand of each entry."""
@@ -18,14 +13,26 @@ def _places(op: ops.Table, node: Node) -> Array:
 
 
 def table_function(op: ops.Table, node: Node) -> ops.Pointwise | None:
-    """A function that, rounded and clamped, gives every entry to within a step."""
-    if op.entries.ndim > 1 or any(x.type.step.ndim for x in (node, *node.inputs)):
+    """The function that a table remembers, unless its steps or entries have changed since."""
+    function = op.source
+    if not function or op.entries.ndim > 1 or any(x.type.step.ndim for x in (node, *node.inputs)):
         return None
-    for function in _KNOWN:
-        with np.errstate(all="ignore"):
-            results = function.function(_places(op, node)) / node.type.step
-        if (np.abs(results.clip(op.entries.min(), op.entries.max()) - op.entries) <= 1).all():
-            return function
+    places = _places(op, node)
+    with np.errstate(all="ignore"):
+        results = (function.function(places) - op.rectified * places.clip(0)) / node.type.step
+    errors = np.abs(results.clip(op.entries.min(), op.entries.max()) - op.entries)
+    # The entries of a short table are fitted, and lie a little off the function.
+    return function if (errors <= 1 + bool(op.shift) * np.ptp(op.entries) / 8).all() else None
+
+
+def rectified_function(node: Node) -> ops.Pointwise | None:
+    """The function that `node` completes, if it adds `max(x, 0)` to a table that left that out."""
+    table, positive = node.inputs
+    if not (isinstance(node.op, ops.Add) and isinstance(positive.op, ops.Maximum)):
+        return None
+    x, floor = positive.inputs
+    if isinstance(table.op, ops.Table) and table.op.rectified and table.inputs == (x,):
+        return None if floor.bounds.magnitude else table_function(table.op, table)
     return None
 
 

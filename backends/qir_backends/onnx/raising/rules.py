@@ -6,7 +6,7 @@ import numpy as np
 
 from qir import lowers, ops
 from qir.ir import BIPOLAR, Form, Graph, Node
-from qir_backends.onnx.raising.functions import softmax_parts, table_function
+from qir_backends.onnx.raising.functions import rectified_function, softmax_parts, table_function
 from qir_backends.onnx.raising.rescales import gather_total, put_on_grid
 from qir_backends.onnx.raising.state import Raising
 
@@ -74,6 +74,10 @@ def _pool(node: Node[ops.Pool | ops.Reduce], state: Raising, x: Node) -> None:
 
 @lowers(ops.Binary, to="float")
 def _binary(node: Node[ops.Binary], state: Raising, a: Node, b: Node) -> None:
+    if isinstance(a.op, ops.Table) and (function := rectified_function(node)):
+        y = state.graph.add(function, state.reals(a.inputs[0]), name=a.name)
+        state.define(node, y, node.type.step)
+        return
     if isinstance(node.op, ops.Mul):
         operands = [state.stand_ins[a], state.stand_ins[b]]
         scale = state.scales[a] * state.scales[b]
@@ -96,7 +100,7 @@ def _div(node: Node[ops.Div], state: Raising, *operands: Node) -> None:
 @lowers(ops.Table, to="float")
 def _table(node: Node[ops.Table], state: Raising, operand: Node) -> None:
     op, zero = node.op, node.type.zero
-    if zero.ndim or not (function := table_function(op, node)):
+    if zero.ndim or op.rectified or not (function := table_function(op, node)):
         _keep(node, state, operand)
         return
     x, step = state.reals(operand), operand.type.step.item()

@@ -1,0 +1,152 @@
+"""Smooth activations on their way into bytes, in forms that vectors compute without a gather.
+
+A vector unit has no quick way to look up in memory, but a byte shuffle picks among 16 entries in
+one instruction. So these forms keep to 16-bit values, and to tables of as few segments as the
+result's own rounding can hide.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from qir import ops
+from qir.integer_forms import I16, Affine, Grid, Lowering, Operand, add_rescale
+from qir.ir import Array, DType, Node, Role
+
+Function = Callable[[Array], Array]
+
+_TAIL_ERROR = 2.0**-17
+_FARTHEST_BEND = 64
+_SEGMENTS = (8, 16, 32, 64, 128, 256)  # on each side of zero
+_POINTS = 16  # at which each segment is fitted
+# The error allowed, in steps of a channel that is finer than most: a quarter of the variance that
+# rounding to that step adds, in the worst segment.
+_ALLOWED_ERROR, _FINE_CHANNEL = 0.5 / 12**0.5, 0.25
+_SHORT_MULTIPLIER_BITS = 15
+_GATE_BITS = 12
+_FINE_BITS = 4  # how much finer than its result a hard-swish is computed
+
+
+def straight_tails(function: Function) -> tuple[float, float, float] | None:
+    """The slopes of a function far below and above zero, and the distance at which they start."""
+    distances = np.arange(1.0, _FARTHEST_BEND + 1)
+    slopes, bend = [], 1.0
+    for x in (-distances, distances):
+        with np.errstate(all="ignore"):
+            y = function(np.append(x, 2 * x[-1]))
+            slope = (y[-1] - y[-2]) / x[-1]
+            curved = ~(np.abs(y[:-1] - y[-2] - slope * (x - x[-1])) <= _TAIL_ERROR)
+        if curved[len(x) // 2 :].any():
+            return None
+        slopes.append(round(float(slope), 9))
+        bend = max(bend, distances[curved].max(initial=0) + 1)
+    return slopes[0], slopes[1], bend
+
+
+def _byte_reader(node: Node, out: Lowering) -> Node | None:
+    """The quantizer that takes `node` to at most 8 bits, if its rounding need not be exact."""
+    reader = out.source.sole_reader(node)
+    fits = reader and isinstance(reader.op, ops.Quantize) and reader.type.dtype.bits <= 8
+    return reader if fits and out.precision.tolerance else None
+
+
+def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -> Affine | None:
+    """A function that is flat below and, far above, flat or `x`: a short table of what is left
+    when `max(x, 0)` is taken off. SiLU, GELU, mish, softplus, ELU, sigmoid and tanh are such."""
+    reader, function = _byte_reader(node, out), node.op.function
+    result, tails = out.quantizer_grid(reader), reader and straight_tails(function)
+    if not (result and tails and operand.source.role is Role.PLACED) or tails[:2] not in (
+        (0, 0),
+        (0, 1),
+    ):
+        return None
+    slope, (lo, hi) = tails[1], operand.extremes()
+
+    def bent(x: Array) -> Array:
+        return np.asarray(function(x) - slope * np.maximum(x, 0))
+
+    allowed = _ALLOWED_ERROR * float(np.quantile(result.step, _FINE_CHANNEL))
+    reach = min(_settles_at(bent, tails[2], allowed), max(-lo, hi))
+    if not (entries := _fewest_entries(bent, reach, allowed)).size:
+        return None
+    # The finest step that holds the sum, and that puts a power of two of steps between entries.
+    width = 2 * reach / (len(entries) - 1)
+    largest = max(reach, slope * (hi + np.abs(entries).max()))
+    shift = int(np.floor(np.log2(width * (I16.hi - 2) / largest)))
+    if shift < 0 or width / 2**shift > 2 * allowed:
+        return None
+    graph, name, step = out.graph, node.name, np.asarray(width / 2**shift)
+    span = (len(entries) - 1) << shift
+    grid = Grid(I16, step, lo=-span // 2, hi=max(int(slope * hi / step) + 1, span // 2))
+    # This rescale takes the place of the 16-bit quantizer in front of the function.
+    value = out.value(operand.source.inputs[0]).clipped(lo, hi)
+    x = add_rescale(graph, value, grid, f"{name}.x", allowed / float(step))
+
+    step = step if slope else np.asarray(np.abs(entries).max() / I16.hi)
+    op = ops.Table(np.rint(entries / step), -span // 2, shift).of(node.op, rectified=bool(slope))
+    y = graph.add(op, x, name=name, dtype=I16, step=step)
+    if slope:
+        zero = out.constant(np.zeros((), np.int64), f"{name}.zero")
+        positive = graph.add(ops.Maximum(), x, zero, name=f"{name}.max", dtype=I16, step=step)
+        y = graph.add(ops.Add(), y, positive, name=f"{name}.sum", dtype=I16, step=step)
+    assert reader
+    y = add_rescale(
+        graph, Affine.of(y), result, reader.name, multiplier_bits=_SHORT_MULTIPLIER_BITS
+    )
+    graph.mark(y, reader.origin, Role.LAYER)
+    return Affine.of(y)
+
+
+def _settles_at(function: Function, bend: float, allowed: float) -> float:
+    """How far from zero `function` comes within `allowed` of its ends, for good."""
+    x = np.linspace(0, bend, 257)
+    gaps = np.maximum(*(np.abs(function(s * x) - function(s * x[-1:])) for s in (-1, 1)))
+    return float(x[1:][gaps[:-1] > allowed / 2].max(initial=x[1]))
+
+
+def _fewest_entries(function: Function, reach: float, allowed: float) -> Array:
+    """The shortest table from `-reach` to `reach` that errs by at most `allowed`; or none.
+
+    Entries are fitted by least squares, which errs half as much as sampling the function. The two
+    ends are not, since they also stand for all that lies beyond them.
+    """
+    t = (np.arange(_POINTS) + 0.5) / _POINTS
+    for half in _SEGMENTS:
+        knots = np.arange(-half, half + 1) * (reach / half)
+        sampled = function(knots)
+        # What joining the samples leaves, in each segment.
+        residuals = function(knots[:-1, None] + t * (reach / half))
+        residuals = residuals - (sampled[:-1, None] * (1 - t) + sampled[1:, None] * t)
+        same, neighbours = 2 * (t * t).sum(), (t * (1 - t)).sum()
+        inner = len(knots) - 2
+        normal = same * np.eye(inner) + neighbours * (np.eye(inner, k=1) + np.eye(inner, k=-1))
+        change = np.pad(np.linalg.solve(normal, residuals[:-1] @ t + residuals[1:] @ (1 - t)), 1)
+        errors = residuals - (change[:-1, None] * (1 - t) + change[1:, None] * t)
+        if np.sqrt((errors**2).mean(1).max()) <= allowed:
+            entries = sampled + change
+            is_even = np.allclose(sampled, sampled[::-1], 0, 1e-9)
+            return np.asarray((entries + entries[::-1]) / 2 if is_even else entries)
+    return np.empty(0)
+
+
+def hard_swish_product(node: Node, out: Lowering, value: Operand) -> Affine | None:
+    """Hard-swish as `x` times a gate, which needs no table at all."""
+    reader = _byte_reader(node, out)
+    if not reader or (value.single and value.terms[0][0].type.dtype.bits <= 8):
+        return None
+    # The operand, on a grid that is the result's times a power of two, so that a shift ends it.
+    reach = np.maximum(2 * reader.bounds.magnitude * reader.type.step, 3)
+    finer = np.minimum(15 - np.frexp(reach / reader.type.step)[1], _FINE_BITS)
+    if np.median(finer) < 0:  # results so small that 16 bits cannot also reach the bend at -3
+        return None
+    fine = Grid(I16, reader.type.step * 2.0**-finer)
+    fine = replace(
+        fine, lo=int(fine.stored(np.asarray(-3.0)).min()), hi=int(fine.stored(reach).max())
+    )
+    x = add_rescale(out.graph, value, fine, f"{node.name}.x", tolerance=2**_FINE_BITS / 4)
+    unit = Grid(DType.integer(_GATE_BITS + 1, signed=False), np.asarray(2.0**-_GATE_BITS))
+    opening = Affine.of(x).scaled(np.asarray(1 / 6)).shifted(np.asarray(0.5)).clipped(0, 1)
+    gate = add_rescale(out.graph, opening, unit, f"{node.name}.gate", tolerance=1.0)
+    step = fine.step * unit.step
+    return Affine.of(out.graph.add_exact(ops.Mul(), x, gate, name=node.name, step=step))
