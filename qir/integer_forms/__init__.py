@@ -15,7 +15,7 @@ from qir.integer_forms.precision import (
 from qir.integer_forms.ranges import UNDECLARED_MAGNITUDE, Ranges
 from qir.integer_forms.scaling import Grid, add_rescale
 from qir.integer_forms.softmax import add_softmax
-from qir.integer_forms.spans import spanning_octaves
+from qir.integer_forms.spans import Span, spanning_octaves
 from qir.integer_forms.tables import DIRECT_ENTRIES, add_table
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "Operand",
     "Precision",
     "Ranges",
+    "Span",
     "add_exp",
     "add_fraction",
     "add_log",

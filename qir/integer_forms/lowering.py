@@ -1,5 +1,6 @@
 """The builder of an integer program, which each op's integer rule is given."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
@@ -9,11 +10,12 @@ import numpy as np
 from qir.integer_forms.affine import Affine
 from qir.integer_forms.precision import WIDE_BITS, Precision, fixed_point
 from qir.integer_forms.scaling import Grid, add_rescale
-from qir.integer_forms.spans import spanning_octaves
+from qir.integer_forms.spans import Span, spanning_octaves
 from qir.ir import (
     I32,
     Array,
     Bounds,
+    DType,
     Floats,
     Form,
     Graph,
@@ -28,7 +30,8 @@ from qir.ops import Quantize, Rescale
 
 _MAX_TERMS = 4  # of one rescale
 _MIDDLE_BITS = 39  # past 32, but narrow enough to leave weights and multipliers all their bits
-_CONSTANT_ERROR = 2.0**-10
+_AMPLITUDE_BITS = 30  # the squares of a few such values add up exactly in 64 bits
+_CONSTANT_ERROR = 2.0**-8  # to which an epsilon is kept
 _TIGHT = 16  # a bound this many times the usual peak, or less
 _SPREAD = 2**12  # the most by which the steps of two channels differ
 
@@ -123,7 +126,7 @@ class Lowering:
         node, x, precision = x.source, self.value(x.source), self.precision
         if node.is_constant:
             return self._keep(x, precision.constant_grid(node, x.magnitude))
-        if node in self.spanning and widest > 32:
+        if node in self.spanning:
             return self._keep(x, self._wide_grid(x, widest))
         is_tight = not x.terms or bool(np.isfinite(x.hi - x.lo).all())
         resolution = min((float(np.abs(c).max()) for _, c in x.terms), default=0.0)
@@ -143,18 +146,16 @@ class Lowering:
         x = self.value(x.source)
         if (term := x.proportional) and (term[1] > 0).all() and term[0].bounds.signed_bits < 64:
             return term
-        stored = self._keep(x, self._wide_grid(x, WIDE_BITS))
+        stored = self._keep(x, _exact_wide_grid(x) or self._wide_grid(x, WIDE_BITS))
         return stored, stored.type.step
 
     def _wide_grid(self, x: Operand, widest: int) -> Grid:
         """A format that is finer than anything in `x`, or else as fine as `widest` bits allow."""
-        # An epsilon or a lower limit is the value itself wherever the rest is zero.
-        parts = [c for _, c in x.terms] + [x.offset * _CONSTANT_ERROR, x.lo * _CONSTANT_ERROR]
-        finest = min(np.abs(part).min(where=part != 0, initial=np.inf) for part in parts)
-        for bits in (32, widest):
-            if (grid := fixed_point(x.magnitude, bits)).step <= finest:
+        widths = self.widths(x.source, widest)
+        for bits in (min(32, widths[0]), widths[0]):
+            if (grid := fixed_point(x.magnitude, bits)).step <= _finest_part(x):
                 return grid
-        return self.grid(x.source, x.magnitude, [widest])
+        return self.grid(x.source, x.magnitude, widths)
 
     def _keep(self, x: Operand, grid: Grid) -> Node:
         """Store `x`, in a tensor that its later readers share."""
@@ -169,7 +170,8 @@ class Lowering:
         magnitude = max(Affine.of(x).magnitude for x in operands)
         is_tight = all(x.type.dtype.bits < I32.bits for x in operands)
         finest = min(float(x.type.step.min()) for x in operands)
-        grid = self.grid(node, magnitude, (16, 32, WIDE_BITS)[not is_tight :], finest)
+        widths = [16] * (is_tight and node not in self.spanning) + self.widths(node)
+        grid = self.grid(node, magnitude, widths, finest)
         return [self.rescale(Affine.of(x), grid, f"{node.name}.common") for x in operands]
 
     def rescale(self, value: Affine, grid: Grid, name: str) -> Node:
@@ -187,15 +189,19 @@ class Lowering:
         self, node: Node, proven: float, widths: Sequence[int], resolution: float = 0.0
     ) -> Grid:
         """As `Precision.grid`, remembering the values whose proven range it does not hold."""
-        grid = self.precision.grid(node, proven, widths, resolution)
+        grid = self.precision.grid(node, proven, widths, resolution, spans=node in self.spanning)
         if (limit := float(-grid.dtype.lo * grid.step)) < proven:
             self.unproven[node] = limit
         return grid
 
     def widths(self, node: Node, widest: int = WIDE_BITS) -> list[int]:
         """The widths to try for a source node, from the narrowest."""
-        narrower = () if node in self.spanning else (32, _MIDDLE_BITS)
-        return [*(bits for bits in narrower if bits < widest), widest]
+        match self.spanning.get(node):
+            case Span.POWER:
+                return [widest]
+            case Span.AMPLITUDE:
+                return sorted({min(bits, widest) for bits in (_AMPLITUDE_BITS, 32)})
+        return [*(bits for bits in (32, _MIDDLE_BITS) if bits < widest), widest]
 
     def quantizer_grid(self, node: Node | None) -> Grid | None:
         """The grid of a source node, if it is a quantizer that a rescale can stand for."""
@@ -228,6 +234,29 @@ class Lowering:
         op = Rescale((np.where(coefficient < 0, -1, 1),))
         signed = self.graph.add_exact(op, integers, name=f"{name}.signed", step=integers.type.step)
         return Affine(value.shape, ((signed, np.abs(coefficient)),), *value.arrays[1:])
+
+
+def _finest_part(value: Affine) -> float:
+    """The step that keeps every bit of `value`. Its epsilon or its lower limit counts too, since
+    that is all there is wherever the rest is zero."""
+    constants = value.offset * _CONSTANT_ERROR, value.lo * _CONSTANT_ERROR
+    parts = (*(coefficient for _, coefficient in value.terms), *constants)
+    return float(min(np.abs(part).min(where=part != 0, initial=np.inf) for part in parts))
+
+
+def _exact_wide_grid(value: Affine) -> Grid | None:
+    """The grid on which terms that differ only by powers of two add up with no multiplier."""
+    coefficients = np.concatenate([np.abs(c).ravel() for _, c in value.terms] or [np.zeros(1)])
+    step = coefficients.min()
+    if not step or (np.frexp(coefficients / step)[0] != 0.5).any():
+        return None
+    size = max(value.unclipped().magnitude, *(Affine.of(*term).magnitude for term in value.terms))
+    spare = 60 - math.frexp(size / step)[1]
+    finer = min(max(math.frexp(step / _finest_part(value))[1] - 1, 0), spare)
+    bits = 32 if spare - finer >= 30 else 62
+    return (
+        Grid(DType.integer(bits, signed=True), np.asarray(step / 2**finer)) if spare >= 0 else None
+    )
 
 
 def _exact_grid(value: Affine) -> Grid | None:

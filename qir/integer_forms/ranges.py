@@ -34,6 +34,7 @@ class Ranges:
     def __init__(self, graph: Graph, data: Dataset | None = None) -> None:
         self._graph, self._data = graph, data
         self.is_calibrated = data is not None
+        self.is_declared = all(map(declared_range, graph.inputs))
 
     def __getitem__(self, node: Node) -> Magnitudes:
         return self._magnitudes[node]
@@ -45,7 +46,7 @@ class Ranges:
             return {node: Magnitudes(*[float(p.max())] * 2) for node, p in peaks.items()}
         # An input with no range must be right for standardised data and for the largest it takes.
         usual = extreme = self._peaks(self._probes(1.0))
-        if any(declared_range(x) is None for x in self._graph.inputs):
+        if not self.is_declared:
             extreme = self._peaks(self._probes(UNDECLARED_MAGNITUDE))
         return {
             node: Magnitudes(

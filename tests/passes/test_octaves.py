@@ -21,7 +21,9 @@ def near_powers_of_two(bits):
 
 def of_digits(graph, count, bits):
     """A wide integer from inputs of 21 bits each, since a runner takes and gives float32."""
-    digits = [graph.input(f"d{i}", (count,), DType.parse("i21" if i == 2 else "u21")) for i in range(3)]
+    digits = [
+        graph.input(f"d{i}", (count,), DType.parse("i21" if i == 2 else "u21")) for i in range(3)
+    ]
     op = ops.Rescale([1 << 21 * i for i in range(3)])
     return graph.add(op, *digits, dtype=DType.integer(bits, signed=True))
 

@@ -10,7 +10,15 @@ import qir
 from qir import ops
 from qir.ir import Graph, constant_values
 
-FUNCTIONS = [ops.Silu(), ops.Gelu(), ops.Gelu(True), ops.Sigmoid(), ops.Tanh(), ops.Softplus(), ops.Elu()]
+FUNCTIONS = [
+    ops.Silu(),
+    ops.Gelu(),
+    ops.Gelu(True),
+    ops.Sigmoid(),
+    ops.Tanh(),
+    ops.Softplus(),
+    ops.Elu(),
+]
 
 
 def network(op, gain):

@@ -1,5 +1,6 @@
 """The integer form of the ops that move or pool elements."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +47,9 @@ def _pad(node: Node[ops.Pad], out: Lowering, operand: Operand) -> Affine | Node:
 def _concat(node: Node, out: Lowering, *operands: Operand) -> Node:
     parts = [out.stored(x) if x.source.is_float else out.twin(x.source) for x in operands]
     # The next weights absorb the steps, and those of a much finer operand would round to nothing.
-    if len({x.type.dtype.bits > 16 for x in parts}) > 1:
+    is_mixed = len({x.type.dtype.bits > 16 for x in parts}) > 1
+    # Wide values are added exactly only if they share a step.
+    if is_mixed or (node in out.spanning and len({float(x.type.step.max()) for x in parts}) > 1):
         parts = out.on_one_grid(node, parts)
     return out.graph.add(node.op, *parts, name=node.name)
 
@@ -67,7 +70,7 @@ def _sum(node: Node[ops.Pool | ops.Reduce], out: Lowering, operand: Operand) -> 
     value, axes = out.unclipped(operand), op.mixed_axes(node)
     if not value.single or value.varies_along(axes):
         value = Affine.of(out.stored(operand))
-    spare = I64.bits - operand.source.type.size.bit_length()
+    spare = I64.bits - math.prod(shape[axis] for axis in axes).bit_length()
     if value.terms[0][0].bounds.signed_bits > spare:
         value = Affine.of(out.fixed(operand, min(WIDE_BITS, spare - 1)))
     ((x, coefficient),) = value.terms

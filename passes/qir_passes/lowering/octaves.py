@@ -9,6 +9,7 @@ from qir.integer_forms import (
     Floating,
     Lowering,
     Operand,
+    Span,
     add_exp,
     add_log,
     add_power,
@@ -57,7 +58,7 @@ def _divide(node: Node, out: Lowering, a: Operand, b: Operand) -> Affine:
     if all(term and term[0].bounds.signed_bits <= _SHORT_BITS for term in terms):
         return _exact_quotient(node, out, a, b)
     reciprocal = add_power(out.graph, *out.wide(b), -1, node.name)
-    x, factor = out.narrow(a, WIDE_BITS if a.source in out.spanning else 32)
+    x, factor = out.narrow(a, WIDE_BITS if out.spanning.get(a.source) is Span.POWER else 32)
     return _in_fixed_point(node, out, reciprocal.times(out.graph, x, factor, node.name))
 
 
