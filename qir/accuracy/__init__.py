@@ -1,7 +1,8 @@
 """How far a program is from its source, why, and what repairs it. See docs/repair.md."""
 
-from qir.accuracy.attribution import Cause, Kind, attribute
+from qir.accuracy.attribution import Cause, attribute
 from qir.accuracy.check import Accuracy, Check
+from qir.accuracy.comparison import Kind
 from qir.accuracy.layer_errors import LayerErrors, layer_errors
 from qir.accuracy.measurer import Measurement, Measurer
 from qir.accuracy.quantities import Quantities, sqnr

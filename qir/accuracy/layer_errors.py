@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from qir.accuracy.attribution import Fidelity, attribute
+from qir.accuracy.attribution import attribute
+from qir.accuracy.fidelity import Fidelity
 from qir.accuracy.holdout import chosen
 from qir.accuracy.measurer import Measurer
 from qir.accuracy.remedies import Advice, Leeway, advise

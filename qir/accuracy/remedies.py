@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qir.accuracy.attribution import Attribution, Cause, Kind
+from qir.accuracy.attribution import Attribution, Cause
+from qir.accuracy.comparison import Kind
 from qir.accuracy.quantities import sqnr
-from qir.ir import Floats, Graph, Node, Trait
+from qir.ir import Floats, Graph, Node, Role, Trait
 from qir.pipeline.context import Override
 from qir.summary import estimate_cost, operations
 
@@ -111,22 +112,30 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
         bits = _held(node).type.dtype.bits
         # What has been asked for before, and has not changed, is not the quantizer's to change.
         is_open = leeway.allows(node, option) and leeway.earlier(node, option, 0) <= bits
-        if is_open and leeway.fewest_bits <= bits < _WIDTHS[option][-1]:
+        if is_open and leeway.fewest_bits <= bits < _WIDTHS[option][-1] - 1:
             present[node] = option, bits
     least = min((bits for _, bits in present.values()), default=64)
     for width in (width for width in _WIDTHS["activations"] if width > least):
         options, price = {layer: dict(given) for layer, given in base.options.items()}, Price()
-        spare = 0
+        gained = width - least
         for node, (option, bits) in present.items():
-            if bits < width:
-                if width not in _WIDTHS[option]:
-                    return
-                options.setdefault(leeway.layer(node), {})[option] = width
-                price += _price(node, width, program)
-                if option == "activations" and leeway.allows(node, "headroom"):
-                    spare = _SPARE_BITS.get(width, 0)
-                    options[leeway.layer(node)] |= {"headroom": 2**spare} if spare else {}
-        yield Remedy(base.cause, options, base.left * 4.0 ** (least + spare - width), price)
+            if bits >= width:
+                continue
+            if width not in _WIDTHS[option]:
+                return
+            own = options.setdefault(leeway.layer(node), {})
+            own[option] = width if option == "weights" else max(width, _widest_copy(node, program))
+            price += _price(node, width, program)
+            spare = min(_SPARE_BITS.get(width, 0), (width - bits) // 3)
+            if option == "activations" and spare and leeway.allows(node, "headroom"):
+                own["headroom"], gained = 2**spare, min(gained, width - least - spare)
+        yield Remedy(base.cause, options, base.left * 4.0**-gained, price)
+
+
+def _widest_copy(node: Node, program: Graph) -> int:
+    """One value can be stored at several widths, and an override would narrow the wider."""
+    copies = (x for x in (*node.variables, *program.readers(node)) if x.origin == node.origin)
+    return max((x.type.dtype.bits for x in copies if x.role is not Role.PART), default=0)
 
 
 def _held(node: Node) -> Node:

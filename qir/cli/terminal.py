@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from qir.display import cell, printable
+from qir.display import cell, printable, short_names
 from qir.progress import ProgressReporter
 from qir.summary import Summary
 
-_KEPT_END = 32  # characters at each end of a long name
+_WIDEST_CELL = 65
 
 
 class TerminalReporter(ProgressReporter):
@@ -28,16 +28,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     columns = []
     for heading, *values in zip(headings, *rows, strict=True):
         if any(value is not None for value in values):
-            cells = [heading, *(_shortened(cell(value)) for value in values)]
+            short = short_names(cells := [heading, *map(cell, values)], _WIDEST_CELL)
+            cells = [short[text] for text in cells]
             align = str.ljust if any(isinstance(value, str) for value in values) else str.rjust
             width = max(map(len, cells))
             columns.append([align(text, width) for text in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
-
-
-def _shortened(text: str) -> str:
-    """Converters write names of hundreds of characters. With a star, one still picks its layer."""
-    return text if len(text) <= 2 * _KEPT_END + 1 else f"{text[:_KEPT_END]}*{text[-_KEPT_END:]}"
 
 
 def print_json(value: Any) -> None:

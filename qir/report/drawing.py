@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from qir.accuracy.attribution import BINS
+from qir.accuracy.fidelity import BINS
 from qir.ir import Graph, Node
 from qir.summary import layers_of
 

@@ -10,7 +10,7 @@ from typing import Any
 from qir.accuracy import LayerErrors, Scores, layer_errors
 from qir.accuracy.tasks import title_of
 from qir.compiler import Compilation
-from qir.display import cell, html_table
+from qir.display import cell, html_table, short_names
 from qir.ir import Graph, Node
 from qir.options import options_of
 from qir.patterns import chains, matches
@@ -21,6 +21,7 @@ from qir.report.rows import COLUMNS, layer_rows
 from qir.summary import Summary, estimate_cost, layers_of
 
 _BLOCKS = "[CF][^CF]*"  # shown when no pass has a pattern of its own
+_WIDEST_NAME = 44
 _TEXT = ("name", "op", "type", "cause")
 # Columns in which a bar behind each figure shows its size.
 _METERED = {
@@ -163,11 +164,12 @@ def _layers(program: Graph, rows: list[dict[str, Any]], contributions: dict[str,
         for key, (title, meaning) in columns.items()
     )
     most = {key: max(row.get(key) or 0 for row in rows) for key in columns if key in _METERED}
-    lines = []
+    lines, short = [], short_names((row["name"] for row in rows), _WIDEST_NAME)
     for index, (row, strip) in enumerate(zip(rows, drawing.lanes(program), strict=True)):
         if row["name"] in contributions:  # a pass's own measure, such as one from gradients
             row = row | {"contribution": list(contributions[row["name"]])}
-        cells = "".join(_cell(key, row.get(key), most.get(key)) for key in columns)
+        cells = f'<td class="text" title="{_text(row["name"])}">{_text(short[row["name"]])}</td>'
+        cells += "".join(_cell(k, row.get(k), most.get(k)) for k in columns if k != "name")
         lines.append(f'<tr id="layer-{index}"><td class="graph">{strip}</td>{cells}</tr>')
     legend = "".join(f"<dt>{t}</dt><dd>{escape(m)}</dd>" for t, m in columns.values() if m)
     return (
@@ -185,7 +187,7 @@ def _cell(key: str, value: Any, most: float | None) -> str:
         values = sorted(value, reverse=True) if key == "contribution" else value
         return f"<td>{drawing.bars(values, key)}</td>"
     if key in _TEXT:
-        return f'<td class="text" title="{_text(value)}">{_text(value)}</td>'
+        return f'<td class="text">{_text(value)}</td>'
     if most:
         return f'<td class="{_METERED[key]}" style="--fill:{value / most:.0%}">{_text(value)}</td>'
     return f"<td>{_text(value)}</td>"

@@ -1,3 +1,4 @@
+import fnmatch
 import json
 import re
 from html import unescape
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import qir
+from qir.display import short_names
 from qir.testing import graph_of
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -91,3 +93,12 @@ def test_the_page_is_offline_and_names_stay_text(data, cli):
     assert all(attributes.get("href", "#")[0] == "#" for _, attributes in tags)
     assert "&lt;script&gt;" in page and "fixpoint(q=4)" in page
     assert ("own dB" in page) == bool(data)
+
+
+def test_long_names_stay_apart_and_still_pick_their_layers():
+    start, end = "model/functional/" * 4, "/BiasAdd;model/ReadVariableOp" * 3
+    names = [f"{start}block_{i}/conv_{j}{end}" for i in (1, 2, 11) for j in "ab"] + [start, "x"]
+    short = short_names(names, 44)
+    assert all(
+        len(short[name]) <= 45 and fnmatch.filter(names, short[name]) == [name] for name in names
+    )

@@ -1,0 +1,153 @@
+"""`compile` measures its result on samples that it did not fit, and repairs it."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import qir
+from qir.errors import AccuracyError
+from qir.testing import graph_of
+from tests.support.small_networks import TUNING, network
+
+RNG = np.random.default_rng(0)
+X, UNSEEN = RNG.normal(size=(2, 200, 6)).astype(np.float32)
+
+
+def weights(*shape):
+    return np.round(RNG.normal(size=shape), 3).tolist()
+
+
+PLAIN = graph_of(
+    f"x = input() : f32[6]  a = dense(x, {weights(16, 6)})  b = relu(a)"
+    f"y = dense(b, {weights(2, 16)})  output y"
+)
+# `b` is a large common signal and a faint one, and `y` takes the common one away again.
+FAINT = graph_of(
+    "x = input() : f32[6]  a = dense(x, [[60, 1, 0, 0, 0, 0], [60, 0, 0, 0, 0, 0]])  "
+    "b = leaky_relu(a, slope=0.5)  y = dense(b, [[1, -1]])  output y"
+)
+
+
+def decibels(program, source, x=UNSEEN):
+    got, wanted = qir.build(program)(x), qir.build(source)(x).astype(float)
+    return (10 * np.log10(wanted.var(0) / np.square(got - wanted).mean(0))).min()
+
+
+def widths(program):
+    layers = qir.show(program)["layers"]
+    return {x["name"]: (x["weight_bits"], x["activation_bits"]) for x in layers if x["weight_bits"]}
+
+
+@pytest.fixture
+def warnings(caplog):
+    return lambda: [x.getMessage() for x in caplog.records if x.levelno == logging.WARNING]
+
+
+@pytest.mark.parametrize("name", [name for name in TUNING if name.endswith("-1")])
+def test_small_networks_reach_25_decibels_on_unseen_samples(name, tmp_path):
+    case = network(name)
+    onnx.save(case.model, tmp_path / "model.onnx")
+    program = qir.compile(qir.load(tmp_path / "model.onnx"), calib=case.calib)
+    assert case.worst_sqnr(qir.build(program).run(case.test).values()) >= 25
+
+
+def test_a_good_first_guess_is_kept_and_its_figure_holds_on_new_samples(warnings):
+    program = qir.compile(PLAIN, calib=X)
+    assert qir.to_text(program) == qir.to_text(qir.compile(PLAIN, calib=X, goal=0))
+    assert not program.accuracy.repairs and not warnings()
+    assert program.accuracy.worst_sqnr == pytest.approx(decibels(program, PLAIN), abs=3)
+
+
+def test_the_passes_never_see_the_samples_that_are_measured():
+    seen = []
+
+    @dataclass(frozen=True)
+    class Spy(qir.Pass):
+        name = "spy"
+
+        def run(self, graph, context):
+            seen.extend(context.calib.read(np.arange(len(context.calib))).x["x"][:, 0])
+
+    found = qir.compile(PLAIN, [Spy(), "int8"], calib=X).accuracy
+    assert found.held_out and len(set(seen)) + found.samples == len(X)
+    assert not qir.compile(PLAIN, calib=X[:9]).accuracy.held_out
+
+
+@pytest.mark.parametrize("pipeline", ["int8", "int8-fast", "pow2", "calibrate,lower"])
+def test_the_cause_is_found_and_repaired(pipeline):
+    first, program = (qir.compile(FAINT, pipeline, calib=X, goal=goal) for goal in (0, None))
+    assert decibels(first, FAINT) < 15 and decibels(program, FAINT) > 28
+    found = program.accuracy
+    assert found.first_guess == first.accuracy.worst_sqnr and found.worst_sqnr >= 30
+    assert any("result of 'b'" in repair.cause for repair in found.repairs)
+    assert found.cost.operations > 0
+
+
+def test_a_higher_goal_buys_more():
+    assert decibels(qir.compile(PLAIN, calib=X, goal=55), PLAIN) > 53
+
+
+def test_a_pinned_width_stays_and_the_warning_names_its_layer(tmp_path, warnings):
+    path = tmp_path / "pinned.toml"
+    path.write_text('[[layers]]\nname = "a"\nactivations = 8\n')
+    assert widths(qir.compile(FAINT, path, calib=X))["y"][1] == 8
+    (text,) = warnings()
+    assert "output 'y' has an SQNR of only" in text and "'b' to 8 bits" in text
+
+
+def test_few_bit_and_portable_presets_are_not_undone():
+    deep = graph_of(
+        f"x = input() : f32[6]  a = dense(x, {weights(8, 6)})  b = relu(a)"
+        f"c = dense(b, {weights(8, 8)})  d = relu(c)  y = dense(d, {weights(2, 8)})  output y"
+    )
+    assert widths(qir.compile(deep, "w4a4", calib=X, goal=40))["c"] == (4, 4)
+    assert set(widths(qir.compile(FAINT, "int8-portable", calib=X)).values()) == {(8, 8)}
+
+
+def test_a_useless_default_program_is_an_error(warnings):
+    # No width holds a signal that is a billionth of what it is added to.
+    lost = graph_of(
+        "x = input() : f32[6]  a = dense(x, [[1, 0, 0, 0, 0, 0]])  b = mul(a, 3e8)  c = sin(b)"
+        "output c"
+    )
+    with pytest.raises(AccuracyError, match="useless, as output 'c' has an SQNR of only"):
+        qir.compile(lost, calib=X)
+    assert qir.compile(lost, calib=X, goal=0).accuracy.worst_sqnr < 6 and not warnings()
+    qir.compile(lost, "int8-fast", calib=X)
+    assert "output 'c'" in warnings()[0]
+
+
+def test_samples_on_which_the_output_barely_varies_draw_a_warning(warnings):
+    text = f"x = input() : f32[6]  a = dense(x, {weights(8, 6)}, {weights(8)})  b = tanh(a)"
+    source = graph_of(f"{text}  y = dense(b, {weights(2, 8)}, [900, 5000])  output y")
+    qir.compile(source, calib=X)
+    assert not warnings()  # an offset is no fault
+    qir.compile(source, calib=X / 255)
+    assert "barely varies" in warnings()[0] and "--scale" in warnings()[0]
+
+
+def test_the_summary_and_json_tell_what_was_repaired(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    qir.save(FAINT, "m.qir")
+    np.save("x.npy", X)
+    result = cli("compile", "m.qir", "--calib", "x.npy", "--json", "--report", "r.html")
+    found = json.loads(result.out)["accuracy"]
+    assert found["held_out"] and found["first_guess"] < 15 < 30 <= found["outputs"][0]["sqnr"]
+    assert f"SQNR {found['worst_sqnr']:.1f} dB, on 40 held-out samples" in result.err
+    assert "repaired  from" in result.err and "slower kernels" in result.err
+    assert ">Repairs<" in Path("r.html").read_text()
+
+    # The repairs are ordinary overrides.
+    tables = (
+        f"[[layers]]\nname = {json.dumps(x['layer'])}\n"
+        + "".join(f"{key} = {json.dumps(value)}\n" for key, value in x["options"].items())
+        for x in found["repairs"]
+    )
+    Path("p.toml").write_text("goal = 0\n" + "".join(tables))
+    replayed = qir.compile(FAINT, "p.toml", calib=X)
+    assert qir.to_text(replayed) == qir.to_text(qir.compile(FAINT, calib=X))
