@@ -48,6 +48,18 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
 
+def _normal_tail(x: Array) -> Array:
+    """`x * erfc(x / sqrt(2)) / 2` for `x` from 0 up, to float32's precision and far faster than
+    `_erf`. It is formula 7.1.26 of Abramowitz and Stegun."""
+    x = np.minimum(x, 12)  # past which the result is under 1e-31, and soon a slow denormal
+    t = 1 / (1 + 0.3275911 / math.sqrt(2) * x)
+    series = 1.061405429 * t
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series += coefficient
+        series *= t
+    return np.asarray(series * np.exp(-0.5 * x * x) * (0.5 * x))
+
+
 @dataclass(frozen=True, eq=False)
 class Clip(Rising):
     """`min(max(x, lo), hi)`."""
@@ -149,6 +161,8 @@ class Gelu(Pointwise):
     def function(self, x: Array) -> Array:
         if self.approximate:
             return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+        if x.dtype == np.float32:
+            return np.asarray(np.maximum(x, 0) - _normal_tail(np.abs(x)))
         return np.asarray(x / 2 * (1 + _erf(x / math.sqrt(2))))
 
 
