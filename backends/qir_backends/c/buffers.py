@@ -83,12 +83,15 @@ class Buffer:
         """A pointer to column 0 of row `y`: to its element type or, if packed, to bytes."""
         top, left = self.margins[:2]
         start = self.start + top * self.row_bytes + left * self.pitch * self.dtype.itemsize
-        owner, ring, terms = self.owner or self, self.ring, []
+        owner, terms = self.owner or self, []
         if owner.mirrored and owner.phase is not None:
             terms.append((owner.phase_name, owner.row_bytes))
         elif owner.phase is not None:
-            y, ring = linear((y, 1), (owner.phase_name, 1)), self.grid[0]
-        terms.append((f"(int)((unsigned){y} % {ring})" if ring else y, self.row_bytes))
+            slot, rows = linear((y, 1), (owner.phase_name, 1)), self.grid[0]
+            y = f"({slot} < {rows} ? {slot} : {slot} - {rows})"
+        elif self.ring:
+            y = f"(int)((unsigned){y} % {self.ring})"
+        terms.append((y, self.row_bytes))
         type = "uint8_t" if self.packed else c_type(self.dtype)
         return f"(({type} *)({owner.memory} + {linear(*terms, offset=start)}))"
 

@@ -12,7 +12,9 @@ from qir.ir import Array, Bounds, Form, Graph, Node, Op, TensorType, Trait, deco
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.position import grid
 
-_LONGEST_CHAIN = 12  # keeps functions small, however deep a run of elementwise nodes is
+# These keep functions small, however deep a run of elementwise nodes is. A chain goes on for longer
+# rather than be cut where a tensor of more than 16 bits would have to be stored.
+_LONGEST_CHAIN, _LONGEST_WIDE_CHAIN = 10, 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -263,6 +265,7 @@ def _store_state(fused: Schedule, old: Buffer, new: Buffer) -> None:
 
 def _absorb(layer: Layer, node: Node, readers: list[Node]) -> bool:
     """Put `node`, which only `layer` reads, at the front of it if it can go there."""
+    longest = _LONGEST_CHAIN if node.type.dtype.bits <= 16 else _LONGEST_WIDE_CHAIN
     if layer.head in readers:
         assert layer.head
         if len(readers) > 1 or not (isinstance(node.op, ops.Conv) and _tiles(layer.head.op)):
@@ -270,7 +273,7 @@ def _absorb(layer: Layer, node: Node, readers: list[Node]) -> bool:
         layer.head, layer.pool = node, layer.head
     elif node.shape != layer.result.shape or _is_second_branch(layer, node):
         return False
-    elif node.has(Trait.ELEMENTWISE) and len(layer.chain) < _LONGEST_CHAIN:
+    elif node.has(Trait.ELEMENTWISE) and len(layer.chain) < longest:
         layer.chain.insert(0, node)
     elif getattr(node.op.lowering("c"), "fuses", False) and not layer.head:
         layer.head = node

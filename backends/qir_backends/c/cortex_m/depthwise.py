@@ -35,7 +35,6 @@ class _Depthwise(LinearKernel):
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
         demand(is_depthwise(self.head) and self.source.dtype.itemsize == 1 and not self.other)
-        demand(self.head.inputs[1].bounds.signed_bits <= 8)
         self.elements = element_of(self.source), element_of(layer.output)
         self.tile = Tile(1, self.extent.x, self.extent.c)
 
@@ -77,7 +76,7 @@ class SlidingDepthwise(_Depthwise):
         super().__init__(layer, unroll)
         window, (_, width, channels) = self.window, self.source.grid
         stride = window.strides[1]
-        demand(self.weights.shape[1:3] == (3, 3))
+        demand(self.weights.shape[1:3] == (3, 3) and self.head.inputs[1].bounds.signed_bits <= 8)
         demand(stride <= 3 and window.dilations[1] == 1 and max(window.pads[1::2]) <= 2)
         demand(_COLUMNS_IN_REACH * channels * max(stride, self.elements[1].size) <= MAX_OFFSET)
         geometry = width, self.extent.x, channels, stride, window.pads[1]
@@ -107,7 +106,7 @@ class TapsDepthwise(_Depthwise):
     def compute_row(self, code: Code, rows: list[str], out: str) -> None:
         window, (_, width, channels) = self.window, self.source.grid
         stream = code.constant(self.taps.stream(self.weights.reshape(channels, -1)))
-        code.weight_bytes += self.taps.taps * len(self.taps.order)
+        code.weight_bytes += 4 * self.taps.pairs * len(self.taps.order)
         code.line("const uint8_t **const taps = (void *)scratch;")
         with code.loop("i", self.extent.x):
             with code.loop("kx", self.weights.shape[2]):

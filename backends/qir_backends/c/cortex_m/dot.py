@@ -63,6 +63,7 @@ class Dot(LinearKernel):
         self.tile = Tile(1, outputs, filters)
         self.paired = np.add.outer(np.arange(0, filters, each), in_blocks(each, 2)).ravel()
         even, odd = (self.scaling(self.paired[i::2], format.scales[i]) for i in (0, 1))
+        unroll *= 2 if self.pixels == 1 else 1  # its steps are then less than half as long
         shape = (self.steps, max(each, 2), self.filters, format, unroll)
         self.dot = DotTile(*shape, self.sum)
         if even and odd and filters > 1 and not is_wide:

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.cortex_m.assembly import Element, Lines, Routine, routine, transfer
+from qir_backends.c.cortex_m.assembly import Element, Lines, Routine, routine, slot, transfer
 from qir_backends.c.cortex_m.scaling import Scaling
 
 WIDTH = 4  # channels at once
 
-_TAPS, _STREAM, _OUT, _CHANNEL = "r0", "r1", "r2", "r3"
+_TAPS, _STREAM, _CHANNEL = "r0", "r1", "r3"
 _SUMS = ("r4", "r5", "r6", "r7")
+_WEIGHTS = ("r8", "r9", "r10", "r11")
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,23 @@ class TapsTile:
     scaling: Scaling
 
     def stream(self, weights: Array) -> Array:
-        """Words for each four channels, from 8-bit `weights` [channel, tap]."""
-        words = weights[self.order].reshape(-1, WIDTH, self.taps).transpose(0, 2, 1)
-        packed = np.ascontiguousarray(words, np.int8).view("<u4").reshape(len(words), -1)
-        return np.hstack([packed, self.scaling.records.reshape(len(words), -1)])
+        """Words for each four channels, from `weights` [channel, tap]. One holds a channel's
+        weights for two taps."""
+        padded = np.pad(weights[self.order], [(0, 0), (0, self.taps % 2)])
+        pairs = np.ascontiguousarray(padded, "<i2").view("<u4").reshape(-1, WIDTH, self.pairs)
+        words = pairs.swapaxes(1, 2).reshape(len(pairs), -1)
+        return np.hstack([words, self.scaling.records.reshape(len(words), -1)])
+
+    @property
+    def pairs(self) -> int:
+        return -(-self.taps // 2)
 
     def routine(self) -> Routine:
-        lines = [f"movs {_CHANNEL}, #0", "1:"]
+        lines = [f"str r2, {slot(0)}", f"movs {_CHANNEL}, #0", "1:"]
         for tap in range(0, self.taps, 2):
             lines += self._products(tap, min(2, self.taps - tap))
         record = ["r8", "r9", "r10", "r11"][: self.scaling.records.shape[1]]
-        lines.append(f"add lr, {_OUT}, {_CHANNEL}, lsl #{self.out.size // 2}")
+        lines += [f"ldr lr, {slot(0)}", f"add lr, lr, {_CHANNEL}, lsl #{self.out.size // 2}"]
         for index, total in enumerate(_SUMS):
             lines.append(transfer("ld", _STREAM, record))
             lines += self.scaling.accumulate(0, total, record, record[2])
@@ -60,20 +67,23 @@ class TapsTile:
         else:
             lines.append("bne 1b")
         parameters = ("const void *taps", "const void *stream", "void *out")
-        return routine("taps", parameters, 0, lines)
+        return routine("taps", parameters, 1, lines)
 
     def _products(self, first: int, count: int) -> Lines:
-        inputs, weights = ["r8", "r9"][:count], ["r10", "r11"][:count]
+        """Interleave the words of two taps by halves, so that one SMLAD takes both of a channel."""
         extend = "sxtb16" if self.source.signed else "uxtb16"
-        lines = [transfer("ld", _STREAM, weights)]
-        lines += [f"ldr {x}, [{_TAPS}, #{4 * (first + i)}]" for i, x in enumerate(inputs)]
-        for i, (x, w) in enumerate(zip(inputs, weights, strict=True)):
-            lines.append(f"ldr {x}, [{x}, {_CHANNEL}]")
-            for odd in (0, 1):
-                lines += [f"{extend} r12, {x}, ror #{8 * odd}", f"sxtb16 lr, {w}, ror #{8 * odd}"]
-                for halves, total in (("bb", _SUMS[odd]), ("tt", _SUMS[odd + 2])):
-                    if first + i:
-                        lines.append(f"smla{halves} {total}, r12, lr, {total}")
-                    else:
-                        lines.append(f"smul{halves} {total}, r12, lr")
+        pointers = f"[{_TAPS}, #{4 * first}]"
+        lines = [transfer("ld", _STREAM, _WEIGHTS)]
+        if count == 2:
+            lines += [
+                f"ldrd r2, r12, {pointers}",
+                *(f"ldr {x}, [{x}, {_CHANNEL}]" for x in ("r2", "r12")),
+            ]
+            lines += ["pkhbt lr, r2, r12, lsl #16", "pkhtb r12, r12, r2, asr #16"]
+        else:  # the second weight is zero
+            lines += [f"ldr lr, {pointers}", f"ldr lr, [lr, {_CHANNEL}]", "lsr r12, lr, #16"]
+        for channel, (total, weights) in enumerate(zip(_SUMS, _WEIGHTS, strict=True)):
+            lines.append(f"{extend} r2, {'r12' if channel > 1 else 'lr'}, ror #{8 * (channel % 2)}")
+            product = f"{total}, r2, {weights}"
+            lines.append(f"smlad {product}, {total}" if first else f"smuad {product}")
         return lines
