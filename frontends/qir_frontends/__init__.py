@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from qir import hookimpl
 
 if TYPE_CHECKING:
-    from qir.plugins.components import Frontend
+    from qir import Frontend
 
 
 @hookimpl

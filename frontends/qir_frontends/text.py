@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from qir.errors import ModelError
-from qir.ir import Graph
-from qir.plugins.components import Frontend, LoadOptions
-from qir.source import Source
+from qir import Frontend, Graph, LoadOptions
 
 
 @dataclass(frozen=True)
@@ -17,6 +14,6 @@ class TextFrontend(Frontend):
     suffixes = (".qir",)
 
     def load(self, source: Path, options: LoadOptions) -> Graph:
-        from qir.text import parse_graph
+        from qir.text import read_graph
 
-        return parse_graph(Source.read(source, ModelError), options.ops, source.parent)
+        return read_graph(source, options.ops)

@@ -49,6 +49,11 @@ def parse_graph(source: Source, ops: Mapping[str, type[Op]], folder: Path | None
         raise source.error(ModelError, str(mistake), mistake.offset or 0) from None
 
 
+def read_graph(path: Path, ops: Mapping[str, type[Op]]) -> Graph:
+    """The verified graph in a `.qir` file."""
+    return parse_graph(Source.read(path, ModelError), ops, path.parent)
+
+
 class _Reader:
     def __init__(self, ops: Mapping[str, type[Op]], folder: Path | None) -> None:
         self._ops, self._folder = ops, folder

@@ -11,12 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qir import ops
+from qir import Trait, ops
 from qir.data import constant_for
 from qir.errors import ModelError, QirError, UnsupportedError
-from qir.ir import F32, Array, DType, Graph, Node, Op, Shape, TensorType
-from qir.ir.evaluate import constant_reals
-from qir.ir.types import MAX_ELEMENTS
+from qir.ir import (
+    F32,
+    MAX_ELEMENTS,
+    Array,
+    DType,
+    Graph,
+    Node,
+    Op,
+    Shape,
+    TensorType,
+    constant_reals,
+)
 from qir_frontends.builder.idioms import recognise
 from qir_frontends.builder.integers import in_integers
 from qir_frontends.builder.layout import Walk, inverse, permuted
@@ -79,7 +88,7 @@ class Builder:
             with np.errstate(all="ignore"):
                 yield
             if self._parts:  # the name itself goes to the part with the weights, or to the last
-                weighted = (node for node in self._parts if isinstance(node.op, ops.Linear))
+                weighted = (node for node in self._parts if node.has(Trait.WEIGHTED))
                 last = self._parts[-1]
                 self.graph.rename(last if is_result else next(weighted, last), name)
                 self._parts = []

@@ -5,8 +5,7 @@ from numpy.typing import ArrayLike
 
 from qir import ops
 from qir.errors import UnsupportedError
-from qir.ir import Array, Op
-from qir.ir.arrays import broadcasts_to
+from qir.ir import Array, Op, broadcasts_to
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.movement import leader, with_rank
 from qir_frontends.builder.values import Const, Tensor, Value, checked_size, const

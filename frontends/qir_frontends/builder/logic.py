@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from qir import ops
+from qir import Trait, ops
 from qir.errors import UnsupportedError
-from qir.ir import DType, Node, constant_reals
-from qir.ir.arrays import broadcasts_to
+from qir.ir import DType, Node, broadcasts_to, constant_reals
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.elementwise import Operand, add, apply, clip, div, mul, sub
 from qir_frontends.builder.idioms.masks import INFINITE
@@ -22,7 +21,7 @@ def is_truth(x: Value) -> bool:
     if isinstance(x, Const):
         return bool(x.array.dtype == bool)
     node = x.node
-    while isinstance(node.op, ops.Mul | ops.Sub | ops.Max | ops.Move | ops.Concat):
+    while node.has(Trait.MOVES) or isinstance(node.op, ops.Mul | ops.Sub | ops.Max):
         node = node.variables[0]
     if isinstance(node.op, ops.Embedding):  # a one-hot code
         return bool(np.isin(constant_reals(node.inputs[1]), (0, 1)).all())

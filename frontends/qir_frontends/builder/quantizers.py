@@ -7,8 +7,7 @@ from numpy.typing import ArrayLike
 
 from qir import ops
 from qir.errors import ModelError, UnsupportedError
-from qir.ir import BIPOLAR, Array, DType
-from qir.ir.rounding import Rounding, round_real
+from qir.ir import BIPOLAR, Array, DType, Rounding, round_real
 from qir_frontends.builder import elementwise
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.idioms.rounding import (

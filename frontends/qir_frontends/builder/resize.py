@@ -6,9 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from qir import ops
-from qir.ir import Array
-from qir.ir.evaluate import Precision
-from qir.ir.rounding import round_real
+from qir.ir import Array, Precision, round_real
 from qir_frontends.builder import movement
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.values import Value, axis_indices, checked_size

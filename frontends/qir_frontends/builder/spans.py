@@ -5,9 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qir import ops
-from qir.ir import Array, Node
-from qir.ir.evaluate import constant_reals
+from qir import Trait, ops
+from qir.ir import Array, Node, constant_reals
 
 Span = tuple[float, float]
 
@@ -46,11 +45,11 @@ def _candidates(node: Node, operands: list[Array]) -> ArrayLike:
         turns_at_zero = isinstance(op, ops.Abs) or (isinstance(op, ops.Power) and op.exponent > 0)
         if op.monotone or turns_at_zero:
             return op.function(np.append(operands[0], np.clip(0, *operands[0])))
-    if isinstance(op, ops.Move | ops.Concat | ops.Max | ops.MaxPool | ops.Mean):
+    if node.has(Trait.MOVES) or isinstance(op, ops.Max | ops.MaxPool | ops.Mean):
         return np.concatenate([*operands, [op.value] if isinstance(op, ops.Pad) else []])
     if isinstance(op, ops.Sum):
         return operands[0] * (node.inputs[0].type.size // node.type.size)
-    if isinstance(op, ops.Linear):
+    if node.has(Trait.WEIGHTED):
         x, weights, *bias = (np.abs(ends).max() for ends in operands)
         most = x * weights * math.prod(node.inputs[1].shape[1:]) + sum(bias)
         return -most, most

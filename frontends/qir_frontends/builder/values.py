@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qir.errors import ModelError, UnsupportedError
-from qir.ir import Array, DType, Node, Shape
-from qir.ir.arrays import collapsed
+from qir.ir import Array, DType, Node, Shape, collapsed
 from qir_frontends.builder.layout import Walk, inverse, permuted
 
 MAX_CONSTANT_ELEMENTS = 2**28

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from qir import Frontend, LoadOptions
 from qir.ir import Graph
-from qir.plugins.components import Frontend, LoadOptions
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from onnx import (
 )
 
 from qir.errors import ModelError, UnsupportedError
-from qir.files import WEIGHTS, protect
 from qir.ir import Array, DType
+from qir.pipeline import WEIGHTS, protect
 from qir_frontends.builder.values import checked_size
 
 INTEGER_TYPES: dict[int, DType] = {

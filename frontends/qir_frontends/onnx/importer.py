@@ -9,11 +9,10 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 import qir_frontends.onnx.ops  # noqa: F401  (fills the table)
-from qir import SourceOp, ops
+from qir import LoadOptions, SourceOp, ops
 from qir.data import check_inputs, note_constants
 from qir.errors import ModelError, UnsupportedError, unknown
 from qir.ir import I64, DType, Graph
-from qir.plugins.components import LoadOptions
 from qir.preprocessing import Preprocessing
 from qir_frontends.builder import (
     Builder,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qir import Frontend, LoadOptions
 from qir.ir import Graph
-from qir.plugins.components import Frontend, LoadOptions
 
 
 @dataclass(frozen=True)

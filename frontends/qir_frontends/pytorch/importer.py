@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from qir import SourceOp
+from qir import LoadOptions, SourceOp
 from qir.data import check_inputs, note_constants
 from qir.errors import ModelError, UnsupportedError, unknown
 from qir.ir import DType, Graph
-from qir.plugins.components import LoadOptions
 from qir_frontends.builder import (
     Builder,
     Const,

@@ -5,10 +5,9 @@ from itertools import islice
 
 import numpy as np
 
-from qir import ops
-from qir.ir import Array, Graph, Node, Op
-from qir.ir.evaluate import Evaluator
-from qir_frontends.builder.idioms.matching import TOLERANCE, affine_step, close, substitute
+from qir import Layer, Match, Rule, Trait, ops, rule
+from qir.ir import Array, Evaluator, Graph, Node, Op
+from qir_frontends.builder.idioms.matching import TOLERANCE, close, scaling
 from qir_frontends.builder.idioms.staircases import Stairs
 
 _LONGEST = 12  # ops from the start of a spelling to its end
@@ -17,6 +16,7 @@ _FAR = 4.0 ** np.arange(2, 20)
 _PROBES = np.concatenate(
     [[-1.0, -1e30, 1e30, 0.0], np.linspace(-9, 9, 146), _FAR, -_FAR, 1 / _FAR, -1 / _FAR]
 )
+_Swap = tuple[Node, Node]  # a node, and the new one that takes its place
 
 
 def _is_uniform(node: Node) -> bool:
@@ -78,26 +78,34 @@ def _identify(probes: Array, values: Array) -> Op | None:
     return next(fits, None) if np.isfinite(values).all() else None
 
 
-def merge_activations(graph: Graph) -> None:
-    sources: dict[Node, Node] = {}  # the nearest value of which each node is a function
-    for node in graph.nodes:
-        if node not in graph or not _is_uniform(node):
-            continue
-        first, *others = node.variables
+def activation_rule() -> Rule:
+    """A rule for one sweep: it learns on its way what each node is a function of."""
+    sources: dict[Node, Node] = {}  # the nearest value that each node depends on alone
+
+    @rule(Layer(Trait.ELEMENTWISE, where=_is_uniform))
+    def merge_activation(graph: Graph, match: Match) -> Node | None:
+        node, (first, *others) = match.root, match.root.variables
         common = set(_lineage(others[0] if others else first, sources))
-        if source := next((x for x in _lineage(first, sources) if x in common), None):
-            sources[node] = source
-            earlier = islice(_lineage(source, sources), _EARLIER)
-            if others and source.is_float:
-                new = _as_staircase(graph, node, earlier) or _as_activation(graph, node, source)
-                sources.update({new: new.inputs[0]} if new else {})
+        if not (source := next((x for x in _lineage(first, sources) if x in common), None)):
+            return None
+        sources[node] = source
+        if not others or not source.is_float:
+            return None
+        earlier = islice(_lineage(source, sources), _EARLIER)
+        found = _as_staircase(graph, node, earlier) or _as_activation(graph, node, source)
+        if found:
+            graph.substitute(*found)
+            sources[found[1]] = found[1].inputs[0]
+        return node if found else None
+
+    return merge_activation
 
 
 def _thresholds(spelling: list[Node]) -> dict[Node, Array]:
     return {x: x.op.at * x.op.sign for x in spelling if isinstance(x.op, ops.Threshold)}
 
 
-def _as_staircase(graph: Graph, node: Node, sources: Iterable[Node]) -> Node | None:
+def _as_staircase(graph: Graph, node: Node, sources: Iterable[Node]) -> _Swap | None:
     """A float that is overwritten on every side of its comparisons leaves a quantizer."""
     for source in sources:
         spelling = _spelling(node, source)
@@ -107,37 +115,35 @@ def _as_staircase(graph: Graph, node: Node, sources: Iterable[Node]) -> Node | N
             break  # it is made of comparisons alone, which are merged exactly
         stairs = Stairs.from_samples(source, *_sampled(spelling, source))
         if stairs and (new := stairs.build(graph)):
-            return substitute(graph, node, new)
+            return node, new
     return None
 
 
-def _as_activation(graph: Graph, node: Node, source: Node) -> Node | None:
+def _as_activation(graph: Graph, node: Node, source: Node) -> _Swap | None:
     spelling = _spelling(node, source)
     if not spelling or any(x.inputs[0] is not source for x in _thresholds(spelling)):
         return None  # it may jump between the probes
     _, probes, values = _sampled(spelling, source)
     reader = graph.sole_reader(node)
-    scaling = affine_step(reader) if reader else None
-    if not (op := _identify(probes, values)) and reader and scaling and not scaling[1].ndim:
-        # A last factor, as in `x * relu6(x + 3) / 6`.
-        node, op = (
-            reader,
-            _identify(probes, values * scaling[1]) if close(scaling[2], 0.0) else None,
-        )
-    return substitute(graph, node, graph.add(op, source)) if op else None
+    factor = scaling(reader) if reader else None
+    op = _identify(probes, values)
+    if not op and reader and factor and not factor[0].ndim and close(factor[1], 0.0):
+        node, op = reader, _identify(probes, values * factor[0])  # as in `x * relu6(x + 3) / 6`
+    return (node, graph.add(op, source)) if op else None
 
 
-def merge_clips(graph: Graph) -> None:
-    """Two clips are one, and a clip does nothing to thresholds that lie inside it."""
-    for node in graph.nodes:
-        inner = node.inputs[0].op if node.inputs and node in graph else None
-        if not isinstance(inner, ops.Clip):
-            continue
-        op, source = node.op, node.inputs[0].inputs
-        if isinstance(op, ops.Clip) and graph.sole_reader(node.inputs[0]):
-            lo, hi = op.function(np.array([inner.lo, inner.hi]))
-            graph.update(node, _clip(lo, hi), source)
-        elif isinstance(op, ops.Threshold):
-            at = op.at * op.sign[..., None]
-            if inner.lo < at.min() and at.max() < inner.hi:
-                graph.update(node, inputs=source)
+@rule(Layer(ops.Clip, Layer(ops.Clip, "x", name="inner")))
+def merge_clips(graph: Graph, match: Match) -> Node:
+    lo, hi = match.root.op.function(np.array([match["inner"].op.lo, match["inner"].op.hi]))
+    graph.update(match.root, _clip(lo, hi), [match["x"]])
+    return match.root
+
+
+@rule(Layer(ops.Threshold, Layer(ops.Clip, "x", name="clip", shared=True)))
+def skip_clip(graph: Graph, match: Match) -> Node | None:
+    """A clip does nothing to thresholds that lie inside it."""
+    clip, at = match["clip"].op, match.root.op.at * match.root.op.sign[..., None]
+    if at.min() <= clip.lo or at.max() >= clip.hi:
+        return None
+    graph.update(match.root, inputs=[match["x"]])
+    return match.root

@@ -5,9 +5,8 @@ Left as a threshold, it would put the graph at the quantized stage, and so chang
 
 import numpy as np
 
-from qir import ops
+from qir import Trait, ops
 from qir.ir import Form, Graph, Node
-from qir_frontends.builder.idioms.matching import substitute
 from qir_frontends.builder.integers import in_integers
 
 _MOST_THRESHOLDS = 2  # a sign, or a test of equality
@@ -18,7 +17,7 @@ def _only_gate(graph: Graph, quantizers: list[Node]) -> bool:
     discrete = set(quantizers)
     for node in graph.nodes:
         if node.variables and discrete.issuperset(node.variables):
-            if isinstance(node.op, ops.Linear):
+            if node.has(Trait.WEIGHTED):
                 return False
             discrete.add(node)
     return discrete.isdisjoint(graph.outputs.values())
@@ -50,5 +49,5 @@ def soften_gates(graph: Graph) -> None:
     ]
     if gates and len(gates) == len(quantizers) and _only_gate(graph, quantizers):
         for node, op in gates:
-            substitute(graph, node, in_integers(graph, node, {}) or _in_floats(graph, node, op))
+            graph.substitute(node, in_integers(graph, node, {}) or _in_floats(graph, node, op))
         graph.remove_dead()

@@ -1,72 +1,59 @@
-"""Sums and paddings that mean less than they spell."""
+"""Sums, paddings and slices that mean less than they spell."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from qir import ops
-from qir.ir import Graph, Node
-from qir_frontends.builder.idioms.matching import with_constant
+from qir import Graph, Layer, Match, Node, Trait, ops, rule
+
+_shared = partial(Layer, shared=True)
+_ZERO = _shared(ops.Sub, "x", "x")
 
 
-def _forward_value(node: Node) -> Node | None:
-    """`q`, if `node` is `x + (q - x)` or `x - (x - q)`, which only steer gradients."""
-    if isinstance(node.op, ops.Add):
-        for x, difference in (node.inputs, node.inputs[::-1]):
-            if isinstance(difference.op, ops.Sub) and difference.inputs[1] is x:
-                return difference.inputs[0]
-            if isinstance(difference.op, ops.Sub) and len(set(difference.inputs)) == 1:
-                return x  # `q + (x - x)`
-    if isinstance(node.op, ops.Sub):
-        x, difference = node.inputs
-        if isinstance(x.op, ops.Add) and difference in x.inputs:  # `(q + x) - x`
-            return x.inputs[x.inputs[0] is difference]
-        if isinstance(difference.op, ops.Sub) and difference.inputs[0] is x:
-            return difference.inputs[1]
-        if isinstance(difference.op, ops.Sub) and len(set(difference.inputs)) == 1:
-            return x
-    return None
+@rule(
+    Layer(ops.Add, "x", _shared(ops.Sub, "q", "x")),
+    Layer(ops.Sub, "x", _shared(ops.Sub, "x", "q")),
+    Layer(ops.Sub, _shared(ops.Add, "q", "x"), "x"),
+    Layer(ops.Add | ops.Sub, "q", _ZERO),
+)
+def drop_straight_through(graph: Graph, match: Match) -> Node | None:
+    """A straight-through estimator, such as `x + (q - x)`, is `q`: the rest steers gradients."""
+    q, root = match["q"], match.root
+    return q if root.is_float and q.shape == root.shape and not q.is_constant else None
 
 
-def drop_straight_through(graph: Graph) -> None:
-    for node in graph.nodes:
-        forward = _forward_value(node) if node in graph and node.is_float else None
-        if forward and forward.shape == node.shape and not forward.is_constant:
-            graph.replace(node, forward)
-
-
-def attach_biases(graph: Graph) -> None:
+@rule(Layer(ops.Add, Layer(Trait.WEIGHTED, name="layer"), Layer(ops.Constant, name="bias")))
+def attach_bias(graph: Graph, match: Match) -> Node | None:
     """A constant added to each channel of a layer that has no bias becomes its bias."""
-    for node in graph.nodes:
-        if not (isinstance(node.op, ops.Add) and node.is_float and (pair := with_constant(node))):
-            continue
-        layer, bias = pair
-        if not isinstance(layer.op, ops.Linear) or not isinstance(bias.op, ops.Constant):
-            continue
-        if len(layer.inputs) > 2 or graph.sole_reader(layer) is not node or len(bias.shape) > 1:
-            continue
-        if bias.shape != layer.shape[-1:]:
-            stored, kind, name = np.full(layer.shape[-1:], bias.op.stored), bias.type, bias.name
-            graph.rename(bias, f"{name}.scalar")
-            bias = graph.constant(stored, name, kind.dtype, kind.step, kind.zero)
-        graph.update(layer, inputs=(*layer.inputs, bias))
-        graph.replace(node, layer)
+    layer, bias, root = match["layer"], match["bias"], match.root
+    fits = len(layer.inputs) == 2 and len(bias.shape) <= 1 and layer.shape == root.shape
+    if not fits or not root.is_float or layer.is_constant:
+        return None
+    if bias.shape != layer.shape[-1:]:
+        stored, kind, name = np.full(layer.shape[-1:], bias.op.stored), bias.type, bias.name
+        graph.rename(bias, f"{name}.scalar")
+        bias = graph.constant(stored, name, kind.dtype, kind.step, kind.zero)
+    graph.update(layer, inputs=(*layer.inputs, bias))
+    return layer
 
 
-def absorb_moves(graph: Graph) -> None:
-    """Zeros put around an image become the next convolution's padding; two slices become one."""
-    for node in graph.nodes:
-        if not node.inputs or node not in graph:
-            continue
-        op, inner = node.op, node.inputs[0].op
-        if isinstance(op, ops.Conv) and isinstance(inner, ops.Pad):
-            if inner.value or any(inner.interior) or inner.before[2] or inner.after[2]:
-                continue
-            op = replace(op, pads=tuple(np.add(op.pads, inner.before[:2] + inner.after[:2])))
-        elif isinstance(op, ops.Slice) and isinstance(inner, ops.Slice):
-            ends = np.array([op.starts, np.subtract(op.stops, 1)]) * inner.strides + inner.starts
-            strides = np.multiply(op.strides, inner.strides)
-            op = ops.Slice(tuple(ends[0]), tuple(ends[1] + 1), tuple(strides))
-        else:
-            continue
-        graph.update(node, op, (*node.inputs[0].inputs, *node.inputs[1:]))
+@rule(Layer(ops.Conv, _shared(ops.Pad, "x", name="pad")))
+def absorb_padding(graph: Graph, match: Match) -> Node | None:
+    """Zeros put around an image become the next convolution's padding."""
+    conv, pad = match.root, match["pad"].op
+    if pad.value or any(pad.interior) or pad.before[2] or pad.after[2]:
+        return None
+    pads = tuple(np.add(conv.op.pads, pad.before[:2] + pad.after[:2]))
+    graph.update(conv, replace(conv.op, pads=pads), (match["x"], *conv.inputs[1:]))
+    return conv
+
+
+@rule(Layer(ops.Slice, _shared(ops.Slice, "x", name="inner")))
+def merge_slices(graph: Graph, match: Match) -> Node:
+    outer, inner = match.root.op, match["inner"].op
+    ends = np.array([outer.starts, np.subtract(outer.stops, 1)]) * inner.strides + inner.starts
+    strides = np.multiply(outer.strides, inner.strides)
+    op = ops.Slice(tuple(ends[0]), tuple(ends[1] + 1), tuple(strides))
+    graph.update(match.root, op, [match["x"]])
+    return match.root

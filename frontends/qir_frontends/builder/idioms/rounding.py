@@ -6,10 +6,9 @@ from itertools import product
 
 import numpy as np
 
-from qir import ops
-from qir.ir import Array, DType, Graph, Node, Op
-from qir.ir.rounding import Rounding, round_real
-from qir_frontends.builder.idioms.matching import affine_step, close, snapped, substitute
+from qir import Layer, Match, ops, rule
+from qir.ir import Array, DType, Graph, Node, Op, Rounding, round_real
+from qir_frontends.builder.idioms.matching import close, scaling, snapped
 
 MAX_THRESHOLDS = 255
 _REACH = 8  # how many ops on each side of a rounding may belong to it
@@ -62,9 +61,9 @@ class _Side:
         return replace(self, node=node, lo=least, hi=most) if least < most else None
 
 
-def _rising(node: Node) -> tuple[Node, Array, Array] | None:
-    found = affine_step(node)
-    return found if found and (found[1] > 0).all() else None
+def _rising(node: Node) -> tuple[Array, Array] | None:
+    found = scaling(node)
+    return found if found and (found[0] > 0).all() else None
 
 
 def _before(rounding: Node) -> Iterator[_Side]:
@@ -78,7 +77,7 @@ def _before(rounding: Node) -> Iterator[_Side]:
         if isinstance(side.node.op, ops.Clip):
             side = side.clipped(side.node.op, side.node.inputs[0])
         elif found := _rising(side.node):
-            x, scale, shift = found
+            x, (scale, shift) = side.node.variables[0], found
             side = replace(
                 side, node=x, scale=snapped(side.scale / scale), shift=(side.shift - shift) / scale
             )
@@ -95,7 +94,7 @@ def _after(graph: Graph, rounding: Node) -> Iterator[_Side]:
         if (node := graph.sole_reader(side.node)) and isinstance(node.op, ops.Clip):
             side = side.clipped(node.op, node)
         elif node and (found := _rising(node)):
-            _, scale, shift = found
+            scale, shift = found
             side = replace(
                 side, node=node, scale=side.scale * scale, shift=side.shift * scale + shift
             )
@@ -160,16 +159,16 @@ def _as_threshold(graph: Graph, before: _Side, after: _Side, rounding: Rounding)
     return graph.add(op, before.node, dtype=dtype, step=after.scale, zero=zero)
 
 
-def merge_roundings(graph: Graph) -> None:
-    for node in graph.nodes:
-        if node not in graph or not (rounding := _ROUNDINGS.get(type(node.op))):
-            continue
-        befores, afters = list(_before(node)), list(_after(graph, node))
-        # Take in as much as possible, but no scaling before the rounding whose own rounding in
-        # float32 may decide a tie, unless it is needed.
-        exact = [side for side in befores if (np.frexp(side.scale)[0] == 0.5).all()]
-        befores = [*reversed(exact), *befores]
-        for after, build, before in product(afters[::-1], (_as_quantize, _as_threshold), befores):
-            if new := build(graph, before, after, rounding):
-                substitute(graph, after.node, new)
-                break
+@rule(Layer(where=lambda node: type(node.op) in _ROUNDINGS))
+def merge_rounding(graph: Graph, match: Match) -> Node | None:
+    node, rounding = match.root, _ROUNDINGS[type(match.root.op)]
+    befores, afters = list(_before(node)), list(_after(graph, node))
+    # Take in as much as possible. But a scaling before the rounding is itself rounded in float32,
+    # which may decide a tie, so powers of two are tried first.
+    exact = [side for side in befores if (np.frexp(side.scale)[0] == 0.5).all()]
+    befores = [*reversed(exact), *befores]
+    for after, build, before in product(afters[::-1], (_as_quantize, _as_threshold), befores):
+        if new := build(graph, before, after, rounding):
+            graph.substitute(after.node, new)
+            return node
+    return None

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qir import ops
-from qir.ir import BIPOLAR, Array, DType, Graph, Node
-from qir.ir.arrays import collapsed
-from qir.ir.evaluate import kernel_of
-from qir_frontends.builder.idioms.matching import affine_step, close, substitute
+from qir.ir import BIPOLAR, Array, DType, Graph, Node, collapsed, kernel_of
+from qir_frontends.builder.idioms.matching import close, scaling
 from qir_frontends.builder.idioms.rounding import MAX_THRESHOLDS
 
 _MAX_PRODUCT_TERMS = 64
@@ -129,9 +127,8 @@ def _stairs(node: Node, known: dict[Node, Stairs]) -> Stairs | None:
         return Stairs.of(node, node.op) if isinstance(node.op, ops.Threshold) else None
     if not node.variables or not all(x in known for x in node.variables):
         return None
-    if found := affine_step(node):
-        x, scale, shift = found
-        return known[x].scaled(scale, shift) if max(scale.ndim, shift.ndim) <= 1 else None
+    if found := scaling(node):
+        return known[node.variables[0]].scaled(*found) if max(map(np.ndim, found)) <= 1 else None
     if len(node.inputs) != 2 or len(node.variables) != 2:
         return None
     a, b = (known[x] for x in node.inputs)
@@ -156,4 +153,4 @@ def merge_staircases(graph: Graph) -> None:
     for node, stairs in reversed(known.items()):
         spelled = node in graph and node.inputs != (stairs.source,)
         if spelled and (new := stairs.build(graph)):
-            substitute(graph, node, new)
+            graph.substitute(node, new)

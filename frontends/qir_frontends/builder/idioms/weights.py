@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qir import ops
+from qir import Trait, ops
 from qir.ir import BIPOLAR, Array, DType, Form, Graph, Node
 from qir_frontends.builder.idioms.matching import TOLERANCE
 
@@ -57,7 +57,7 @@ def _is_unmistakable(levels: Array) -> bool:
 
 def find_integer_weights(graph: Graph) -> None:
     quantized = any(node.op.form is Form.QUANTIZER for node in graph.nodes)
-    layers = [node for node in graph.nodes if isinstance(node.op, ops.Linear)]
+    layers = [node for node in graph.nodes if node.has(Trait.WEIGHTED)]
     found: dict[Node, tuple[Array, Array]] = {}
     for weights in {layer.inputs[1]: None for layer in layers}:
         if weights.is_float and isinstance(weights.op, ops.Constant):
@@ -74,6 +74,5 @@ def find_integer_weights(graph: Graph) -> None:
         dtype = DType.holding(int(levels.min()), int(levels.max()))
         dtype = BIPOLAR if (np.abs(levels) == 1).all() else dtype
         step = steps.reshape(-1, *(1,) * (len(weights.shape) - 1))
-        new = graph.constant(levels.reshape(weights.shape), dtype=dtype, step=step)
-        graph.replace(weights, new)
-        graph.rename(new, weights.name)
+        stored = levels.reshape(weights.shape)
+        graph.substitute(weights, graph.constant(stored, dtype=dtype, step=step))

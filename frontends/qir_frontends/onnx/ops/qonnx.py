@@ -7,8 +7,7 @@ import numpy as np
 
 import qir_frontends.onnx.ops.layers  # noqa: F401  (enters the ops that are wrapped here)
 from qir.errors import UnsupportedError
-from qir.ir import Array
-from qir.ir.rounding import Rounding
+from qir.ir import Array, Rounding
 from qir_frontends.builder import Value, movement, quantizers
 from qir_frontends.builder.elementwise import scaled
 from qir_frontends.builder.quantizers import Levels
