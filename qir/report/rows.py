@@ -19,7 +19,7 @@ COLUMNS = {
     "error_share": ("error %", "This layer's share of the error at the outputs"),
     "cause": ("mostly", "What makes most of that: weights, rounding, clipping or arithmetic"),
     "clipped": ("clipped %", "Values beyond the range, which saturate"),
-    "flash_bytes": ("flash", "Bytes of constants, weights included"),
+    "flash_bytes": ("flash", "Bytes of constants and weights, and an estimate of the code"),
     "arena_bytes": ("RAM", "Bytes of the arena in use while the layer runs"),
     "operations": ("ops", "Multiply-accumulates, or elements for a layer without weights"),
 }

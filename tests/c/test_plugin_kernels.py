@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qir
+from qir.errors import UnsupportedError
 from qir.ir import I32
 from qir_backends.c import CTarget, ScalarKernel, arithmetic_type, demand, first_fit
 from qir_backends.c.host import Host
@@ -104,3 +105,20 @@ def test_a_target_takes_the_layers_that_it_does_not_decline(tmp_path):
     kernels = Program.of(graph, Tuned()).plan.kernels
     assert [isinstance(kernel, Running) for kernel in kernels] == [False, True, False, False]
     check_files({"m": graph}, tmp_path, Tuned())
+
+
+@dataclass(frozen=True, eq=False)
+class Flipped(qir.ops.Move):
+    name = "flipped"
+
+    def result_shape(self, x):
+        return x.shape
+
+    def compute(self, x):
+        return x[..., ::-1]
+
+
+def test_a_new_kind_of_move_does_not_inherit_the_c_of_the_others():
+    net = Network(0)
+    with pytest.raises(UnsupportedError, match="flipped"):
+        Program.of(net.finish(net.graph.add(Flipped(), net.input((4,)))), Portable())

@@ -28,7 +28,7 @@ def filters_of(node: Node) -> Array:
     return weights if weights.ndim == 4 else weights[:, None, None, :]
 
 
-@lowers(ops.Linear, to="c")
+@lowers(ops.Conv, ops.Dense, to="c")
 class _Linear(Accumulating):
     @classmethod
     def of(cls, layer: Layer) -> _Linear:

@@ -15,7 +15,7 @@ from qir_backends.c.schedule import Copy, Layer
 _SHORTEST_RUN = 4  # of channels that are worth a `memcpy`
 
 
-@lowers(ops.Move, ops.Concat, to="c")
+@lowers(ops.Reshape, ops.Transpose, ops.Slice, ops.Take, ops.Pad, ops.Concat, to="c")
 class Gather(ScalarKernel):
     """Fetches each element of the result from where the head says it comes."""
 

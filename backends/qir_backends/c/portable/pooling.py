@@ -87,7 +87,7 @@ class Accumulating(ScalarKernel):
         return isinstance(self.head.op, ops.MaxPool | ops.Max)
 
 
-@lowers(ops.Pool, to="c")
+@lowers(ops.MaxPool, ops.SumPool, to="c")
 class Pooling(Accumulating):
     def accumulate(self, code: Code, at: Position, count: int) -> None:
         assert isinstance(self.head.op, ops.Pool)
@@ -97,7 +97,7 @@ class Pooling(Accumulating):
             self.fold(code, Position(self.source.shape, "iy", "ix", at.c), count)
 
 
-@lowers(ops.Reduce, to="c")
+@lowers(ops.Max, ops.Sum, to="c")
 class Reduction(Accumulating):
     def accumulate(self, code: Code, at: Position, count: int) -> None:
         assert isinstance(self.head.op, ops.Reduce)
