@@ -113,7 +113,10 @@ class Check:
                 f"an SQNR of {reached:.1f} dB is usual for such a program; --report shows where "
                 "the error arises, and --goal buys more"
             )
-        repairs = [Repair(x, dict(given), best.reasons[x]) for x, given in best.options.items()]
+        repairs = [
+            Repair(x, dict(given), best.reasons.get(x, "new samples beyond the range"))
+            for x, given in best.options.items()
+        ]
         return best, Accuracy(
             samples=len(self.measurer.data),
             held_out=self.held_out,

@@ -21,6 +21,7 @@ OPTIONS = frozenset({"weights", "activations", "activation_steps", "headroom"})
 _WIDTHS = {"weights": (8, 12, 16), "activations": (8, 12, 16, 24, 31)}
 # New samples pass the range that calibration saw, so a wider tensor spends some bits on more.
 _SPARE_BITS = {12: 1, 16: 2, 24: 3, 31: 3}
+_SPARE_ROOMS, _SPARE_NOISE = (2.0, 4.0), 0.5  # given to others, for this share more noise
 _UNLIKE = 8  # steps per channel are tried where they would have this many times less power
 _SPARE_RANGE = 1.5  # beyond the farthest value that was clipped
 _STILL_CLIPPED = 0.05  # the share of clipping's error that more range is taken to leave
@@ -135,7 +136,10 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
 def _widest_copy(node: Node, program: Graph) -> int:
     """One value can be stored at several widths, and an override would narrow the wider."""
     copies = (x for x in (*node.variables, *program.readers(node)) if x.origin == node.origin)
-    return max((x.type.dtype.bits for x in copies if x.role is not Role.PART), default=0)
+    placed = (
+        x for x in copies if not x.inputs or (x.role is not Role.PART and x.type.dtype.bits <= 16)
+    )
+    return max((x.type.dtype.bits for x in placed), default=0)
 
 
 def _held(node: Node) -> Node:
@@ -192,6 +196,33 @@ def cheapest(
         _, remedy, removed = max(offers, key=lambda offer: offer[0])
         bought[remedy.cause], ratios = remedy, np.maximum(ratios - removed, 0)
     return [remedy for remedy in bought.values() if remedy.options], ratios
+
+
+def spare_room(
+    found: Attribution, bought: Sequence[Remedy], ratios: Floats, leeway: Leeway
+) -> dict[str, float]:
+    """Headroom, by layer, for the tensors whose rounding hardly counts beside `ratios`.
+
+    A few dozen samples do not show the rare one that passes a range by far, and in a model that
+    needed repair that one can outweigh all the rounding.
+    """
+    taken = {layer for remedy in bought for layer in remedy.options} | leeway.asked.keys()
+    causes = [
+        cause
+        for cause in found.causes
+        if cause.kind is Kind.ROUNDING and leeway.layer(cause.tensor) not in taken
+        if leeway.fewest_bits <= cause.tensor.type.dtype.bits <= 16
+        if not cause.tensor.has(Trait.ACTIVATION)  # a table has all the range that its operand has
+        if leeway.allows(cause.tensor, "headroom")
+    ]
+    rooms, budget = {}, np.full_like(ratios, _SPARE_NOISE * ratios.max())
+    for room in _SPARE_ROOMS:
+        for cause in sorted(causes, key=lambda cause: cause.share):
+            layer = leeway.layer(cause.tensor)
+            added = cause.noise * (room**2 - rooms.get(layer, 1) ** 2)
+            if (added <= budget).all():
+                rooms[layer], budget = room, budget - added
+    return rooms
 
 
 @dataclass(frozen=True)

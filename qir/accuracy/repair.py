@@ -15,7 +15,7 @@ import numpy as np
 
 from qir.accuracy.attribution import Attribution, attribute
 from qir.accuracy.measurer import Measurement, Measurer
-from qir.accuracy.remedies import Leeway, Remedy, cheapest
+from qir.accuracy.remedies import Leeway, Remedy, cheapest, spare_room
 from qir.errors import BudgetError, GraphError, UnsupportedError
 from qir.ir import Floats, Graph, Trait
 from qir.pipeline.context import Context, Override
@@ -124,7 +124,8 @@ def repair(
         if not bought or _gain(ratios, expected, goal + _AIM_OVER) < _LEAST_GAIN:
             break
         try:
-            attempt = _retried(first, attempt, bought, make)
+            rooms = spare_room(attempt.attribution, bought, expected, now)
+            attempt = _retried(first, attempt, bought, rooms, make)
         except (BudgetError, GraphError, UnsupportedError) as error:
             first.context.reporter.note(f"a repair was given up: {error}")
             break
@@ -138,7 +139,11 @@ def repair(
 
 
 def _retried(
-    first: Attempt, last: Attempt, bought: list[Remedy], make: Callable[[Context], Graph]
+    first: Attempt,
+    last: Attempt,
+    bought: list[Remedy],
+    rooms: Mapping[str, float],
+    make: Callable[[Context], Graph],
 ) -> Attempt:
     options = {layer: dict(given) for layer, given in last.options.items()}
     reasons = dict(last.reasons)
@@ -147,6 +152,7 @@ def _retried(
             own = options.setdefault(layer, {})
             own |= {key: max(value, own.get(key, value)) for key, value in given.items()}
             reasons.setdefault(layer, str(remedy.cause))
+    options |= {layer: {"headroom": room} for layer, room in rooms.items()}
     overrides = _overrides(options) + first.context.overrides
     context = replace(first.context, overrides=overrides, findings={}, files={})
     program = make(context)
