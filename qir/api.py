@@ -39,13 +39,15 @@ def load(
     outputs: Iterable[str] | None = None,
     dims: Mapping[str, int] | None = None,
     plugins: Plugins = (),
+    **reading: Any,
 ) -> Graph:
     """Read a model from a file, or from a `torch.nn.Module` and its `example_inputs`.
 
     `(x * scale - mean) / std` goes in front of it, and `input_range` declares the raw values that
     it is fed. `outputs` cuts it at named values. `dims` fixes dynamic dimensions, by name.
+    Other keywords say how data files are read, such as `hop` and `columns`.
     """
-    settings = Settings(None, None, None, scale, mean, std, input_range, outputs)
+    settings = Settings(None, None, None, scale, mean, std, input_range, outputs, reading=reading)
     return compiler.load(source, _registry(plugins), settings, example_inputs, dims)
 
 
@@ -67,6 +69,7 @@ def compile(
     loss: Callable[..., Any] | None = None,
     report: StrPath | None = None,
     plugins: Plugins = (),
+    **reading: Any,
 ) -> Graph:
     """Run a pipeline on a copy of `graph`: text, the path of a TOML file, or passes.
 
@@ -76,7 +79,9 @@ def compile(
     file to write. The rest are as for `load`.
     """
     chosen = compiler.read_pipeline(pipeline)
-    settings = Settings(calib, eval, target, scale, mean, std, input_range, outputs, goal)
+    settings = Settings(
+        calib, eval, target, scale, mean, std, input_range, outputs, goal, reading=reading
+    )
     settings = settings.over(chosen)
     source = settings.adapt(compiler.checked(graph).copy())
     compilation = Compilation.prepare(
@@ -141,12 +146,14 @@ def evaluate(
     *,
     metric: Callable[..., float] | str | None = None,
     plugins: Plugins = (),
+    **reading: Any,
 ) -> accuracy.Scores:
     """Scores against the labels of `data`; and agreement and SQNR with another model, if given.
 
     `metric(outputs, labels)` is a further score, or the name of a plugin's.
     """
-    dataset, context = open_data(data, compiler.checked(graph)), _context(plugins)
+    graph = Settings(reading=reading).adapt(compiler.checked(graph).copy())
+    dataset, context = open_data(data, graph), _context(plugins)
     context = replace(context, metric=compiler.metric_of(metric, context.registry))
     return compiler.score(graph, dataset, context, against, backend)
 

@@ -11,12 +11,13 @@ from typing import Any
 
 from qir.accuracy import Check, Measurer, Scores, leeway_of, repairable
 from qir.accuracy.holdout import affordable, chosen, split
-from qir.data import Dataset, open_data
+from qir.data import Dataset, Reading, open_data
 from qir.data.constants import fix_inputs, named_constants
 from qir.errors import ModelError, OutputError, PipelineError, QirError
 from qir.files import MODEL, is_stream, protect
 from qir.ir import Graph, Stage
 from qir.ir.verify import verify
+from qir.options import options_of
 from qir.pipeline.config import Config, read_config
 from qir.pipeline.context import Context
 from qir.pipeline.plan import Step, plan
@@ -40,11 +41,15 @@ class Settings:
     outputs: str | Iterable[str] | None = None
     goal: float | None = None
     constants: Any = None
+    reading: Mapping[str, Any] = field(default_factory=dict)  # the options of `Reading`
 
     def over(self, pipeline: Any) -> Settings:
         """These settings, and where they say nothing, those of a pipeline file."""
-        below = pipeline.settings if isinstance(pipeline, Config) else {}
-        return replace(self, **{k: v for k, v in below.items() if getattr(self, k) is None})
+        below = dict(pipeline.settings) if isinstance(pipeline, Config) else {}
+        reading = {key: below.pop(key) for key in options_of(Reading) if key in below}
+        reading |= {key: value for key, value in self.reading.items() if value is not None}
+        silent = {key: value for key, value in below.items() if getattr(self, key) is None}
+        return replace(self, **silent, reading=reading)
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -58,6 +63,7 @@ class Settings:
         if names:
             graph.meta["outputs"] = names
         fix_inputs(graph, named_constants(self.constants))
+        Reading.recorded(graph).updated(self.reading).record(graph)
         Preprocessing.of(self.scale, self.mean, self.std).apply(graph)
         if self.input_range is not None:
             set_input_range(graph, self.input_range)
@@ -133,11 +139,13 @@ class Compilation:
     def prepare(
         source: Graph, pipeline: Any, settings: Settings, registry: Registry, **context: Any
     ) -> Compilation:
-        steps = plan(pipeline, registry, source.stage)
         target = registry.create("target", settings.target or "host")
+        steps = plan(pipeline, registry, source.stage, target)
         calib, test = settings.calib, settings.eval
         if calib is not None:
             calib = open_data(calib, source, "the calibration data", strict_labels=False)
+            if calib.reading:  # later files must have the columns and the sample rate of these
+                calib.reading.record(source)
         if test is not None:
             test = open_data(test, source, "the evaluation data")
         goal = settings.goal
@@ -188,7 +196,7 @@ class Compilation:
 
     def _check(self, samples: Dataset, context: Context) -> Check:
         source = self.source
-        default = plan(Config(), context.registry, source.stage)
+        default = plan(Config(), context.registry, source.stage, context.target)
         return Check(
             Measurer(source, samples, context, "numpy", labelled=False),
             held_out=context.calib is not self.context.calib,

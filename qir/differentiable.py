@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol, cast
 
-from qir.ir import Array, Graph
+from qir.ir import Array, Graph, Node
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +21,7 @@ class Differentiable(Protocol):
     where they do not saturate.
     """
 
+    graph: Graph  # its own copy, with the ops that torch lacks decomposed
     device: torch.device
     # The reals of each constant, by node name. To train one, call `requires_grad_()` on it and
     # hand it to an optimizer: the graph itself never changes. An integer constant is rounded to
@@ -29,6 +30,10 @@ class Differentiable(Protocol):
 
     def tensor(self, array: ArrayLike) -> torch.Tensor:
         """`array` on the device, in the precision that the graph is computed in."""
+        ...
+
+    def apply(self, node: Node, *operands: torch.Tensor) -> torch.Tensor:
+        """The reals of a node of `graph`, from those of its operands or, for a source, its own."""
         ...
 
     def forward(

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import qir
 from qir.errors import unknown
 
-_DATA = "a .npy or .npz file (x, and y for labels), or a folder of images"
+_DATA = "a .npy or .npz file (x, and y for labels), or pictures, CSV or WAV files or their folder"
 _SIGNED = ("--input-range", "--scale", "--mean", "--std")
 
 
@@ -96,7 +96,7 @@ def _compile(parser: ArgumentParser) -> None:
         default=[],
         type=Path,
         metavar="OUT",
-        help="a .qir, .c or .onnx file; can be repeated (default: text on standard output)",
+        help="a .qir, .c, .onnx or .tflite file; can be repeated (default: print the text)",
     )
     add(
         "--format",
@@ -164,6 +164,16 @@ def _model(parser: ArgumentParser) -> None:
     add("--input-range", metavar="LO:HI", help="the raw values that it is fed, such as 0:255")
     add("--outputs", metavar="NAME,..", help="cut it at these values")
     add("--dims", type=_dims, metavar="NAME=N,..", help="fix its dynamic dimensions")
+    add = parser.add_argument_group("reading data files; the model remembers these").add_argument
+    add("--hop", metavar="N", help="rows or frames between windows (default: a window's length)")
+    add("--columns", metavar="NAME,..", help="the columns of a table that it takes, in order")
+    add("--label-column", metavar="NAME", help="the one with labels (default: label or class)")
+    add("--decimal", metavar="point|comma", help="a table's decimal mark, where that is unclear")
+    add("--sample-rate", metavar="HZ", help="of WAV files (default: that of the calibration files)")
+    add("--letterbox", metavar="center|corner", help="pad pictures to fit, and do not crop them")
+    add("--fill", metavar="GREY", help="what to pad them with (default: 114)")
+    add("--bgr", action="store_const", const=True, help="feed pictures as blue, green, red")
+    add("--classes", metavar="NAME,..", help="the classes' names, in the order of the scores")
 
 
 def _data(parser: ArgumentParser) -> None:

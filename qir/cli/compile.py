@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from qir import compiler
@@ -25,6 +25,9 @@ def run(args: Namespace) -> None:
     pipeline = compiler.read_pipeline(args.config or args.pipeline)
     settings = settings_of(args).over(pipeline)
     exporters = _exporters(args, registry)
+    if settings.target is None:
+        implied = (backend.target for backend in exporters.values() if backend.target)
+        settings = replace(settings, target=next(implied, None))
     source = compiler.load(args.model, registry, settings, dims=args.dims)
     compilation = Compilation.prepare(
         source, pipeline, settings, registry, reporter=reporter, metric=args.metric

@@ -2,10 +2,12 @@
 
 from argparse import Namespace
 from dataclasses import fields
+from typing import Any
 
 from qir import compiler
 from qir.cli.terminal import TerminalReporter
 from qir.compiler import Settings
+from qir.data import Reading
 from qir.ir import Graph
 from qir.pipeline.context import Context
 from qir.plugins.registry import Registry
@@ -17,7 +19,9 @@ def registry_of(args: Namespace) -> Registry:
 
 
 def settings_of(args: Namespace) -> Settings:
-    return Settings(**{f.name: getattr(args, f.name, None) for f in fields(Settings)})
+    given: dict[str, Any] = {f.name: getattr(args, f.name, None) for f in fields(Settings)}
+    given["reading"] = {f.name: getattr(args, f.name, None) for f in fields(Reading)}
+    return Settings(**given)
 
 
 def open_model(args: Namespace) -> tuple[Graph, Context]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qir.data.reading import Reading
 from qir.ir import Array, Ints
 
 
@@ -22,6 +23,8 @@ class Dataset:
     # For a model with state: each sample's time. It counts up by one within a recording, and
     # leaves a gap between two.
     steps: Ints | None = None
+    # The options that its files were read with, and what the files themselves settled.
+    reading: Reading | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -70,9 +73,11 @@ class Joined(Dataset):
     def __init__(self, parts: Sequence[Dataset], *, recordings: bool) -> None:
         self._parts, self._ends = parts, np.cumsum([len(part) for part in parts])
         self.labelled = all(part.labelled for part in parts)
+        self.reading = parts[0].reading
         if recordings:
-            owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-            self.steps = np.arange(len(self)) + owners
+            each = [np.arange(len(x)) if x.steps is None else x.steps for x in parts]
+            starts = np.cumsum([0, *(steps[-1] + 2 for steps in each[:-1])])
+            self.steps = np.concatenate(list(map(np.add, each, starts)))
 
     def __len__(self) -> int:
         return int(self._ends[-1])

@@ -13,7 +13,10 @@ import numpy as np
 from qir.data.dataset import Batch, Dataset, Joined
 from qir.data.fitting import as_array, by_input, by_sample, common_length, fitted, labels, reals
 from qir.data.indices import check_indices, checked_lookups
+from qir.data.media import open_media
+from qir.data.reading import Reading
 from qir.data.stored import Spool, StoredArray, npz_names, open_npy, open_npz
+from qir.data.windows import WindowedDataset
 from qir.errors import DataError
 from qir.files import protect
 from qir.ir import Array, Graph, Ints, Node
@@ -43,14 +46,13 @@ def open_data(
 
 
 def _open_all(source: Any, graph: Graph, origin: str, lenience: Lenience) -> Dataset:
+    reading = Reading.recorded(graph)
     if not (graph.state or _are_paths(source)):
-        return _open(source, graph.data_inputs, origin, lenience)
-    parts = [
-        _open(part, graph.data_inputs, name, lenience)
-        for part, name in (
-            _recordings(source, origin) if graph.state else product(source, [origin])
-        )
-    ]
+        return _open(source, graph, origin, lenience, reading)
+    parts = []
+    for part, name in _recordings(source, origin) if graph.state else product(source, [origin]):
+        parts.append(_open(part, graph, name, lenience, reading))
+        reading = parts[-1].reading or reading  # so that all have one sample rate, for one
     if not parts:
         raise DataError(f"{origin} is empty, but the model needs a recording")
     if all(len(part) == 1 for part in parts):  # the steps of one recording, given one by one
@@ -81,9 +83,10 @@ def _recordings(source: Any, origin: str) -> Iterator[tuple[Any, str]]:
             yield tuple(item) if is_pair else item, f"recording {number} of {origin}"
 
 
-def _open(source: Any, inputs: Sequence[Node], origin: str, lenience: Lenience) -> Dataset:
+def _open(source: Any, graph: Graph, origin: str, lenience: Lenience, reading: Reading) -> Dataset:
+    inputs = graph.data_inputs
     if isinstance(source, str | os.PathLike):
-        return _from_path(Path(source), inputs, lenience)
+        return _from_path(Path(source), graph, lenience, reading)
     if isinstance(source, tuple | Mapping) or _is_array(source):
         x, y = _split(source, inputs, origin)
         data = _Arrays(inputs, x, origin)
@@ -203,7 +206,8 @@ def _from_batches(batches: Any, inputs: Sequence[Node], origin: str, lenience: L
     return data
 
 
-def _from_path(path: Path, inputs: Sequence[Node], lenience: Lenience) -> Dataset:
+def _from_path(path: Path, graph: Graph, lenience: Lenience, reading: Reading) -> Dataset:
+    inputs = graph.data_inputs
     suffix = "" if path.is_dir() else path.suffix.lower()
     if not path.exists():
         raise DataError(f"{path}: there is no such file or folder")
@@ -219,8 +223,7 @@ def _from_path(path: Path, inputs: Sequence[Node], lenience: Lenience) -> Datase
         raise DataError(f"{path} can feed one input; give a .npz file with arrays named {names}")
     if suffix == ".npy":
         return _Arrays(inputs, [open_npy(path)], str(path))
-    from qir.data.images import SUFFIXES, ImageDataset
-
-    if not path.is_dir() and suffix not in SUFFIXES:
-        raise DataError(f"{path}: expected a .npy or .npz file, a picture or a folder of pictures")
-    return ImageDataset(path, inputs[0])
+    data = open_media(path, inputs[0], reading)
+    if graph.state and isinstance(data, WindowedDataset):  # each file is a recording
+        data.steps = np.arange(len(data)) + data.locate(np.arange(len(data)))[0]
+    return data

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qir.data import Reading
 from qir.errors import PipelineError, unknown
-from qir.options import coerce
+from qir.options import coerce, options_of
 from qir.pipeline.context import Override
 from qir.pipeline.syntax import Argument, Call, Span, parse_calls
 from qir.source import Mistake, Source
@@ -30,6 +31,7 @@ _SETTINGS: dict[str, Any] = {
     "input_range": tuple[float, float],
     "outputs": tuple[str, ...],
     "goal": float,
+    **{name: option.hint for name, option in options_of(Reading).items()},
 }
 _KEYS: dict[str, Any] = {"version": int, "description": str, "passes": Any, "layers": Any}
 

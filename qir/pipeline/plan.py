@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,7 +13,7 @@ from qir.options import Option, coerce, options_of, require_all
 from qir.pipeline.config import Config, LayerRule, read_config
 from qir.pipeline.context import Override
 from qir.pipeline.syntax import Argument, Call, Span, parse_calls, spell
-from qir.plugins.components import Component, Pass
+from qir.plugins.components import Component, Pass, Target
 from qir.source import Mistake
 
 if TYPE_CHECKING:
@@ -37,22 +37,36 @@ class Step:
 Pipeline: TypeAlias = str | Config | Pass | Sequence[str | Pass | Step]
 
 
-def plan(pipeline: Pipeline, registry: Registry, stage: Stage) -> list[Step]:
+def plan(
+    pipeline: Pipeline, registry: Registry, stage: Stage, target: Target | None = None
+) -> list[Step]:
     """The steps of `pipeline`, which must be in an order that a graph at `stage` can go through."""
     planner = _Planner(registry)
     if isinstance(pipeline, Config):
-        default = Span.of(DEFAULTS[stage], "the default pipeline")
+        preset = target.preset if target and stage is Stage.FLOAT else None
+        default = Span.of(preset or DEFAULTS[stage], "the default pipeline")
         calls = parse_calls(default) if pipeline.calls is None else pipeline.calls
         steps = planner.ruled(planner.steps(calls), pipeline.rules, by_user=True)
     else:
         items = [pipeline] if isinstance(pipeline, str | Pass) else pipeline
         steps = [step for item in items for step in planner.item(item)]
+    if target and target.constraints:
+        steps = [_with_options(step, target.constraints) for step in steps]
     cause = "the model is"
     for step in steps:
         check_stage(step, stage, cause)
         if step.action.leaves not in (None, stage):
             stage, cause = step.action.leaves or stage, f"{step.action.name} leaves it"
     return steps
+
+
+def _with_options(step: Step, values: Mapping[str, Any]) -> Step:
+    """`step` with those of `values` that are options of its pass."""
+    own = {name: value for name, value in values.items() if name in options_of(step.action)}
+    try:
+        return replace(step, action=replace(step.action, **own)) if own else step
+    except (QirError, ValueError) as error:
+        raise step.error(str(error)) from None
 
 
 def check_stage(step: Step, stage: Stage, cause: str) -> None:
@@ -154,13 +168,7 @@ class _Planner:
         steps = self.ruled(inner.steps(config.calls or ()), config.rules, by_user=False)
         offered = {n: o for step in steps for n, o in options_of(step.action).items()}
         values = self._values(call, offered)
-        for i, step in enumerate(steps):
-            own = {n: value for n, value in values.items() if n in options_of(step.action)}
-            try:
-                steps[i] = replace(step, action=replace(step.action, **own), at=call.at)
-            except (QirError, ValueError) as error:
-                raise call.at.error(error) from None
-        return steps
+        return [_with_options(replace(step, at=call.at), values) for step in steps]
 
     def _values(self, call: Call, options: Any) -> dict[str, Any]:
         values = {}

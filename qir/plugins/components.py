@@ -92,6 +92,8 @@ class Backend(Component):
     """Runs a graph, writes it to files with one of `suffixes`, or both."""
 
     suffixes: ClassVar[tuple[str, ...]] = ()
+    # The target that its files are for, if a model compiled straight to one names no other.
+    target: ClassVar[str | None] = None
 
     def build(self, graph: Graph, target: Target, threads: int) -> Runner:
         raise UnsupportedError(f"the {self.name} backend writes files, and cannot run a model")
@@ -137,6 +139,10 @@ class WeightLimit:
 @dataclass(frozen=True)
 class Target(Component):
     """A device. Passes ask it about costs without importing its backend."""
+
+    preset: ClassVar[str | None] = None  # the pipeline for a float model, if not the usual one
+    # Options that every pass which has them must take, for the program to be one that it can run.
+    constraints: ClassVar[Mapping[str, Any]] = {}
 
     def cost(self, graph: Graph) -> Cost:
         raise NotImplementedError

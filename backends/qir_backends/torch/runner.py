@@ -64,8 +64,7 @@ class TorchRunner(Runner):
     def tensor(self, array: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(array, self._precision, order="C")).to(self.device)
 
-    def _apply(self, node: Node, *operands: Tensor) -> Tensor:
-        """From the reals of the operands of `node` (of a source, its own) to its reals."""
+    def apply(self, node: Node, *operands: Tensor) -> Tensor:
         if node.op.form is Form.SOURCE:
             return operands[0] if node.is_float else on_grid(node, self, operands[0])
         lowering: Callable[..., Tensor] | None = node.op.lowering("torch")
@@ -101,7 +100,7 @@ class TorchRunner(Runner):
         with self._settings():
             for node in self._nodes:
                 operands = [tensors[x] for x in node.inputs] or [self._source(node, inputs)]
-                y = self._apply(node, *operands)
+                y = self.apply(node, *operands)
                 if guided and y.requires_grad and isinstance(node.op, _RECTIFIERS):
                     y.register_hook(torch.relu)  # type: ignore[no-untyped-call]
                     y = y.view_as(y)  # whose own gradient is not yet rectified
