@@ -17,10 +17,11 @@ def qir_backends() -> list[type[Backend]]:
     from qir_backends.onnx import OnnxBackend, OnnxRuntimeBackend
     from qir_backends.reference import NumpyBackend
     from qir_backends.text import TextBackend
+    from qir_backends.tflite import TfliteBackend
     from qir_backends.torch import TorchBackend
 
     runners = NumpyBackend, NativeBackend, OnnxRuntimeBackend, TorchBackend
-    return [*runners, TextBackend, CBackend, OnnxBackend]
+    return [*runners, TextBackend, CBackend, OnnxBackend, TfliteBackend]
 
 
 @hookimpl
@@ -30,6 +31,7 @@ def qir_targets() -> list[type[Target]]:
     from qir_backends.c.neon.target import Neon, NeonDotProd
     from qir_backends.c.target import Portable
     from qir_backends.c.x86.target import Avx2, Avx512
+    from qir_backends.tflite import Tflite
 
     vectors = Avx2, Avx512, Neon, NeonDotProd
-    return [Host, Portable, *vectors, CortexM0, CortexM4, CortexM7, CortexM33, CortexM55]
+    return [Host, Portable, *vectors, CortexM0, CortexM4, CortexM7, CortexM33, CortexM55, Tflite]
