@@ -65,6 +65,7 @@ SUBMODULES = (
     "state",
     "testing",
     "text",
+    "tflite_schema",
 )
 
 if not TYPE_CHECKING:

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qir.ir import Array, Graph, Node
-from qir.ir.evaluate import Evaluator, input_values
-from qir.plugins.components import Backend, Target
-from qir.runner import Runner
+from qir import Backend, Runner, Target
+from qir.ir import Array, Evaluator, Graph, Node, input_values
 
 # Samples go through in groups whose largest tensor has about this many elements: enough to hide
 # NumPy's cost per call, and few enough to stay in the cache.

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from qir import Backend, Target
 from qir.ir import Graph
-from qir.plugins.components import Backend, Target
 
 
 @dataclass(frozen=True)

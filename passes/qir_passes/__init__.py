@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from qir import hookimpl
 
 if TYPE_CHECKING:
-    from qir.plugins.components import Component, Pass
+    from qir import Component, Pass
 
 
 @hookimpl
