@@ -113,7 +113,11 @@ def _reduce(node: Node[ops.Reduce], out: Result, x: Tensor) -> Tensor:
 def _binary(node: Node[ops.Binary], out: Result, *operands: Tensor | Array) -> Tensor:
     model, kind = out.model, node.op.name.upper()
     picks = kind in ("MAXIMUM", "MINIMUM")  # these need one grid throughout
-    grid = out.grid or next(x.grid for x in operands if isinstance(x, Tensor))
+    a, b = (
+        x.grid.reach if isinstance(x, Tensor) else np.array([x.min(), x.max()]) for x in operands
+    )
+    corners = node.op.function.outer(a, b)
+    grid = out.grid or Grid.covering(corners.min(), corners.max())
     arguments: list[Tensor | int] = []
     for source, x in zip(node.inputs, operands, strict=True):
         shape = (1,) * (len(node.shape) - len(source.shape)) + source.shape
@@ -126,13 +130,7 @@ def _binary(node: Node[ops.Binary], out: Result, *operands: Tensor | Array) -> T
             )
     if picks:
         return model.apply(kind, arguments, node.shape, grid)
-    return out.fused(kind, arguments, node.shape)
-
-
-@lowers(ops.Clip, to="tflite")
-def _clip(node: Node[ops.Clip], out: Result, x: Tensor) -> Tensor:
-    lo, hi = x.grid.stored([node.op.lo, node.op.hi])
-    return out.model.clamped(x, int(lo), int(hi))
+    return replace(out, grid=grid).fused(kind, arguments, node.shape)
 
 
 @lowers(ops.Softmax, to="tflite")

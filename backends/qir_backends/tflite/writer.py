@@ -60,6 +60,8 @@ class Writer:
     def __init__(self, program: Graph) -> None:
         if program.stage is not Stage.INTEGER:
             raise UnsupportedError(f"a .tflite file is written from an integer program; {_REMEDY}")
+        if program.state:
+            raise UnsupportedError("a model with state cannot be exported to TFLite; write it as C")
         self._graph = raised(program, for_kernels=True)
         self._model = Model()
         self._tensors: dict[Node, Tensor] = {}
@@ -98,6 +100,16 @@ class Writer:
 
     def _value(self, node: Node, wanted: Result) -> Tensor:
         """A tensor that holds the reals of `node` as they are wanted."""
+        while (ends := _clamp_of(node)) is not None:
+            (node,) = node.variables
+            if (inner := _clamp_of(node)) is not None:  # a maximum and a minimum are one clamp
+                (node,), ends = node.variables, np.clip(inner, *ends)
+            if wanted.grid is None and not np.isfinite(ends).all():
+                x = self._value(node, wanted)
+                return self._model.clamped(x, *map(int, x.grid.stored(ends)))
+            grid = wanted.grid or Grid.covering(*ends)
+            lo, hi = np.clip(grid.stored(ends), *wanted.limits).tolist()
+            wanted = replace(wanted, grid=grid, limits=(lo, hi))
         gain, offset = np.ones(()), np.zeros(())
         while (affine := ops.channel_affine(node)) is not None:
             gain, offset = collapsed(gain * affine[0]), collapsed(gain * affine[1] + offset)
@@ -120,10 +132,12 @@ class Writer:
         )
 
     def _apply(self, node: Node, wanted: Result) -> Tensor:
+        if _clamp_of(node) is not None:
+            return self._value(node, wanted)
         if (rule := node.op.lowering("tflite")) is None:
             raise UnsupportedError(f"{node} has no int8 operator in TFLite")
         # An op that only picks elements can take its operand on the grid of its result.
-        picks = node.has(Trait.MOVES) or isinstance(node.op, ops.Clip | ops.Maximum | ops.Minimum)
+        picks = node.has(Trait.MOVES) or isinstance(node.op, ops.Maximum | ops.Minimum)
         operands = [
             constant_reals(x)
             if x.is_constant
@@ -160,3 +174,15 @@ def as_image(shape: Shape) -> Shape:
 
 def _is_identity(gain: Floats, offset: Floats) -> bool:
     return bool(np.allclose(gain, 1, 1e-6, 0) and not offset.any())
+
+
+def _clamp_of(node: Node) -> Floats | None:
+    """The ends of a clip, or of a maximum or minimum with one number."""
+    if isinstance(node.op, ops.Clip):
+        return np.array([node.op.lo, node.op.hi])
+    if not (isinstance(node.op, ops.Maximum | ops.Minimum) and node.has(Trait.ACTIVATION)):
+        return None
+    (limit,) = (collapsed(constant_reals(x)) for x in node.inputs if x.is_constant)
+    if limit.ndim:
+        return None
+    return np.array([limit, np.inf] if isinstance(node.op, ops.Maximum) else [-np.inf, limit])
