@@ -13,6 +13,7 @@ from qir.accuracy import Check, Measurer, Scores, leeway_of, repairable
 from qir.accuracy.holdout import affordable, chosen, split
 from qir.data import Dataset, Reading, open_data
 from qir.data.constants import fix_inputs, named_constants
+from qir.data.screening import screened
 from qir.errors import ModelError, OutputError, PipelineError, QirError
 from qir.files import MODEL, is_stream, protect
 from qir.ir import Graph, Stage
@@ -187,6 +188,8 @@ class Compilation:
         """The context for the passes, and the samples on which to check what they make."""
         context, source = self.context, self.source
         leaves = [step.action.leaves for step in self.steps]
+        if context.calib is not None and repairable(self.steps):
+            self.context = context = replace(context, calib=_screened(source, context))
         if context.calib is None or Stage.INTEGER not in leaves:
             return context, None
         fit = data = context.calib
@@ -210,6 +213,20 @@ class Compilation:
         """How `result` compares with the source on the evaluation data, if there is any."""
         data = self.context.eval
         return score(result, data, self.context, self.source) if data else None
+
+
+def _screened(source: Graph, context: Context) -> Dataset:
+    data = context.calibration("quantizing", source)
+    found = screened(data, source)
+    if found.glitches:
+        numbers = ", ".join(str(data.number(i)) for i in found.glitches)
+        context.reporter.warn(
+            f"calibration leaves out sample {numbers}, which lies far from all the others, as a "
+            "glitch does. If such values are real, give more samples like it"
+        )
+    if 2 * found.distinct <= len(data):
+        context.reporter.note(f"of {len(data)} samples, all but {found.distinct} repeat others")
+    return found.data
 
 
 def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Backend:

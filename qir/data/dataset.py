@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qir.data.reading import Reading
-from qir.ir import Array, Ints
+from qir.ir import Array, Bools, Ints
 
 
 class Batch(NamedTuple):
@@ -25,6 +25,14 @@ class Dataset:
     steps: Ints | None = None
     # The options that its files were read with, and what the files themselves settled.
     reading: Reading | None = None
+    scenes: Ints | None = None  # a number for each sample, which its near copies share
+
+    @property
+    def novel(self) -> Bools:
+        """Which samples do not nearly repeat an earlier one."""
+        if self.scenes is None:
+            return np.ones(len(self), bool)
+        return np.isin(np.arange(len(self)), np.unique(self.scenes, return_index=True)[1])
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -53,6 +61,8 @@ class _Subset(Dataset):
         self._whole, self._indices, self.labelled = whole, indices, whole.labelled
         if whole.steps is not None:
             self.steps = whole.steps[indices]
+        if whole.scenes is not None:
+            self.scenes = whole.scenes[indices]
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qir.ir import Array, Floats
+from qir.ir import Array, Bools, Floats
 from qir.quantization import Observed
 
 _SMALL = 4096  # elements
@@ -19,14 +19,15 @@ class Statistics:
         self._channels = shape[-1] if shape else 1
         self._rows = shape[0] if len(shape) > 2 else 1
         self._size = int(np.prod(shape))
-        self._samples = 0
+        self._samples = self._distinct = 0
         # Small tensors, such as readings, can have an offset that float32 would lose them in.
         self._total: Array = np.zeros(shape, np.float64 if self._size <= _SMALL else np.float32)
         self._squares = np.zeros(self._channels)
         self._top = np.zeros((0, 2, self._channels + 1), np.float32)  # the largest, rising
 
-    def add(self, x: Array) -> int | None:
-        """Returns the number of a sample that is not finite, if there is one."""
+    def add(self, x: Array, novel: Bools | slice = slice(None)) -> int | None:
+        """Returns the number of a sample that is not finite, if there is one. Samples that are not
+        `novel` can extend a range, but say nothing of its tail."""
         extents = np.empty((len(x), 2, self._channels + 1), np.float32)
         # Down the rows first: long contiguous runs are what NumPy reduces quickly.
         rows = x.reshape(len(x), self._rows, -1)
@@ -42,7 +43,9 @@ class Statistics:
         flat = x.reshape(len(x) * self._rows, -1)
         self._squares += np.einsum("ij,ij->j", flat, flat).reshape(-1, self._channels).sum(0)
         self._total += x.sum(0) if len(x) > 1 else x[0]
-        self._top = np.sort(np.concatenate([self._top, extents]), 0)[-_KEPT:]
+        self._distinct += len(extents[novel])
+        self._top = np.sort(np.concatenate([self._top, extents[novel]]), 0)[-_KEPT:]
+        np.maximum(self._top[-1], extents.max(0), out=self._top[-1])
         return None
 
     @property
@@ -64,7 +67,7 @@ class Statistics:
         groups = slice(-1) if per_channel else slice(-1, None)
         extents = self._top[::-1, :, groups].astype(np.float64)
         elements, gain = self._size // extents.shape[2], gain if per_channel else np.ones(1)
-        return Observed(self._samples, elements, extents, extents[0].max(0), gain)
+        return Observed(self._distinct, elements, extents, extents[0].max(0), gain)
 
 
 def count_into(counts: Floats, x: Array, magnitude: Floats, gain: Floats | None) -> None:

@@ -79,9 +79,11 @@ class Watcher:
     def statistics(self) -> dict[str, Statistics]:
         known = self._findings.statistics
         new = {name: Statistics(x.shape) for name, x in self._tensors.items() if name not in known}
+        novel, done = self._data.novel, 0
         for batch in self.batches("calibrating") if new else ():
+            here = novel[done : (done := done + len(next(iter(batch.values()))))]
             for name, statistics in new.items():
-                if (sample := statistics.add(batch[name])) is not None:
+                if (sample := statistics.add(batch[name], here)) is not None:
                     sample = self._data.number(sample)
                     raise DataError(
                         f"calibration sample {sample} makes {name!r} infinite or NaN; expected "

@@ -1,6 +1,8 @@
 """The passes `errorfeedback` and `biascorrect`."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +25,15 @@ from qir_passes.quantization.weights import (
 )
 
 _MOST_POLISHED = 1 << 17  # weights of a layer; polishing reads them all for each element
-_MOST_ELEMENTS = 8192  # of a filter; past this, the matrices take gigabytes
+_MOST_ELEMENTS = 8192  # of a filter; past this, the data has far too few rows to fit it
+_PART_ELEMENTS = 1536  # that are fitted together; their matrices take 20 MB each
+_RUN = 8  # parts are cut at multiples of this, so that no run of a `WeightLimit` spans two
 _GRAM_PRODUCTS = 2**31  # for each unit of `rows`, the most work that one layer's matrix may take
+
+
+class _Part(NamedTuple):
+    elements: Ints  # of a flattened filter
+    inputs: Array  # the integers that they multiply: [groups, rows, elements]
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,8 @@ class BiasCorrect(Refinement):
 class ErrorFeedback(Refinement):
     """Round weights so that each layer, on its quantized input, best gives the float result.
 
-    Each weight makes up for the rounding of those before it, and for the error in the layer's
-    input as far as that can be predicted. Biases are corrected too.
+    As in GPTQ, each weight makes up for the rounding of those before it, and for the error in
+    the layer's input as far as that can be predicted. Biases are corrected too.
     """
 
     name = "errorfeedback"
@@ -64,18 +73,24 @@ class ErrorFeedback(Refinement):
         layers = [node for node in graph.nodes if node.has(Trait.WEIGHTED)]
         inner = set(ancestry(layer.inputs[0] for layer in layers))
 
-        def adjust(layer: Node, x: Array, wanted: Array) -> None:
-            if layer.inputs[1].type.size <= _MOST_ELEMENTS * layer.type.channels:
-                rows = chosen_rows(layer, len(x), self._row_count(layer))
-                inputs, results = _integer_rows(layer, x, rows), output_rows(layer, wanted, rows)
-                whole, steps = self._rounded(layer, inputs, results, context.target)
-                if self.keep_variance and layer in inner and _has_free_steps(layer):
-                    steps = steps * _variance_ratio(results, inputs @ whole, steps) ** 0.5
-                set_filter_steps(graph, layer, steps)
-                kind = layer.inputs[1].type
-                set_weights(graph, layer, whole.swapaxes(1, 2).reshape(kind.shape) * kind.step)
+        sweep = Sweep(graph, data, context.reporter, self.alone)
 
-        Sweep(graph, data, context.reporter, self.alone).run("rounding weights", adjust)
+        def adjust(layer: Node, x: Array, wanted: Array) -> None:
+            if layer.inputs[1].type.size > _MOST_ELEMENTS * layer.type.channels:
+                return
+            rows = chosen_rows(layer, len(x), self._row_count(layer))
+            parts, results = _parts(layer, x, rows), output_rows(layer, wanted, rows)
+            novelty = min(2 * data.subset(sweep.samples).novel.mean(), 1)  # a few do no harm
+            whole, steps = self._rounded(layer, parts, results, novelty, context.target)
+            if self.keep_variance and layer in inner and _has_free_steps(layer):
+                sums = sum(part.inputs @ whole[:, part.elements] for part in parts)
+                steps = steps * _variance_ratio(results, np.asarray(sums), steps) ** 0.5
+            set_filter_steps(graph, layer, steps)
+            kind = layer.inputs[1].type
+            reals = whole.swapaxes(1, 2).reshape(kind.shape) * kind.step.astype(np.float32)
+            set_weights(graph, layer, reals)
+
+        sweep.run("rounding weights", adjust)
 
     def _row_count(self, layer: Node) -> int:
         weights = layer.inputs[1].type
@@ -85,40 +100,47 @@ class ErrorFeedback(Refinement):
         return max(effort * min(max(size, fewest), _GRAM_PRODUCTS // size**2), 2 * size)
 
     def _rounded(
-        self, layer: Node, inputs: Array, results: Array, target: Target
+        self, layer: Node, parts: list[_Part], results: Array, novelty: float, target: Target
     ) -> tuple[Array, Floats]:
-        """The integers, [groups, elements, filters], and each filter's step. Centres `inputs`."""
+        """The integers, [groups, elements, filters], and each filter's step. Centres the inputs.
+
+        Each part of the filters makes up for those before it, and the first chooses the steps.
+        """
         quantizer, filters = layer.inputs[1], absorbed_weights(layer)
-        weights = by_group(layer, filters)
-        groups, size, _ = weights.shape
-        problem = pose(inputs, results - inputs @ weights)
+        dtype, weights = quantizer.type.dtype, by_group(layer, filters)
+        groups = len(weights)
+        errors = results - sum(part.inputs @ weights[:, part.elements] for part in parts)
         # A filter that rounds to nothing stays so, for `prune` to remove.
         live = np.abs(filters).max(1) > filter_steps(layer) / 2
         lo, hi = (end.ravel() * live for end in value_limits(quantizer))
         tried = self._steps_to_try(layer, filters, live)
+        limit = target.weight_limit(layer) if dtype.signed else None
 
         def side_by_side(per_filter: Array) -> Array:
             each = np.broadcast_to(per_filter, tried.shape).astype(np.float32)
             return each.reshape(len(tried), groups, -1).swapaxes(0, 1).reshape(groups, -1)
 
-        whole, errors = round_with_feedback(
-            problem._replace(predictable=np.tile(problem.predictable, len(tried))),
-            np.tile(weights, len(tried)),
-            side_by_side(tried),
-            (side_by_side(lo), side_by_side(hi)),
-            limit := target.weight_limit(layer) if quantizer.type.dtype.signed else None,
-        )
-        best = errors.reshape(groups, len(tried), -1).argmin(1)
-        whole = whole.reshape(groups, size, len(tried), -1)
-        whole = np.take_along_axis(whole, best[:, None, None], 2)[:, :, 0]
-        steps = tried[best.ravel(), np.arange(len(filters))]
-        if quantizer.type.dtype.bits < 8 and not limit and filters.size <= _MOST_POLISHED:
-            step, *ends = (
-                np.broadcast_to(a, steps.shape).astype(np.float32).reshape(groups, -1)
-                for a in (steps, lo, hi)
+        result = np.empty_like(weights)
+        for elements, inputs in parts:
+            problem, own = pose(inputs, errors, novelty), weights[:, elements]
+            whole, losses = round_with_feedback(
+                problem._replace(predictable=np.tile(problem.predictable, len(tried))),
+                np.tile(own, len(tried)),
+                side_by_side(tried),
+                (side_by_side(lo), side_by_side(hi)),
+                limit,
             )
-            whole = polished(problem, whole, weights, step, (ends[0], ends[1]))
-        return whole, steps
+            best = losses.reshape(groups, len(tried), -1).argmin(1)
+            whole = whole.reshape(groups, len(elements), len(tried), -1)
+            whole = np.take_along_axis(whole, best[:, None, None], 2)[:, :, 0]
+            tried = tried[best.ravel(), np.arange(len(filters))][None]
+            step = side_by_side(tried)
+            if dtype.bits < 8 and not limit and filters.size <= _MOST_POLISHED:
+                whole = polished(problem, whole, own, step, (side_by_side(lo), side_by_side(hi)))
+            result[:, elements] = whole
+            if len(parts) > 1:
+                errors -= inputs @ (whole * step[:, None] - own)
+        return result, tried[0]
 
     def _steps_to_try(self, layer: Node, filters: Array, live: Array) -> Floats:
         """[candidates, filters]. Large layers get fewer, above all where bits are plentiful."""
@@ -136,12 +158,21 @@ def _has_free_steps(layer: Node) -> bool:
     return not (shares_one_step(layer) or are_powers_of_two(filter_steps(layer)))
 
 
-def _integer_rows(layer: Node, x: Array, rows: Ints) -> Array:
-    inputs = input_rows(layer, x, rows)
-    steps = np.broadcast_to(input_steps(layer), layer.inputs[1].shape)
-    first_filters = steps[:: len(steps) // len(inputs)].reshape(len(inputs), 1, -1)
-    inputs *= (1 / first_filters).astype(np.float32)
-    return inputs
+def _parts(layer: Node, x: Array, rows: Ints) -> list[_Part]:
+    """The filters' elements, cut between channels so that each part's matrices stay small."""
+    shape, groups = layer.inputs[1].shape, getattr(layer.op, "groups", 1)
+    elements = np.arange(math.prod(shape[1:])).reshape(shape[1:])
+    steps = np.broadcast_to(input_steps(layer), shape)[:: shape[0] // groups].reshape(groups, 1, -1)
+    can_cut = (groups == 1 and shape[-1] % _RUN == 0) or len(shape) == 2
+    count = -(-elements.size // _PART_ELEMENTS) if can_cut else 1
+    width = _RUN * -(-shape[-1] // (_RUN * count))
+    parts = []
+    for start in range(0, shape[-1], width):
+        channels = slice(start, start + width) if count > 1 else slice(None)
+        own, inputs = elements[..., channels].ravel(), input_rows(layer, x[..., channels], rows)
+        inputs *= (1 / steps[..., own]).astype(np.float32)
+        parts.append(_Part(own, inputs))
+    return parts
 
 
 def _variance_ratio(wanted: Array, sums: Array, steps: Floats) -> Floats:

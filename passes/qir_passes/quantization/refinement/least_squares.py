@@ -33,8 +33,11 @@ class Problem(NamedTuple):
     predictable: Array  # z: [groups, elements, filters]
 
 
-def pose(x: Array, errors: Array) -> Problem:
-    """From rows of integer inputs, and of what the float weights' result lacks. Consumes both."""
+def pose(x: Array, errors: Array, novelty: float = 1) -> Problem:
+    """From rows of integer inputs, and of what the float weights' result lacks. Centres both.
+
+    `novelty` is the share of the rows that do not nearly repeat others.
+    """
     _, count, size = x.shape
     x -= x.mean(1, keepdims=True)  # the bias takes care of means
     errors -= errors.mean(1, keepdims=True)
@@ -45,7 +48,7 @@ def pose(x: Array, errors: Array) -> Problem:
     gram = gram.take(order, 1).take(order, 2).astype(np.float64)
     diagonal = np.einsum("gii->gi", gram)
     diagonal += count * _LEAST_VARIANCE
-    doubt = _LEAST_DAMPING + 2 * size / count * _independence(gram, count)
+    doubt = _LEAST_DAMPING + 2 * size / (count * novelty) * _independence(gram, count)
     diagonal += doubt * (diagonal + _POOLED_VARIANCE * diagonal.mean(1, keepdims=True))
     factor = np.linalg.cholesky(gram).astype(np.float32)
 
@@ -55,7 +58,7 @@ def pose(x: Array, errors: Array) -> Problem:
     first, second = np.split(_solve_lower(factor, np.concatenate(halves, 2).take(order, 1)), 2, 2)
     fit = first + second
     agreed, whole = 4 * (first * second).sum((1, 2)), np.square(fit).sum((1, 2))
-    trust = np.clip(agreed / np.maximum(whole, 1e-30), 0, 1)
+    trust = np.clip(agreed / np.maximum(whole, 1e-30), 0, 1) * novelty  # copies agree on anything
     return Problem(order, factor, fit * trust[:, None, None])
 
 

@@ -1,7 +1,11 @@
-"""Runs the float network and its quantized form side by side, a layer at a time on all samples.
+"""Runs the float network and its quantized form side by side, a layer at a time on many samples.
 
-A pass can so change each layer knowing the very input that the layers before it will give.
+A pass can so change each layer knowing the very input that the layers before it will give. Large
+tensors have many places to learn from and fill memory, so the first layers see few samples; the
+others catch up where the tensors have shrunk.
 """
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,13 +14,29 @@ import numpy as np
 
 from qir import Reporter
 from qir.data import Dataset
-from qir.ir import Array, Form, Graph, Kernel, Node, ancestry, constant_reals, kernel_of
-from qir.ops import Add, Div, Input, Quantize, Softmax
-from qir.quantization import has_placed_weights, is_placed, original
+from qir.ir import (
+    Array,
+    Form,
+    Graph,
+    Ints,
+    Kernel,
+    Node,
+    Trait,
+    ancestry,
+    constant_reals,
+    kernel_of,
+)
+from qir.ops import Add, Div, Input, Quantize
+from qir.quantization import has_placed_weights, is_placed, original, spread
 from qir_passes.quantization.bias import shift_bias
 from qir_passes.quantization.grids import rounded, value_limits
 
 _CHUNK_ELEMENTS = 1 << 16  # samples go through a layer in groups that stay in the cache
+_HELD_ELEMENTS = 3 << 23  # of each network, over the samples: 200 MB for the two
+_FEWEST_SAMPLES = 8  # however large the tensors
+_VARIED_SAMPLES, _PLACES = 32, 1 << 14  # a layer has enough once it has both of these
+_MOST_LOST = 256  # steps
+_CATCHING_UP = 6  # samples catch up in groups of this share of those that the first layer had
 
 # Called with a layer, the reals of its quantized input, and the result that it should give.
 Adjust = Callable[[Node, Array, Array], None]
@@ -27,59 +47,141 @@ class Sweep:
         self, graph: Graph, data: Dataset, reporter: Reporter, alone: bool = False
     ) -> None:
         """With `alone`, every layer gets the input that it has in the float network."""
-        self._graph, self._reporter, self._alone = graph, reporter, alone
-        batch = data.read(np.arange(len(data))).x
-        self._exact: dict[Node, Array] = {}
-        for node in graph.inputs:
-            assert isinstance(node.op, Input)
-            self._exact[node] = node.type.real(node.op.admit(node, batch[node.name]))
-        self._actual = dict(self._exact)
-        self._scratch: set[int] = set()  # the arrays that no other value is a view of
+        self._graph, self._data, self._reporter, self._alone = graph, data, reporter, alone
+        # Each node in turn, with the operands that no later one reads.
+        nodes = [x for x in ancestry(graph.outputs.values()) if x.variables]
+        unread = Counter(x for node in nodes for x in node.variables)
+        self._steps: list[tuple[Node, list[Node]]] = []
+        for node in nodes:
+            unread.subtract(node.variables)
+            self._steps.append((node, [x for x in dict.fromkeys(node.variables) if not unread[x]]))
+        self.samples: Ints = np.zeros(0, np.int64)  # those that the current layer sees
 
     def run(self, description: str, adjust: Adjust | None = None) -> None:
         """Let `adjust` change each layer's weights, and then cancel the layer's mean error."""
-        nodes = [x for x in ancestry(self._graph.outputs.values()) if x.variables]
-        unread = Counter(x for node in nodes for x in node.variables)
-        for node in self._reporter.progress(nodes, description, len(nodes)):
-            unread.subtract(node.variables)
-            done = [x for x in dict.fromkeys(node.variables) if not unread[x]]
-            if original(node) is not node:
-                self._exact[node] = self._exact[node.inputs[0]]
-                self._scratch -= set() if done else {id(self._exact[node])}
-            else:
-                self._exact[node] = self._apply(node, self._exact, done, original)
-            if has_placed_weights(node):
-                self._refine(node, adjust)
-            else:
-                self._actual[node] = self._apply(node, self._actual, done, lambda x: x)
-            for operand in done:
-                del self._exact[operand], self._actual[operand]
+        counts = self._counts()
+        if not counts:
+            return
+        first = next(iter(counts.values()))
+        self.samples = spread(len(self._data), first)
+        values = _Values(self._graph, self._data, self.samples, self._alone)
+        steps = self._reporter.progress(self._steps, description, len(self._steps))
+        for position, (node, done) in enumerate(steps):
+            count, held = counts.get(node, 0), len(self.samples)
+            if count >= 1.5 * held or held < count == len(self._data):
+                self._catch_up(values, position, count, max(first // _CATCHING_UP, 1))
+            values.advance(node, done)
+            if node in counts:
+                self._refine(node, values, adjust)
+            values.drop(done)
 
-    def _refine(self, layer: Node, adjust: Adjust | None) -> None:
-        wanted = self._exact[layer]
+    def _counts(self) -> dict[Node, int]:
+        """How many samples each layer is worth, as far as they will fit from there on."""
+        live, sizes = sum(x.type.size for x in self._graph.inputs), []
+        for node, done in self._steps:
+            freed = sum(x.type.size for x in done)
+            in_place = node.has(Trait.ELEMENTWISE) and freed >= node.type.size
+            sizes.append(live + node.type.size * (not in_place))
+            live += node.type.size - freed
+        ahead, total = np.maximum.accumulate(sizes[::-1])[::-1], len(self._data)
+        counts = {}
+        for (node, _), size in zip(self._steps, ahead, strict=True):
+            if has_placed_weights(node):
+                places = node.type.size // node.type.channels
+                worth = max(_VARIED_SAMPLES, total // 4, _PLACES // places)
+                counts[node] = int(min(worth, max(_HELD_ELEMENTS // size, _FEWEST_SAMPLES), total))
+        return counts
+
+    def _catch_up(self, values: _Values, position: int, count: int, group: int) -> None:
+        """Bring more samples through the finished layers, until there are `count`."""
+        held = len(self.samples)
+        others = np.setdiff1d(np.arange(len(self._data)), self.samples)
+        self.samples = np.concatenate([self.samples, others[spread(len(others), count - held)]])
+        values.lengthen(count)
+        group = max(group, _CHUNK_ELEMENTS * 16 // max(x.type.size for x, _ in self._steps))
+        for start in range(held, count, group):
+            late = _Values(self._graph, self._data, self.samples[start:][:group], self._alone)
+            for node, done in self._steps[:position]:
+                late.advance(node, done)
+                if has_placed_weights(node):
+                    late.compute_layer(node)
+                late.drop(done)
+            values.take(late, start)
+
+    def _refine(self, layer: Node, values: _Values, adjust: Adjust | None) -> None:
+        wanted = values.exact[layer]
         reader = self._graph.sole_reader(layer)
-        # A mask is clipped on its way into a softmax, which is no loss.
-        masks = reader and any(isinstance(x.op, Softmax) for x in self._graph.readers(reader))
-        adds = reader and isinstance(reader.op, Add) and reader.inputs[1] is layer
-        if reader and adds and not (masks or self._alone):
+        if reader and isinstance(reader.op, Add) and reader.inputs[1] is layer and not self._alone:
             # The layer can also make up for what the other branch of a residual add has lost.
             other = reader.inputs[0]
-            if other in self._actual and other.shape == layer.shape:
-                wanted = wanted + self._exact[other]
-                wanted -= self._actual[other]
+            if other in values.exact and other.shape == layer.shape:
+                lost = values.exact[other] - values.actual[other]
+                if not other.is_float:  # but not for much clipping: that is a mask or an outlier
+                    most = (_MOST_LOST * other.type.step).astype(np.float32)
+                    lost *= np.abs(lost) <= most
+                wanted = np.add(lost, wanted, out=lost)
         if adjust:
-            adjust(layer, self._actual[layer.inputs[0]], wanted)
-        result = self._actual[layer] = self._apply(layer, self._actual, [], lambda x: x)
+            adjust(layer, values.actual[layer.inputs[0]], wanted)
+        result = values.actual[layer] = values.apply(layer, values.actual, [], lambda x: x)
         change = np.zeros(layer.type.channels, np.float32)
         for part in chunks(len(result), layer.type.size):
             change += np.einsum("ij->j", (wanted[part] - result[part]).reshape(-1, len(change)))
         change *= len(change) / result.size
         result += change
         if self._alone:
-            result[...] = self._exact[layer]
+            result[...] = values.exact[layer]
         shift_bias(self._graph, layer, change)
 
-    def _apply(
+
+class _Values:
+    """The reals of the tensors that are still to be read, in the float network and as quantized."""
+
+    def __init__(self, graph: Graph, data: Dataset, samples: Ints, alone: bool) -> None:
+        batch, self._alone = data.read(samples).x, alone
+        self.exact: dict[Node, Array] = {}
+        for node in graph.inputs:
+            assert isinstance(node.op, Input)
+            self.exact[node] = node.type.real(node.op.admit(node, batch[node.name]))
+        self.actual = dict(self.exact)
+        self._scratch: set[int] = set()  # the arrays that no other value is a view of
+
+    def advance(self, node: Node, done: list[Node]) -> None:
+        """Compute `node`, but for the quantized result of a layer that may still be refined."""
+        if original(node) is not node:
+            self.exact[node] = self.exact[node.inputs[0]]
+            self._scratch -= set() if done else {id(self.exact[node])}
+        else:
+            self.exact[node] = self.apply(node, self.exact, done, original)
+        for x in done:
+            del self.exact[x]
+        if not has_placed_weights(node):
+            self.actual[node] = self.apply(node, self.actual, done, lambda x: x)
+
+    def compute_layer(self, layer: Node) -> None:
+        self.actual[layer] = (
+            self.exact[layer].copy()
+            if self._alone
+            else self.apply(layer, self.actual, [], lambda x: x)
+        )
+
+    def drop(self, done: list[Node]) -> None:
+        for node in done:
+            del self.actual[node]
+
+    def lengthen(self, count: int) -> None:
+        """Make room for `count` samples."""
+        for values in (self.exact, self.actual):
+            for node, old in values.items():
+                values[node] = np.empty((count, *node.shape), np.float32)
+                values[node][: len(old)] = old
+                self._scratch.add(id(values[node]))
+
+    def take(self, late: _Values, start: int) -> None:
+        for values, more in ((self.exact, late.exact), (self.actual, late.actual)):
+            for node, array in more.items():
+                values[node][start : start + len(array)] = array
+
+    def apply(
         self, node: Node, values: dict[Node, Array], done: list[Node], pick: Callable[[Node], Node]
     ) -> Array:
         """The reals of `node`, written over those of an operand that is `done` with, if any."""
