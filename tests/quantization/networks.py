@@ -1,5 +1,7 @@
 """Small float networks, and the measures that these tests share."""
 
+import json
+
 import numpy as np
 
 import qir
@@ -68,7 +70,7 @@ def decibels(expected, actual):
 def quality(graph, pipeline, **settings):
     """The SQNR of the compiled graph on samples that calibration did not see."""
     program, x = (
-        qir.compile(graph, pipeline, calib=samples(graph), **settings),
+        qir.compile(graph, pipeline, calib=samples(graph), goal=0, **settings),
         samples(graph, seed=2),
     )
     return decibels(qir.build(graph)(x), qir.build(program)(x))
@@ -76,3 +78,13 @@ def quality(graph, pipeline, **settings):
 
 def layers(graph):
     return {node.name: node for node in graph.nodes if isinstance(node.op, ops.Linear)}
+
+
+def overriding(tmp_path, pipeline, *overrides):
+    tables = [
+        "\n".join(["[[layers]]", *(f"{k} = {json.dumps(v)}" for k, v in o.items())])
+        for o in overrides
+    ]
+    path = tmp_path / "pipeline.toml"
+    path.write_text("\n".join(["version = 1", f'passes = ["{pipeline}"]', *tables]))
+    return path

@@ -1,6 +1,5 @@
 """Where quantizers go, and what each option and override makes of them."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,15 @@ from qir.errors import DataError, PipelineError
 from qir.ir import Stage
 from qir.quantization import float_network
 from qir.testing import assert_same_results, check_pass
-from tests.quantization.networks import Net, decibels, layers, quality, residual_net, samples
+from tests.quantization.networks import (
+    Net,
+    decibels,
+    layers,
+    overriding,
+    quality,
+    residual_net,
+    samples,
+)
 from tests.support.random_graphs import random_float_graph, random_inputs
 
 PRESETS = ["int8", "int8-fast", "int8-portable", "w4a8", "w4a4", "pow2"]
@@ -22,16 +29,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "pipelines"
 def compiled(pipeline, graph=None):
     graph = graph or residual_net()
     return qir.compile(graph, pipeline, calib=samples(graph))
-
-
-def overriding(tmp_path, pipeline, *overrides):
-    tables = [
-        "\n".join(["[[layers]]", *(f"{k} = {json.dumps(v)}" for k, v in o.items())])
-        for o in overrides
-    ]
-    path = tmp_path / "pipeline.toml"
-    path.write_text("\n".join(["version = 1", f'passes = ["{pipeline}"]', *tables]))
-    return path
 
 
 def widths(program):
