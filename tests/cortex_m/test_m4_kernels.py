@@ -74,6 +74,7 @@ def test_every_random_graph_gets_kernels():
         ("i8", "u16", 250, "Bytes"),
         ("i8", "i16", 1001, "Bytes"),  # these sums need 64 bits
         ("i16", "u16", 37, "Format"),
+        ("i8", "i16", 500, "LongStacked"),  # of one pixel
         ("i4", "u8", 288, "Fields"),
         ("i4", "u8", 2048, "Fields"),
         ("bipolar", "u8", 520, "Fields"),
@@ -83,7 +84,8 @@ def test_every_random_graph_gets_kernels():
     ],
 )
 def test_the_largest_sums_do_not_overflow(emulate, weights, inputs, depth, inner):
-    net, dtype = Network(0, (1, 4, depth), inputs), DType.parse(weights)
+    pixels = 1 if inner == "LongStacked" else 4
+    net, dtype = Network(0, (1, pixels, depth), inputs), DType.parse(weights)
     values = np.repeat([dtype.hi, -dtype.hi, -dtype.hi, dtype.hi] * 4, depth).reshape(16, 1, 1, -1)
     sums = net.graph.add_exact(ops.Conv(), net.x, net.graph.constant(values, "w", dtype))
     program, _ = emulate(net.finish(sums), CortexM4(), QUICK, extremes=True)

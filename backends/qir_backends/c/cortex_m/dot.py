@@ -21,7 +21,7 @@ from qir_backends.c.cortex_m.panel import Widening
 from qir_backends.c.cortex_m.runs import padded_reader, reader
 from qir_backends.c.cortex_m.weight_formats import choose_format, plain_format
 from qir_backends.c.kernel import Tile, demand
-from qir_backends.c.position import Position, linear
+from qir_backends.c.position import Position, grid, linear
 from qir_backends.c.schedule import Layer
 
 
@@ -47,7 +47,8 @@ class Dot(LinearKernel):
         )
         self.filters = max(filters, 2)
         magnitude = int(self.sums.magnitude.max())
-        narrow = choose_format(self.weights, magnitude, bool(self.widening.order.min() >= 0))
+        is_even, columns = bool(self.widening.order.min() >= 0), grid(self.head.shape)[1]
+        narrow = choose_format(self.weights, magnitude, is_even, columns)
         is_wide = (
             not narrow or abs(self.sums.offset).max() >= 2**31 or self.head.bounds.signed_bits > 32
         )

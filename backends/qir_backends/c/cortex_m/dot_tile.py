@@ -7,6 +7,7 @@ that holds each pair's weights and then its scaling records.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import islice
 
 from qir_backends.c.cortex_m.assembly import (
     Element,
@@ -55,29 +56,32 @@ class DotTile:
 
     def routine(self, pixels: int) -> Routine:
         head, block = self._split
-        words = self._sum_words
-        totals = [", ".join(_REGISTERS[i * words :][:words]) for i in range(2 * pixels)]
-        sums, used = [totals[:pixels], totals[pixels:]], 2 * pixels * words
-        starts = bool(head) and words == 1  # with SMUAD, which needs no zeros
+        free = iter(_REGISTERS)
+        sums = [[", ".join(islice(free, n)) for _ in range(pixels)] for n in self._sum_words]
+        # SMUAD starts a sum of one word, if it is not in the loop. The others need zeros.
+        zeroed = (total for total in sums[0] + sums[1] if "," in total or not head)
+        zeros = [f"movs {register}, #0" for total in zeroed for register in total.split(", ")]
         lines = [f"strd r2, r3, {slot(_OUT)}", *add("r2", "r2", self.filters * self.out.size)]
         lines += [f"strd r2, {_PANEL}, {slot(_OUT_END)}"]
         if block:
             lines += [*add("r2", _PANEL, 4 * pixels * self.steps), f"str r2, {slot(_PANEL_END)}"]
-        lines += ["1:", *([] if starts else [f"movs {x}, #0" for x in _REGISTERS[:used]])]
-        lines += [*self.format.setup(self._spares), *self._products(head, sums, starts)]
+        lines += ["1:", *zeros, *self.format.setup(self._spares), *self._products(head, sums, True)]
         if block:
             lines += ["2:", *self._products(block, sums, False)]
-            lines += until(_PANEL, _PANEL_END, _REGISTERS[used], 2)
+            lines += until(_PANEL, _PANEL_END, next(free), 2)
         for first, second in zip(*sums, strict=True):
             lines += self.format.separate(first, second)
+        if self.out.size < 8:
+            sums = [[total.partition(",")[0] for total in totals] for totals in sums]
         lines += self._results(sums)
         lines += [f"ldrd r2, {_PANEL}, {slot(_OUT_END)}", "cmp lr, r2", "bne 1b"]
         parameters = ("const void *panel", "const void *stream", "void *out", "const void *other")
         return routine("dot", parameters, 5, lines)
 
     @property
-    def _sum_words(self) -> int:
-        return 2 if self.out.size == 8 else 1
+    def _sum_words(self) -> tuple[int, int]:
+        """The registers of each filter's sum."""
+        return (2, 2) if self.out.size == 8 else self.format.sum_words
 
     @property
     def _spares(self) -> list[str]:
@@ -85,7 +89,7 @@ class DotTile:
 
     def _products(self, steps: int, sums: list[list[str]], starts: bool) -> Lines:
         pixels, (words, period) = len(sums[0]), self.format.period
-        free = _REGISTERS[2 * pixels * self._sum_words : len(_REGISTERS) - self.format.spares]
+        free = _REGISTERS[pixels * sum(self._sum_words) : len(_REGISTERS) - self.format.spares]
         # Share the free registers between inputs and weights so that the loads are fewest.
         ahead = min(
             range(1, (len(free) - words) // pixels + 1),
@@ -104,10 +108,10 @@ class DotTile:
             for index, code, operand in self.format.unpack(current, step % period, self._spares):
                 lines += code
                 for total, x in zip(sums[index], inputs[step % ahead * pixels :], strict=False):
-                    if starts and not step:
-                        lines.append(f"smuad {total}, {x}, {operand}")
-                    elif self._sum_words == 2:
+                    if self._sum_words[index] == 2:
                         lines.append(f"smlald {total}, {x}, {operand}")
+                    elif starts and not step:
+                        lines.append(f"smuad {total}, {x}, {operand}")
                     else:
                         lines.append(f"smlad {total}, {x}, {operand}, {total}")
         return lines

@@ -21,6 +21,7 @@ class Format:
     """16-bit weights, which need no unpacking."""
 
     spares: ClassVar[int] = 0  # registers that unpacking needs
+    sum_words: ClassVar[tuple[int, int]] = (1, 1)  # registers for each filter's sum
 
     @property
     def period(self) -> tuple[int, int]:
@@ -88,6 +89,22 @@ class Stacked(Bytes):
 
 
 @dataclass(frozen=True)
+class LongStacked(Stacked):
+    """The same for sums that have no 8 bits to spare: the second filter's is kept in 64 bits."""
+
+    sum_words = (1, 2)
+
+    @property
+    def scales(self) -> tuple[int, int]:
+        return 0, 0
+
+    def separate(self, first: str, second: str) -> Lines:
+        low, high = second.split(", ")
+        lines = [f"subs {low}, {low}, {first}", f"sbc {high}, {high}, {first}, asr #31"]
+        return [*lines, f"lsr {low}, {low}, #8", f"orr {low}, {low}, {high}, lsl #24"]
+
+
+@dataclass(frozen=True)
 class Fields(Format):
     """Weights of 1, 2 or 4 bits. One AND moves a field to the top of each half, where its sign
     counts; if sums so scaled could overflow, SXTB16 then `lowers` it by a byte."""
@@ -130,7 +147,7 @@ class Fields(Format):
         ]
 
 
-def choose_format(weights: Array, magnitude: int, even: bool) -> Format | None:
+def choose_format(weights: Array, magnitude: int, even: bool, pixels: int) -> Format | None:
     """The smallest and then the fastest format for `weights`, whose sums stay within
     +-`magnitude`. Bipolar fields hold no zero, so they need filters with no half step (`even`)."""
     lo, hi = int(weights.min()), int(weights.max())
@@ -139,7 +156,9 @@ def choose_format(weights: Array, magnitude: int, even: bool) -> Format | None:
     if even and (np.abs(weights) == 1).all():
         formats += [Fields(1, True, lowers) for lowers in (False, True)]
     formats += [Fields(n, False, lowers) for n in (2, 4) if bits <= n for lowers in (False, True)]
-    formats += [Stacked()] * (bits <= 8 and lo > -128) + [Bytes()] * (bits <= 8)
+    if bits <= 8 and lo > -128:  # several pixels share the widening, and need the registers
+        formats += [Stacked(), LongStacked()] if pixels == 1 else [Stacked()]
+    formats += [Bytes()] * (bits <= 8)
     formats += [Format()] * (bits <= 16)
     return next((f for f in formats if magnitude << max(f.scales) < 2**31), None)
 
