@@ -38,16 +38,19 @@ def load(
     input_range: tuple[float, float] | None = None,
     outputs: Iterable[str] | None = None,
     dims: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
     plugins: Plugins = (),
     **reading: Any,
 ) -> Graph:
     """Read a model from a file, or from a `torch.nn.Module` and its `example_inputs`.
 
     `(x * scale - mean) / std` goes in front of it, and `input_range` declares the raw values that
-    it is fed. `outputs` cuts it at named values. `dims` fixes dynamic dimensions, by name.
-    Other keywords say how data files are read, such as `hop` and `columns`.
+    it is fed. `outputs` cuts it at named values. `dims` fixes dynamic dimensions, by name,
+    and `constants` fixes inputs at these values. Other keywords say how data files are read, such
+    as `hop` and `columns`.
     """
     settings = Settings(None, None, None, scale, mean, std, input_range, outputs, reading=reading)
+    settings = replace(settings, constants=constants)
     return compiler.load(source, _registry(plugins), settings, example_inputs, dims)
 
 
@@ -64,6 +67,7 @@ def compile(
     std: Numbers = None,
     input_range: tuple[float, float] | None = None,
     outputs: Iterable[str] | None = None,
+    constants: Mapping[str, Any] | None = None,
     goal: float | None = None,
     metric: Callable[..., float] | str | None = None,
     loss: Callable[..., Any] | None = None,
@@ -80,7 +84,17 @@ def compile(
     """
     chosen = compiler.read_pipeline(pipeline)
     settings = Settings(
-        calib, eval, target, scale, mean, std, input_range, outputs, goal, reading=reading
+        calib,
+        eval,
+        target,
+        scale,
+        mean,
+        std,
+        input_range,
+        outputs,
+        goal,
+        constants,
+        reading=reading,
     )
     settings = settings.over(chosen)
     source = settings.adapt(compiler.checked(graph).copy())

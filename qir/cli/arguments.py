@@ -164,6 +164,7 @@ def _model(parser: ArgumentParser) -> None:
     add("--input-range", metavar="LO:HI", help="the raw values that it is fed, such as 0:255")
     add("--outputs", metavar="NAME,..", help="cut it at these values")
     add("--dims", type=_dims, metavar="NAME=N,..", help="fix its dynamic dimensions")
+    add("--constants", metavar="NAME=X,..", help="fix these inputs at these values")
     add = parser.add_argument_group("reading data files; the model remembers these").add_argument
     add("--hop", metavar="N", help="rows or frames between windows (default: a window's length)")
     add("--columns", metavar="NAME,..", help="the columns of a table that it takes, in order")

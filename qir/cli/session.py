@@ -35,7 +35,7 @@ def open_against(args: Namespace, graph: Graph, context: Context) -> Graph | Non
     """The model of `--against`, cut where `graph` was."""
     if args.against is None:
         return None
-    settings = Settings(outputs=graph.meta.get("outputs"))
+    settings = Settings(outputs=graph.meta.get("outputs"), constants=graph.meta.get("constants"))
     other = compiler.load(args.against, context.registry, settings, dims=args.dims)
     if not Preprocessing.recorded(other):
         Preprocessing.recorded(graph).apply(other)

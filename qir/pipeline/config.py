@@ -30,6 +30,7 @@ _SETTINGS: dict[str, Any] = {
     "std": tuple[float, ...],
     "input_range": tuple[float, float],
     "outputs": tuple[str, ...],
+    "constants": str,
     "goal": float,
     **{name: option.hint for name, option in options_of(Reading).items()},
 }

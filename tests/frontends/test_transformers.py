@@ -147,6 +147,9 @@ MASKINGS = {
     "causal with a bias": lambda s, m: (
         s + m[:, None] + torch.arange(6.0).expand(6, 6).masked_fill(~CAUSAL, -torch.inf)
     ),
+    "constant, subtracted": lambda s, m: (s + m[:, None]) * CAUSAL - 1e4 * (1 - CAUSAL.float()),
+    "bias selected": lambda s, m: s + torch.where(m[:, None] > 0, torch.arange(6.0), LEAST),
+    "moved after": lambda s, m: s.masked_fill(m[..., None] == 0, -1e9).transpose(1, 2).flatten(1),
     "by a token": lambda s, m: s.masked_fill((m * torch.arange(2, 8) + 1)[:, None] == 1, -1e9),
     "by the data": lambda s, m: s.masked_fill(s + m[:, None] > 2, -1e9),
 }
@@ -157,6 +160,22 @@ def test_a_huge_penalty_becomes_a_mask(imported, masking):
     module = Net(lambda s, m: MASKINGS[masking](s, m).softmax(-1))
     found = imported(module, features(LENGTH, LENGTH), padding_mask())
     assert (found["masked_softmax"], found["softmax"]) == (1, 0)
+
+
+def test_a_large_bias_or_scale_is_no_mask(imported):
+    def function(x, y):
+        return (x + 2e4 + torch.tensor([-2e4, 0, 5])).softmax(1), (x - 2e4 * y).softmax(1)
+
+    x = torch.tensor([[2e4, 0.5, 0], [0, 0, 1], [3e4, 1, 2]])
+    assert imported(Net(function), x, torch.rand(3, 3) * 1e-4)["softmax"] == 2
+
+
+def test_an_example_batch_does_not_fix_the_batch_size():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True).eval()
+    x = features()
+    np.testing.assert_allclose(qir.build(qir.load(layer, x[:2]))(x), layer(x).detach(), atol=1e-5)
+    tokens_first = nn.TransformerEncoderLayer(WIDTH, 2, 16)
+    assert qir.load(tokens_first, torch.zeros(4, 1, WIDTH)).inputs[0].shape == (4, 1, WIDTH)
 
 
 @pytest.mark.parametrize("pad", [0, 1])

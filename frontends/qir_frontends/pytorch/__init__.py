@@ -32,8 +32,15 @@ class TorchFrontend(Frontend):
 
             with naming(source):
                 return import_program(source.stem, read_archive(source), options)
-        from qir_frontends.pytorch.modules import capture
+        from qir_frontends.pytorch.modules import capture, one_sample
 
         name = type(source).__name__
         with naming(name):
-            return import_program(name, capture(source, options.example_inputs), options)
+            program = capture(source, options.example_inputs)
+            graph = import_program(name, program, options)
+            # Attention moves the batch off the first axis, where the builder cannot follow it.
+            kept = {x.name: x.shape for x in graph.inputs}
+            lost = any(kept.get(x.name) == x.shape for x in program.inputs)
+            if lost and (sample := one_sample(source, options.example_inputs)):
+                return import_program(name, capture(source, sample), options)
+            return graph

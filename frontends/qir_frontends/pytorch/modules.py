@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qir.errors import ModelError, UnsupportedError
 from qir_frontends.builder import Const, SourceInput
@@ -57,14 +57,49 @@ def capture(source: torch.nn.Module | ExportedProgram, examples: Any) -> Program
     return program
 
 
+def one_sample(source: torch.nn.Module | ExportedProgram, examples: Any) -> Any:
+    """The examples cut to their first sample, if they are a batch whose samples the module keeps
+    apart: on random inputs, it gives each the same result alone as among the others."""
+    if isinstance(source, ExportedProgram):
+        return None
+    given, rng = _arguments(examples), torch.Generator().manual_seed(0)
+    sizes = {x.shape[:1] if x.ndim > 1 else () for x in tree_leaves(given) if torch.is_tensor(x)}
+    if len(sizes) != 1 or (size := sizes.pop()) < (2,):
+        return None
+
+    def random(x: torch.Tensor) -> torch.Tensor:
+        if x.is_floating_point():
+            return torch.randn(x.shape, generator=rng)
+        return torch.randint(max(int(x.max()), 1) + 1, x.shape, generator=rng).to(x.dtype)
+
+    def results(rows: slice) -> list[torch.Tensor]:
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x[rows].clone(), batch)
+        return [x for x in tree_leaves(twin(*args, **kwargs)) if torch.is_tensor(x)]
+
+    twin, batch = _for_inference(source), tree_map_only(torch.Tensor, random, given)
+    with contextlib.suppress(Exception), torch.no_grad():  # it may insist on its batch size
+        alone = zip(*(results(slice(i, i + 1)) for i in range(size[0])), strict=True)
+        for whole, parts in zip(results(slice(None)), alone, strict=True):
+            slack = 1e-4 * float(whole.float().nan_to_num().std())
+            torch.testing.assert_close(
+                torch.cat(parts), whole, rtol=1e-4, atol=slack, equal_nan=True
+            )
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x[:1], given)
+        return kwargs or args
+    return None
+
+
+def _arguments(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(examples, Mapping):
+        return (), {name: _example(x) for name, x in examples.items()}
+    given = examples if isinstance(examples, tuple | list) else [examples]
+    return tuple(map(_example, given)), {}
+
+
 def _export(module: torch.nn.Module, examples: Any) -> ExportedProgram:
     if examples is None:
         raise ModelError("a module needs example inputs: qir.load(module, torch.randn(1, ...))")
-    if isinstance(examples, Mapping):
-        args, kwargs = (), {name: _example(x) for name, x in examples.items()}
-    else:
-        given = examples if isinstance(examples, tuple | list) else [examples]
-        args, kwargs = tuple(map(_example, given)), {}
+    args, kwargs = _arguments(examples)
     try:
         twin = _for_inference(module)
         assistant = Assistant(twin)
