@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 from onnx import TensorProto
 
-from qir.errors import UnsupportedError
 from qir.ir import Array, DType
 from qir_frontends.builder import Const, Tensor, Value, codes, logic, movement
 from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
@@ -154,25 +153,27 @@ def _slice(
     return movement.strided_slice(site.b, x, slices)
 
 
-def _first_axis(indices: Value) -> Array:
-    """Exporters transpose the axis that they index to the front."""
-    array = fixed(indices, "indices").array
-    if array.shape[-1] != 1:
-        raise UnsupportedError("it is covered for indices into the first axis only")
-    return array[..., 0]
+def _as_rows(x: Value, indices: Value) -> tuple[Value, Array]:
+    """`x` with the axes that `indices` point into made one, and the indices into that."""
+    given = fixed(indices, "indices").array
+    lengths = x.shape[: given.shape[-1]]
+    places = np.ravel_multi_index(tuple(np.moveaxis(given + (given < 0) * lengths, -1, 0)), lengths)
+    return movement.reshape(x, (-1, *x.shape[len(lengths) :])), np.asarray(places)
 
 
 @rule("ScatterND")
 def _scatter_nd(
     site: Site, x: Value, indices: Value, updates: Value, *, reduction: Literal["none"] = "none"
 ) -> Value:
-    b, places, length = site.b, _first_axis(indices).ravel(), x.shape[0]
-    updates = movement.reshape(updates, (len(places), *x.shape[1:]))
-    if (np.diff(places) == 1).all() and places[0] >= 0:
-        return movement.overwrite(b, x, updates, 0, int(places[0]))
+    b, (rows, places) = site.b, _as_rows(x, indices)
+    places, length = places.ravel(), rows.shape[0]
+    updates = movement.reshape(updates, (len(places), *rows.shape[1:]))
+    if (np.diff(places) == 1).all():
+        return movement.reshape(movement.overwrite(b, rows, updates, 0, int(places[0])), x.shape)
     sources = np.arange(length)
     sources[places] = length + np.arange(len(places))
-    return movement.take(b, movement.concat(b, [x, updates], 0), 0, sources)
+    joined = movement.concat(b, [rows, updates], 0)
+    return movement.reshape(movement.take(b, joined, 0, sources), x.shape)
 
 
 @rule("Expand", keeps_codes=True)
