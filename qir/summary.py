@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from qir.errors import UnsupportedError
 from qir.ir import Form, Graph, Node, Stage
-from qir.ops import Linear
+from qir.ops import Linear, Scan
 from qir.patterns import letters
 from qir.plugins.components import Cost, LayerCost, Target
 
@@ -51,6 +51,7 @@ class Summary:
     operations: int
     inputs: list[Port]
     outputs: list[Port]
+    state: list[Port]
     layers: list[Layer]
 
     @property
@@ -76,8 +77,9 @@ def summarize(graph: Graph, target: Target) -> Summary:
         flash_bytes=known.flash_bytes,
         arena_bytes=known.arena_bytes,
         operations=sum(layer.operations for layer in layers),
-        inputs=[_port(node.name, node) for node in graph.inputs],
-        outputs=[_port(name, node) for name, node in graph.outputs.items()],
+        inputs=[_port(node.name, node) for node in graph.data_inputs],
+        outputs=[_port(name, node) for name, node in graph.data_outputs.items()],
+        state=[_port(node.name, node) for node in graph.state],
         layers=layers,
     )
 
@@ -90,6 +92,8 @@ def operations(node: Node) -> int:
     """Multiply-accumulates for one sample or, for a layer without weights, elements."""
     if isinstance(node.op, Linear):
         return node.type.size * math.prod(node.inputs[1].shape[1:])
+    if isinstance(node.op, Scan):
+        return node.op.steps(node) * sum(map(operations, node.op.body.live_nodes))
     return node.type.size if node.letter else 0
 
 
@@ -125,14 +129,24 @@ def estimate_cost(graph: Graph) -> Cost:
     layers = layers_of(graph)
     last_reader = {x: node for node in layers for x in node.variables}
     held, costs = sum(map(_bytes, graph.inputs)), {}
-    counted: set[Node] = set()
+    counted: set[Node | Graph] = set()
     for node in layers:
         held += _bytes(node)
+        if isinstance(node.op, Scan) and node.op.body not in counted:
+            counted.add(node.op.body)
+            inside = estimate_cost(node.op.body)
+        else:
+            inside = Cost({}, 0)
         constants = {x for x in node.inputs if x.is_constant} - counted
         counted |= constants
         has_weights = isinstance(node.op, Linear) and node.inputs[1] in constants
         weights = _bytes(node.inputs[1]) if has_weights else 0
-        costs[node.name] = LayerCost(weights, sum(map(_bytes, constants)), held, operations(node))
+        costs[node.name] = LayerCost(
+            weights + inside.weight_bytes,
+            sum(map(_bytes, constants)) + inside.flash_bytes,
+            held + inside.arena_bytes,
+            operations(node),
+        )
         done = {x for x in node.variables if last_reader[x] is node and not graph.is_output(x)}
         held -= sum(map(_bytes, done))
     return Cost(costs, max((cost.arena_bytes for cost in costs.values()), default=held))

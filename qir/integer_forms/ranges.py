@@ -15,6 +15,7 @@ from qir.data import Dataset
 from qir.ir import Array, Graph, Node
 from qir.ir.evaluate import Evaluator, input_values
 from qir.ops import Input
+from qir.state import loop_data
 
 UNDECLARED_MAGNITUDE = 2.0**15 - 1  # of an input that nothing is known of: 16-bit samples fit
 _BATCH_ELEMENTS = 1 << 20
@@ -38,6 +39,14 @@ class Ranges:
 
     def __getitem__(self, node: Node) -> Magnitudes:
         return self._magnitudes[node]
+
+    def inside(self, loop: Node, body: Graph) -> "Ranges":
+        """The ranges of `body`, which stands for that of `loop`."""
+        return Ranges(body, self._loop_data.get(loop))
+
+    @cached_property
+    def _loop_data(self) -> dict[Node, Dataset]:
+        return {} if self._data is None else loop_data(self._graph, self._data)
 
     @cached_property
     def _magnitudes(self) -> dict[Node, Magnitudes]:

@@ -1,7 +1,10 @@
 """A loop over a sequence: what every recurrent layer is."""
 
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -23,6 +26,9 @@ from qir.ir import (
 )
 from qir.ir.sources import Input, State
 
+# Kept apart from the op, which must stay data that can be saved and pickled.
+_EVALUATORS: WeakKeyDictionary[Graph, dict[Precision, Evaluator]] = WeakKeyDictionary()
+
 
 @dataclass(frozen=True, eq=False)
 class Scan(Op):
@@ -36,6 +42,7 @@ class Scan(Op):
 
     name = "scan"
     letter = "O"
+    has_own_grid = True
     operands = "one for each input of the body"
 
     body: Graph  # never edited: a pass gives the node a changed copy
@@ -73,28 +80,47 @@ class Scan(Op):
     def check(self, node: Node) -> None:
         verify(self.body)
 
+    def operand_bits(self, node: Node) -> tuple[int | None, ...]:
+        return tuple(0 if isinstance(x.op, State) else None for x in self.body.inputs)
+
+    def mixed_axes(self, node: Node) -> tuple[int, ...]:
+        return tuple(range(len(node.inputs[0].shape) - 1))  # the body takes a step per channel
+
+    def keeps_channels(self, node: Node) -> bool:
+        return False
+
     def compute(self, *operands: Array) -> Array:
         precision = np.result_type(*operands).type
-        values = map(_admitted, self.body.inputs, operands)
-        return self._result.type.real(self._loop(precision, *values), precision)
+        return self._result.type.real(self._loop(precision, *self.admitted(operands)), precision)
 
-    def _loop(self, precision: Precision, *operands: Array) -> Array:
+    def admitted(self, reals: Iterable[Array]) -> list[Array]:
+        """Real operands as values of the body's inputs."""
+        return list(map(_admitted, self.body.inputs, reals))
+
+    def run(
+        self, precision: Precision, *operands: Array
+    ) -> Iterator[tuple[dict[Node, Array], Array]]:
+        """For each step in turn, the values of the body's inputs and of `result`."""
         body, state = self.body, self.body.state
-        evaluator, wanted = Evaluator(body.live_nodes, precision), [self._result, *state.values()]
+        evaluators = _EVALUATORS.setdefault(body, {})
+        if precision not in evaluators:
+            evaluators[precision] = Evaluator(body.live_nodes, precision)
+        evaluator, wanted = evaluators[precision], [self._result, *state.values()]
         given = dict(zip(body.inputs, operands, strict=True))
         values = {x: given.pop(x) for x in state}
-        order = slice(None, None, -1 if self.reverse else 1)
-        results: list[Array] = []
-        for step in range(given[body.data_inputs[0]].shape[1])[order]:
+        for step in range(given[body.data_inputs[0]].shape[1])[:: -1 if self.reverse else 1]:
             values |= {x: sequence[:, step] for x, sequence in given.items()}
             result, *following = evaluator.run(values, wanted)
+            yield dict(values), result
             for (x, source), y in zip(state.items(), following, strict=True):
                 is_alike = x.type == source.type
                 values[x] = y if is_alike else _admitted(x, source.type.real(y, precision))
-            results[0 if self.is_final else len(results) :] = [result]
+
+    def _loop(self, precision: Precision, *operands: Array) -> Array:
+        results = (result for _, result in self.run(precision, *operands))
         if self.is_final:
-            return results[0]
-        return np.stack(np.broadcast_arrays(*results[order]), 1)
+            return deque(results, 1)[0]
+        return np.stack(np.broadcast_arrays(*results)[:: -1 if self.reverse else 1], 1)
 
 
 def _admitted(x: Node, reals: Array) -> Array:

@@ -6,8 +6,9 @@ are not `PLACED`, and are left alone.
 
 import numpy as np
 
-from qir.ir import Array, Graph, Node, Role, Trait, constant_reals
+from qir.ir import F32, Array, Graph, Node, Role, Trait, constant_reals
 from qir.ops import Add
+from qir.state import loops, set_body
 
 
 def is_placed(node: Node) -> bool:
@@ -48,4 +49,10 @@ def float_network(graph: Graph) -> Graph:
     for node in reversed(twin.nodes):
         if node in twin and (base := original(node)) is not node:
             twin.replace(node, base)
+    for loop in loops(twin):
+        if loop[0].is_float:
+            body = float_network(loop[0].op.body)
+            for x in body.inputs:
+                body.update(x, dtype=F32)
+            set_body(twin, loop, body)
     return twin

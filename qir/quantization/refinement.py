@@ -10,6 +10,7 @@ from qir.pipeline.context import Context
 from qir.plugins.components import Pass
 from qir.quantization.marks import float_network, has_placed_weights, is_placed
 from qir.quantization.sampling import some_samples
+from qir.state import loop_data, loops, set_body
 
 _SAMPLES = 128
 _MOST_ELEMENTS = 1 << 27  # of one tensor over all the samples: half a gigabyte
@@ -49,6 +50,11 @@ class Refinement(Pass):
         count = self.samples or max(_SAMPLES, narrow * _FEW_BIT_ELEMENTS // sum(sizes))
         count = min(count, max(_MOST_ELEMENTS // max(sizes), 1))
         self.refine(graph, some_samples(graph, data, count), context)
+        steps = loop_data(graph, data)
+        for loop in loops(graph):
+            if any(map(is_placed, (body := loop[0].op.body).nodes)):
+                inner = replace(context, calib=steps[loop[0]], history=())
+                set_body(graph, loop, self.run(body.copy(), inner))
         return graph
 
     def refine(self, graph: Graph, data: Dataset, context: Context) -> None:

@@ -3,6 +3,7 @@
 from qir.errors import UnsupportedError
 from qir.integer_forms import Affine, Lowering, Operand, Precision
 from qir.ir import Form, Graph, Node, Role, Trait, decompose
+from qir.ops import State
 from qir_passes.lowering import (  # noqa: F401
     arithmetic,
     functions,
@@ -13,6 +14,7 @@ from qir_passes.lowering import (  # noqa: F401
     quantizers,
     transformers,
 )
+from qir_passes.lowering.state import next_state
 
 
 def lower_graph(source: Graph, precision: Precision) -> Lowering:
@@ -28,9 +30,12 @@ def lower_graph(source: Graph, precision: Precision) -> Lowering:
             with out.graph.parts_of(node), out.graph.recording() as added:
                 out.define(node, _lowered(node, out))
                 _mark_result(node, out, added)
-    outputs = {}
+    outputs, tied = {}, {x.op.next: x for x in source.inputs if isinstance(x.op, State)}
     for name, node in source.outputs.items():
         with out.graph.parts_of(node):
+            if name in tied:
+                outputs[name] = next_state(out, node, tied[name])
+                continue
             outputs[name] = out.stored(out.value(node)) if node.is_float else out.twin(node)
     out.graph.set_outputs(outputs)
     out.graph.remove_dead()

@@ -26,6 +26,7 @@ from qir.ops import (
 )
 from qir_passes.accumulators import accumulator_step
 from qir_passes.quantization.scheme import MOST_BITS, Scheme
+from qir_passes.quantization.state import LINE_BITS, Feedback
 from qir_passes.quantization.survey import FINE_BITS, Survey, moves
 
 Options = Mapping[Node, Mapping[str, Any]]
@@ -45,6 +46,7 @@ class _Use(Enum):
     FINE = auto()  # the readers that ask for more bits
     OPERAND = auto()  # an op that asks for its own width, one step and no zero point
     OUTPUT = auto()
+    LINE = auto()  # every reader of a delay line, or of what enters one
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,14 +63,16 @@ class Site:
     in_tail: bool  # no layer with weights follows it
     before_weights: bool  # no layer with weights lies between it and the inputs
     logits: Node | None  # the operand of the softmax that it moves or adds into
+    line: Node | None  # the delay line whose step it shares
 
 
 class Placement:
     """Inserts quantizers. Their steps are chosen later, so it tracks which elements will share one,
     and with that which layers can read them."""
 
-    def __init__(self, graph: Graph, scheme: Scheme, options: Options) -> None:
+    def __init__(self, graph: Graph, scheme: Scheme, options: Options, feedback: Feedback) -> None:
         self._graph, self._scheme, self._options = graph, scheme, options
+        self._feedback = feedback
         self.survey = survey = Survey(graph, plain=not scheme.fuse or scheme.widest < MOST_BITS)
         self.sites: list[Site] = []
         self._readers = {node: graph.readers(node) for node in survey.layers}
@@ -88,6 +92,7 @@ class Placement:
         graph.set_outputs({name: self._output(node) for name, node in graph.outputs.items()})
 
     def _output(self, x: Node) -> Node:
+        x = self._in_line(x)
         if x.is_constant or x.op.has_own_grid or not self._is_real(x):
             return x
         return self._quantized(x, _Use.STORED if x in self.survey.final else _Use.OUTPUT)
@@ -97,6 +102,7 @@ class Placement:
         operands = [self._operand(x, node, bits) for x, bits in asked]
         if isinstance(node.op, Add | Sub) and len(node.variables) == 2:
             is_wide = self.survey.reads_unrounded(node, node.inputs[0])
+            is_wide = is_wide or node in self._feedback.sums
             if all(map(self._is_real, operands)) and not is_wide:
                 # The shorter branch waits in memory.
                 i = min((0, 1), key=lambda i: self.survey.depth[operands[i]])
@@ -107,6 +113,7 @@ class Placement:
 
     def _operand(self, x: Node, reader: Node, bits: int | None) -> Node:
         """What `reader` should read in place of `x`."""
+        x = self._in_line(x)
         if x.is_constant or bits == 0:
             return x
         if bits:
@@ -124,8 +131,10 @@ class Placement:
             if reader.has(Trait.AFFINE | Trait.ACTIVATION) and not is_shared:
                 return self._quantized(x, _Use.TRANSIENT)
             return self._stored(x, reader)
-        if survey.reads_unrounded(reader, x):
+        if survey.reads_unrounded(reader, x) or reader in self._feedback.sums:
             return x
+        if reader in self._feedback.products:
+            return self._quantized(x, _Use.FINE)
         if is_shared or _needs_one_step(reader):
             return self._stored(x, reader)
         if isinstance(op, Pointwise):
@@ -141,6 +150,10 @@ class Placement:
         if reader.has(Trait.LAYOUT) and survey.depth[x] == 0 and x not in survey.final:
             return x  # preprocessing, still in the source's layout
         return self._stored(x, reader)
+
+    def _in_line(self, x: Node) -> Node:
+        is_entering = x in self._feedback.lines and self._is_real(x)
+        return self._quantized(x, _Use.LINE) if is_entering else x
 
     def _stored(self, x: Node, reader: Node) -> Node:
         shares = reader.has(Trait.ELEMENTWISE) and x in self.survey.fine
@@ -212,7 +225,9 @@ class Placement:
         self._graph.update(node, dtype=DType.integer(site.bits, signed=site.scheme.symmetric))
         self._graph.mark(node, x.origin, Role.PLACED)
         count = x.type.channels if site.scheme.activation_steps == "channel" else 1
-        first = 0 if site.scheme.ties_concatenations else len(self.sites) * MAX_ELEMENTS
+        alike = (i for i, other in enumerate(self.sites) if other.line is site.line)
+        number = next(alike, len(self.sites)) if site.line else len(self.sites)
+        first = 0 if site.scheme.ties_concatenations else number * MAX_ELEMENTS
         self._step_numbers[node] = collapsed(first + np.arange(count))
         self.sites.append(site)
         return node
@@ -220,13 +235,16 @@ class Placement:
     def _site(self, node: Node, x: Node, use: _Use, asked: int) -> Site:
         survey, options = self.survey, self._block_options(x)
         scheme = self._scheme.overridden(options, x.name)
-        final = use is _Use.OUTPUT or x in survey.final
+        final = use is _Use.OUTPUT or (x in survey.final and use is not _Use.LINE)
         given = options.get("activations")
         bits = asked or min(self._bits(x, use, final, given), scheme.widest)
         has_width_of_its_own = asked or (use is _Use.FINE and self._is_operand(x))
         is_free = scheme.fuse and (given is None or given >= FINE_BITS) and bits >= 8
         if has_width_of_its_own or not self._may_vary(x, use, final):
             scheme = replace(scheme, activation_steps="tensor")
+        line = self._feedback.lines[x] if use is _Use.LINE else None
+        if line:
+            scheme, bits = self._of_line(line, scheme), min(bits, LINE_BITS)
         if use in (_Use.FINE, _Use.OPERAND):
             scheme = replace(scheme, symmetric=True)
         if bits >= WIDE_BITS > scheme.activations:  # it has room enough never to clip
@@ -240,7 +258,9 @@ class Placement:
             node,
             scheme,
             bits,
-            widest=scheme.widest if is_free and not has_width_of_its_own else bits,
+            widest=min(scheme.widest, FINE_BITS if line else MOST_BITS)
+            if is_free and not has_width_of_its_own
+            else bits,
             prefers_one_step=bool(entry or final or bits >= WIDE_BITS)
             and options.get("activation_steps") != "channel",
             entry=entry,
@@ -248,6 +268,18 @@ class Placement:
             in_tail=x in survey.tail,
             before_weights=survey.depth[x] == 0,
             logits=survey.logits.get(x),
+            line=line,
+        )
+
+    def _of_line(self, line: Node, scheme: Scheme) -> Scheme:
+        """All of a delay line has a step per channel, or none of it has."""
+        members = [x for x, owner in self._feedback.lines.items() if owner is line]
+        is_kept = all(
+            self.survey.has_channels(x) and (not moves(x) or x.op.keeps_channels(x))
+            for x in members
+        )
+        return replace(
+            scheme, activation_steps=self._scheme.activation_steps if is_kept else "tensor"
         )
 
     def _bits(self, x: Node, use: _Use, final: bool, given: int | None) -> int:
@@ -257,7 +289,9 @@ class Placement:
         if use is _Use.FINE:
             is_octaves = x in survey.unrounded and _entry(x) and x not in survey.spectral
             least.append(MOST_BITS if is_octaves else survey.fine.get(x, FINE_BITS))
-        elif use is _Use.TRANSIENT:
+        elif use is _Use.TRANSIENT or (
+            use is _Use.LINE and (x in survey.fine or x in survey.unrounded)
+        ):
             least.append(FINE_BITS)
         elif given is None:  # a width that the user gives a layer holds at the edges too
             is_averaged = all(reader.has(Trait.POOLS) for reader in self._readers[x])

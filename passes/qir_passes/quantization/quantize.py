@@ -1,7 +1,7 @@
 """The passes `calibrate` and `quantize`."""
 
 from collections import deque
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from qir import Context
@@ -15,6 +15,7 @@ from qir.quantization import (
     replay,
     some_samples,
 )
+from qir.state import loop_data, loops, set_body
 from qir_passes.integer_inputs import declare_integer_inputs
 from qir_passes.lowering import Lower
 from qir_passes.pruning import prune
@@ -26,6 +27,7 @@ from qir_passes.quantization.embeddings import has_float_table, keep_indices_who
 from qir_passes.quantization.placement import Placement
 from qir_passes.quantization.scheme import Scheme, option
 from qir_passes.quantization.sensitivity import noise_gains
+from qir_passes.quantization.state import place_feedback, typed_body
 from qir_passes.quantization.survey import FINE_BITS, Survey
 from qir_passes.quantization.weights import quantize_weights
 
@@ -54,12 +56,34 @@ class Calibrate(Scheme):
         reference = graph.copy()
         for x in filter(has_float_table, graph.nodes):
             quantize_table(graph, x, self.overridden(options.get(x, {}), x.name).embeddings)
-        placement = Placement(graph, self, options)
+        placement = Placement(graph, self, options, place_feedback(graph, data, options))
         placement.place()
         # A layer that reads unrounded values is left to lowering, which gives it wide weights.
         layers = [x for x in graph.nodes if has_float_weights(x) and not x.inputs[0].is_float]
-        if not (placement.sites or layers):
-            return graph
+        if placement.sites or layers:
+            self._calibrate(graph, reference, placement, layers, options, context)
+        steps = {node.name: own for node, own in loop_data(reference, data).items()}
+        for loop in loops(graph):
+            scheme = self.overridden(options.get(loop[0], {}), loop[0].name)
+            set_body(
+                graph,
+                loop,
+                Calibrate(**asdict(scheme)).run(
+                    typed_body(loop[0]), replace(context, calib=steps[loop[0].name])
+                ),
+            )
+        return graph
+
+    def _calibrate(
+        self,
+        graph: Graph,
+        reference: Graph,
+        placement: Placement,
+        layers: list[Node],
+        options: dict[Node, dict[str, Any]],
+        context: Context,
+    ) -> None:
+        data = context.calibration(self.name, graph)
         if (some := some_samples(reference, data, self.samples)) is not data:
             deque(data.batches(16), 0)  # reading checks a sample, and none may be bad unnoticed
         watched = [site.node for site in placement.sites] + [layer.inputs[0] for layer in layers]
@@ -74,7 +98,6 @@ class Calibrate(Scheme):
             if scheme.correct_bias:
                 x = layer.inputs[0]
                 cancel_mean_error(graph, layer, ranges.mean(x), ranges.offset(x))
-        return graph
 
     def _of_layer(self, layer: Node, survey: Survey, options: dict[str, Any]) -> Scheme:
         # A transform's rounded weights would leak loud bins into quiet ones, before a logarithm.

@@ -68,7 +68,7 @@ class Ranges:
         for family in _tied(graph, sites):
             fitted = [self._fitted(site) for site in family]
             widest = max((site for site, _ in fitted), key=lambda site: site.bits)
-            lows, highs = np.stack([ends for _, ends in fitted], 1)
+            lows, highs = np.stack(np.broadcast_arrays(*(ends for _, ends in fitted)), 1)
             scheme = widest.scheme
             grid = covering(lows.min(0), highs.max(0), widest.bits, scheme.symmetric, scheme.pow2)
             if len(family) > 1 or not self._keep_lattice(widest, grid):
@@ -178,7 +178,7 @@ def _tied(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
     joined = joined_by_moves(graph)
     families: dict[Node | Site, list[Site]] = {}
     for site in sites:
-        key = joined[site.node] if site.scheme.ties_concatenations else site
+        key = joined[site.node] if site.scheme.ties_concatenations else site.line or site
         families.setdefault(key, []).append(site)
     return list(families.values())
 
