@@ -56,7 +56,21 @@ _DILATIONS = "dilation_w_factor:i4=1 dilation_h_factor:i4=1"
 _HYBRID = "asymmetric_quantize_inputs:b1"  # qir keeps the inputs of a hybrid layer in float
 _CORNERS = "align_corners:b1 half_pixel_centers:b1"
 _MASKS = "begin_mask:i4 end_mask:i4 ellipsis_mask:i4 new_axis_mask:i4 shrink_axis_mask:i4"
+_CELL = f"{_FUSED} cell_clip:f4 proj_clip:f4"
 _OPTIONS = {
+    "BIDIRECTIONAL_SEQUENCE_LSTM": (69, f"{_CELL} merge_outputs:b1 time_major:b1=1 {_HYBRID}"),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (70, f"time_major:b1 {_FUSED} merge_outputs:b1 {_HYBRID}"),
+    "CALL_ONCE": (103, "init_subgraph_index:i4"),
+    "LSTM": (14, f"{_CELL} kernel_type:i1 {_HYBRID}"),
+    "RNN": (7, f"{_FUSED} {_HYBRID}"),
+    "SVDF": (6, f"rank:i4 {_FUSED} {_HYBRID}"),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": (
+        71,
+        f"{_CELL} time_major:b1 {_HYBRID} diagonal_recurrent_tensors:b1",
+    ),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": (31, f"time_major:b1 {_FUSED} {_HYBRID}"),
+    "VAR_HANDLE": (111, "container:text shared_name:text"),
+    # Without state.
     "ADD": (11, f"{_FUSED} pot_scale_int16:b1=1"),
     "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D": (
         5,

@@ -10,6 +10,7 @@ from qir.ops.integer import IntThreshold, Rescale, SpacedThreshold, Table
 from qir.ops.linear import Conv, Dense, Linear
 from qir.ops.matmul import MatMul
 from qir.ops.movement import Concat, Move, Pad, Reshape, Slice, Take, Transpose
+from qir.ops.newton_softmax import NewtonSoftmax
 from qir.ops.norms import IntNormalize, Normalize
 from qir.ops.octaves import MAX_SHIFT, BitLength, Shift
 from qir.ops.pointwise import (

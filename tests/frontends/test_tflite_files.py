@@ -9,7 +9,7 @@ import qir
 from qir.errors import ModelError, UnsupportedError
 from qir.ir import Stage
 from qir_frontends.tflite.importer import OPERATORS
-from tests.support.tflite_models import TfliteModel, micro_outputs, without_final_softmax
+from tests.support.tflite_models import TfliteModel, micro_outputs
 
 ZOO_MODELS = {
     "resnet8": ("cifar10", 1),
@@ -46,16 +46,8 @@ def test_int8_models_give_the_integers_of_tflite_micro(name, zoo, tmp_path):
     (source,), (result,) = program.inputs, program.outputs.values()
     trace = qir.build(program, "numpy").trace({source.name: samples(zoo, name, 12)})
 
-    def error(path, node):
-        (expected,) = micro_outputs(path, [trace[source.name]])
-        return np.abs(trace[node.name].astype(int) - expected[:, 0]).max()
-
-    if name == "ad01":
-        assert error(path, result) == 0
-    else:
-        shorter, logits = without_final_softmax(path, tmp_path / "logits.tflite")
-        assert error(shorter, program[logits]) == 0
-        assert error(path, result) <= 1
+    (expected,) = micro_outputs(path, [trace[source.name]])
+    np.testing.assert_array_equal(trace[result.name], expected[:, 0])
 
 
 @pytest.mark.parametrize("name", ["resnet8", "vww", "ad01"])

@@ -300,13 +300,14 @@ def test_operator_matches_tflite_micro(name, tmp_path):
     assert variety > 8
 
 
-@pytest.mark.parametrize("beta", [1.0, 0.4])
-def test_softmax_is_within_a_step(beta, tmp_path):
-    m = TfliteModel("int8")
-    m.op("SOFTMAX", [m.input((1, 5, 11))], (1, 5, 11), "Softmax", (1 / 256, -128), beta=beta)
+@pytest.mark.parametrize(("beta", "classes"), [(1.0, 11), (0.4, 200), (30.0, 3), (5.0, 2)])
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_softmax_matches_tflite_micro(beta, classes, dtype, tmp_path):
+    m, shape, least = TfliteModel("int8"), (1, 20, classes), np.iinfo(dtype).min
+    m.op("SOFTMAX", [m.input(shape)], shape, "Softmax", (-0.5 / least, least), dtype, beta=beta)
     graph, [(ours, theirs)] = both_results(m, tmp_path / "m.tflite")
     assert graph.stage is Stage.INTEGER
-    assert np.abs(ours.astype(int) - theirs).max() <= 1
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_an_operator_without_a_recipe_compiles_to_integers_too(tmp_path):

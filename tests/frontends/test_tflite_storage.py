@@ -195,7 +195,7 @@ def test_mediapipe_models_match_litert(name, zoo):
     photo = Image.open(min((zoo / "data" / "coco" / "test").iterdir())).convert("RGB")
     x = np.float32(photo.resize(graph.inputs[0].shape[:2]))[None] / 255
     results = qir.build(graph, "onnxruntime").run({graph.inputs[0].name: x})
-    for got, theirs in zip(results.values(), litert_outputs(path, [x], True), strict=True):
+    for got, theirs in zip(results.values(), litert_outputs(path, [x], delegate=True), strict=True):
         np.testing.assert_allclose(got, theirs, 1e-2, 1e-3 * np.abs(theirs).max() + 1e-6)
 
 

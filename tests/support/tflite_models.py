@@ -130,17 +130,18 @@ def without_final_softmax(source, path):
     return copy.save(path), graph.tensors[graph.outputs[0]].name.decode()
 
 
-def litert_outputs(path, inputs, delegate=False):
-    """LiteRT's outputs for one array for each input, from its own kernels or from XNNPACK's."""
+def litert_outputs(path, *calls, delegate=False):
+    """LiteRT's last outputs, from its own kernels or XNNPACK's. A call is an array per input."""
     runtime = pytest.importorskip("ai_edge_litert.interpreter")
     kinds = runtime.OpResolverType
     kernels = kinds.AUTO if delegate else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = runtime.Interpreter(str(path), experimental_op_resolver_type=kernels)
     details = interpreter.get_input_details()
-    for entry, x in zip(details, inputs, strict=True):
+    for entry, x in zip(details, calls[0], strict=True):
         interpreter.resize_tensor_input(entry["index"], x.shape)
     interpreter.allocate_tensors()
-    for entry, x in zip(details, inputs, strict=True):
-        interpreter.set_tensor(entry["index"], x)
-    interpreter.invoke()
+    for inputs in calls:
+        for entry, x in zip(details, inputs, strict=True):
+            interpreter.set_tensor(entry["index"], x)
+        interpreter.invoke()
     return [interpreter.get_tensor(entry["index"]) for entry in interpreter.get_output_details()]

@@ -24,7 +24,7 @@ def wrap(b: Builder, x: Tensor, dtype: DType) -> Value:
     if dtype.bits > 32 or (dtype.bits == 32 and math.isinf(hi - lo)):
         return x  # float32 has lost the last digits long before such a value wraps
     if (exact := b.exact(x.node)) and exact.bounds.signed_bits < 63:
-        return x.holding(_wrap_exactly(b, exact, dtype))
+        return x.holding(wrap_exactly(b, exact, dtype))
     if dtype.bits < 32 and isinstance(x.node.op, ops.Mul) and max(-lo, hi) > EXACT:
         raise UnsupportedError(f"its product wraps around {dtype}, past what float32 can follow")
     size = 2.0**dtype.bits
@@ -34,7 +34,7 @@ def wrap(b: Builder, x: Tensor, dtype: DType) -> Value:
     return result
 
 
-def _wrap_exactly(b: Builder, x: Node, dtype: DType) -> Node:
+def wrap_exactly(b: Builder, x: Node, dtype: DType) -> Node:
     one, bits = np.array(1), np.array(dtype.bits)
     count = ops.Rescale((one,), bits, np.array(-dtype.lo), "floor")
     wide = DType.integer(max(x.bounds.signed_bits - dtype.bits, 0) + 2, signed=True)

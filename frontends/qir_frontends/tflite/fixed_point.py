@@ -21,7 +21,7 @@ from qir.ir import (
     round_real,
     shift_right,
 )
-from qir_frontends.builder import Builder, Tensor, Value
+from qir_frontends.builder import Builder, Const, Tensor, Value, overflow
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Multiplier:
     def short_mantissa(self) -> Ints:
         """With 15 fraction bits, for kernels that have no room for 31."""
         return np.asarray(np.minimum((self.mantissa + 2**15) >> 16, 2**15 - 1))
+
+
+def step_of(x: Value) -> Array:
+    return np.asarray(x.step if isinstance(x, Const) else x.node.type.step, np.float64)
 
 
 def wide(step: ArrayLike) -> Grid:
@@ -90,6 +94,10 @@ def rescaled(
 def multiplied(b: Builder, x: Tensor, factor: Multiplier, grid: Grid, left: int = 0) -> Tensor:
     """`(x << left) * factor`, rounded twice: the product to its high 32 bits with ties up, then
     the exponent's shift with ties away from zero."""
+    if x.node.bounds.signed_bits > I32.bits:  # the kernel's sum wraps around
+        wrapped = overflow.wrap_exactly(b, x.node, I32)
+        b.graph.update(wrapped, step=x.node.type.step)
+        x = x.holding(wrapped)
     first = 31 - left - np.maximum(factor.exponent, 0)
     second = np.maximum(-factor.exponent, 0)
     if not second.any() or x.node.bounds.least >= 0 or grid.limits[0] >= grid.zero:
@@ -98,6 +106,14 @@ def multiplied(b: Builder, x: Tensor, factor: Multiplier, grid: Grid, left: int 
         return rescaled(b, x, grid, factor.mantissa, first + second, nudge)
     high = rescaled(b, x, wide(grid.step / 2.0**second), factor.mantissa, first)
     return rescaled(b, high, grid, shift=second, rounding="half_away")
+
+
+def requantized_sums(b: Builder, sums: Tensor, step: Array, grid: Grid, *, is_long: bool) -> Tensor:
+    """A layer's sums of products on `grid`. Kernels that sum in 64 bits have a short multiplier."""
+    factor = Multiplier.of(sums.spread(step) / grid.step)
+    if is_long:
+        return rescaled(b, sums, grid, factor.short_mantissa, 15 - factor.exponent)
+    return multiplied(b, sums, factor, grid)
 
 
 def requantized(b: Builder, x: Tensor, grid: Grid) -> Tensor:
@@ -138,3 +154,32 @@ def hard_swish(values: Array, step: float, result_step: float) -> Array:
         gate = shift_right(times(fine, to_gate), -to_gate.exponent, "half_away")
     product = np.trunc(((gate + 2**15) >> 1) * times(fine, to_result) / 2**15)
     return round_real(product * 2.0**to_result.exponent, "half_away")
+
+
+def exponentials(scale: float) -> Ints:
+    """`exp(-i * scale)` for each byte `i`, with 31 fraction bits, as gemmlowp approximates it."""
+
+    def times(a: ArrayLike, b: ArrayLike) -> Array:
+        return shift_right(np.multiply(a, b), np.asarray(31), "half_up")
+
+    def halved(a: Array, count: int) -> Array:
+        return shift_right(a, np.asarray(count), "half_away")
+
+    def fraction(real: float) -> int:
+        return round(real * 2**31)
+
+    factor = Multiplier.of(min(scale * 2**26, 2**31 - 1))
+    gaps = np.arange(256)
+    gaps = gaps[gaps <= (31 << 26) >> factor.exponent]  # the rest count as zero
+    a = times(-gaps << factor.exponent, factor.mantissa)  # with 26 fraction bits
+    # A Taylor series about -1/8 serves from -1/4 to 0. Each higher bit brings a constant factor.
+    part = (a & 2**24 - 1) - 2**24
+    x = (part << 5) + 2**28
+    square = times(x, x)
+    higher = times(halved(times(square, square), 2) + times(square, x), fraction(1 / 3))
+    centre = fraction(np.exp(-1 / 8))
+    powers = centre + times(centre, x + halved(higher + square, 1))
+    for bit in range(24, 31):
+        scaled = times(powers, fraction(np.exp(-(2.0 ** (bit - 26)))))
+        powers = np.where((part - a) >> bit & 1, scaled, powers)
+    return np.append(np.where(a == 0, I32.hi, powers), [0] * (len(gaps) < 256)).astype(np.int64)

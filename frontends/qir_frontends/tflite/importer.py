@@ -19,40 +19,45 @@ from qir_frontends.builder import (
     lower,
     naming,
 )
+from qir_frontends.tflite import variables
 from qir_frontends.tflite.file import ModelFile, distinct
 from qir_frontends.tflite.fixed_point import requantized
 from qir_frontends.tflite.float_ops import FLOAT_RULES
 from qir_frontends.tflite.integer_ops import INTEGER_RULES
 from qir_frontends.tflite.model import Operator, Subgraph, TensorInfo
 from qir_frontends.tflite.moves import MOVES, SPLITS
+from qir_frontends.tflite.recurrent import RECURRENT, Layer
 from qir_frontends.tflite.site import Site
+from qir_frontends.tflite.variables import Variables
 
-OPERATORS = frozenset([*MOVES, *SPLITS, *FLOAT_RULES])
+OPERATORS = frozenset([*MOVES, *SPLITS, *FLOAT_RULES, *RECURRENT, *variables.OPERATORS])
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
-_BYTES = ("INT8", "UINT8")
 
 
 def import_file(path: Path, options: LoadOptions) -> Graph:
     with naming(path):
-        model = ModelFile(path).subgraph(0)
-        outputs = _outputs(model, options.outputs)
-        operators, needed = _schedule(model, outputs)
+        file = ModelFile(path)
+        model = file.subgraph(0)
+        outputs, handles = _outputs(model, options.outputs), variables.handles(model)
+        operators, needed = _schedule(model, outputs, handles)
         inputs = [x for x in model.inputs if x in needed or not options.outputs]
         if not inputs or not outputs:
             raise ModelError("it has no output that depends on an input")
+        initial, walkers = variables.initial_values(file, model), []
 
         def body(b: Builder, given: list[Tensor]) -> dict[str, Value | None]:
-            values: dict[TensorInfo, Value] = dict(zip(inputs, given, strict=True))
-            for operator in operators:
-                with b.layer(operator.outputs[0].name, operator.kind, is_result=True):
-                    values.update(_lower(Site(b, operator), values))
+            held = Variables(b, given, initial)
+            walkers.append(
+                walker := _Walker(b, dict(zip(inputs, given, strict=True)), held, handles)
+            )
+            walker.walk(operators)
             names = distinct(x.name for x in outputs)
-            return {name: _value(x, values) for name, x in zip(names, outputs, strict=True)}
+            return dict(zip(names, map(walker.value, outputs), strict=True)) | held.outputs()
 
         graph = lower(path.stem, _source_inputs(inputs, options.dims), body)
         _absorb_input_quantizers(graph)
-        return graph
+        return walkers[-1].variables.tied(graph)
 
 
 def _outputs(model: Subgraph, cuts: Sequence[str]) -> list[TensorInfo]:
@@ -63,15 +68,23 @@ def _outputs(model: Subgraph, cuts: Sequence[str]) -> list[TensorInfo]:
     return [named[name] for name in cuts] or model.outputs
 
 
-def _schedule(model: Subgraph, outputs: list[TensorInfo]) -> tuple[list[Operator], set[TensorInfo]]:
-    """The operators that `outputs` need, in order, and the tensors that those read."""
-    operators, needed, pending = [], set(outputs), set(outputs)
-    for operator in reversed(model.operators):
-        if not pending.isdisjoint(operator.outputs):
-            operators.append(operator)
-            pending.difference_update(operator.outputs)
-            pending.update(filter(None, operator.inputs))
-            needed.update(filter(None, operator.inputs))
+def _schedule(
+    model: Subgraph, outputs: list[TensorInfo], handles: Mapping[TensorInfo | None, str]
+) -> tuple[list[Operator], set[TensorInfo]]:
+    """The operators that `outputs` need, now or in a later call, and the tensors they read."""
+    read: set[str | None] = set()  # of the resource variables
+    while True:
+        operators, needed, pending = [], set(outputs), set(outputs)
+        for operator in reversed(model.operators):
+            assigns = operator.kind == "ASSIGN_VARIABLE" and handles.get(operator.inputs[0]) in read
+            if assigns or not pending.isdisjoint(operator.outputs):
+                operators.append(operator)
+                pending.difference_update(operator.outputs)
+                pending.update(filter(None, operator.inputs))
+                needed.update(filter(None, operator.inputs))
+        if read >= (found := {handles[x] for x in needed if x in handles}):
+            break
+        read |= found
     for x in pending.difference(model.inputs):
         if not (x.is_constant or x.is_state or x.unread):
             raise ModelError(f"tensor {x.name!r} is read, but nothing gives it a value")
@@ -97,50 +110,96 @@ def _source_inputs(inputs: list[TensorInfo], dims: Mapping[str, int]) -> list[So
     return sources
 
 
-def _value(x: TensorInfo, values: dict[TensorInfo, Value]) -> Value | None:
-    """None after an unsupported operator."""
-    if x.is_state:
-        raise UnsupportedError("state that lasts from one call to the next is not covered")
-    return values.get(x) or (x.constant() if x.is_constant else None)
+class _Walker:
+    def __init__(
+        self,
+        b: Builder,
+        values: dict[TensorInfo, Value],
+        held: Variables,
+        handles: Mapping[TensorInfo | None, str],
+    ) -> None:
+        self._b, self._values, self.variables, self._handles = b, values, held, handles
+
+    def value(self, x: TensorInfo) -> Value | None:
+        """None after an unsupported operator."""
+        if x.is_state:
+            raise UnsupportedError("only recurrent operators may read a variable tensor")
+        return self._values.get(x) or (x.constant() if x.is_constant else None)
+
+    def walk(self, operators: Sequence[Operator]) -> None:
+        assigned = {
+            self._handles.get(x.inputs[0]) for x in operators if x.kind == "ASSIGN_VARIABLE"
+        }
+        for operator in operators:
+            name = operator.outputs[0].name if operator.outputs else operator.kind
+            with self._b.layer(name, operator.kind, is_result=True):
+                if operator.kind not in OPERATORS:
+                    raise UnsupportedError("this operator is not covered")
+                operator.check_understood()
+                if operator.kind in variables.OPERATORS:
+                    self._access(operator, assigned)
+                else:
+                    self._compute(Site(self._b, operator))
+
+    def _access(self, operator: Operator, assigned: set[str | None]) -> None:
+        if operator.kind == "READ_VARIABLE":
+            name, (result,) = self._handles[operator.inputs[0]], operator.outputs
+            held = self.variables
+            self._values[result] = (
+                held.read(name, result) if name in assigned else held.initial[name]
+            )
+        elif operator.kind == "ASSIGN_VARIABLE":
+            handle, source = operator.inputs
+            if source and (value := self.value(source)):
+                self.variables.write(self._handles[handle], value)
+
+    def _compute(self, site: Site) -> None:
+        operator, kind = site.operator, site.operator.kind
+        inputs = [
+            None if x and x.is_state and kind in RECURRENT else x
+            for x in _as_kernels_read(operator)
+        ]
+        operands = [self.value(x) if x else None for x in inputs]
+        if any(x and not value for x, value in zip(inputs, operands, strict=True)):
+            return
+        if kind in RECURRENT:
+            results = RECURRENT[kind](Layer(site, self.variables, operands))
+        elif kind in SPLITS:
+            results = SPLITS[kind](site, *operands)
+        else:
+            results = [_result(site, operands)]
+        self._values.update(zip(operator.outputs, results, strict=True))
 
 
 def _as_kernels_read(operator: Operator) -> list[TensorInfo | None]:
     """Its operands. Some kernels read their weights as signed and symmetric, whatever is declared:
     early converters typed the weights of hybrid layers UINT8."""
     inputs, kind = list(operator.inputs), operator.kind
-    weights = inputs[1] if kind in _WEIGHTED and len(inputs) > 1 else None
-    if weights and weights.is_constant and weights.scales.size and weights.kind in _BYTES:
-        is_hybrid = operator.outputs[0].dtype is None
-        if not weights.zeros.any() if is_hybrid else weights.kind == "INT8" and "CONV" in kind:
-            inputs[1] = replace(weights, kind="INT8", zeros=np.zeros(0))
+    is_hybrid = operator.outputs[0].dtype is None
+    for i, x in enumerate(inputs):
+        are_weights = kind in RECURRENT or (kind in _WEIGHTED and i == 1)
+        if x and are_weights and x.is_constant and x.scales.size:
+            is_mistyped = is_hybrid and x.kind == "UINT8" and not x.zeros.any()
+            if is_mistyped or (not is_hybrid and x.kind == "INT8" and "CONV" in kind):
+                inputs[i] = replace(x, kind="INT8", zeros=np.zeros(0))
     return inputs
 
 
-def _lower(site: Site, values: dict[TensorInfo, Value]) -> dict[TensorInfo, Value]:
-    operator, kind = site.operator, site.operator.kind
-    if kind not in OPERATORS:
-        raise UnsupportedError("this operator is not covered")
-    operator.check_understood()
-    operands = [x and _value(x, values) for x in _as_kernels_read(operator)]
-    if any(x and not value for x, value in zip(operator.inputs, operands, strict=True)):
-        return {}
-    variables = [x for x in operator.inputs if x and isinstance(values.get(x), Tensor)]
-    output = operator.outputs[0]
-    has_floats = any(isinstance(x, Const) and x.stored.dtype.kind == "f" for x in operands)
-    is_quantized = not has_floats and all(x.grid for x in (output, *variables))
-    if kind in SPLITS:
-        return dict(zip(operator.outputs, SPLITS[kind](site, *operands), strict=True))
+def _result(site: Site, operands: Sequence[Value | None]) -> Value:
+    kind, output = site.operator.kind, site.operator.outputs[0]
     if kind in MOVES:
-        result = MOVES[kind](site, *operands)
-    elif kind in INTEGER_RULES and variables and is_quantized:
-        return {output: INTEGER_RULES[kind](site, *operands)}
-    elif variables and output.dtype and not output.grid:
+        return _finished(site, MOVES[kind](site, *operands))
+    pairs = zip(site.operator.inputs, operands, strict=True)
+    computed = [x for x, value in pairs if x and isinstance(value, Tensor)]
+    has_floats = any(isinstance(x, Const) and x.stored.dtype.kind == "f" for x in operands)
+    is_quantized = not has_floats and all(x.grid for x in (output, *computed))
+    if kind in INTEGER_RULES and computed and is_quantized:
+        return INTEGER_RULES[kind](site, *operands)
+    if computed and output.dtype and not output.grid:
         raise UnsupportedError("arithmetic on integers that have no scale is not covered")
-    else:
-        # Integer weights in a float layer are only a way to store floats.
-        reals = [Const(x.array, x.name) if isinstance(x, Const) else x for x in operands]
-        result = FLOAT_RULES[kind](site, *reals)
-    return {output: _finished(site, result)}
+    # Integer weights in a float layer are only a way to store floats.
+    reals = [Const(x.array, x.name) if isinstance(x, Const) else x for x in operands]
+    return _finished(site, FLOAT_RULES[kind](site, *reals))
 
 
 def _finished(site: Site, y: Value) -> Value:

@@ -23,17 +23,15 @@ from qir_frontends.tflite.fixed_point import (
     exactly,
     multiplied,
     requantized,
+    requantized_sums,
     rescaled,
+    step_of,
     wide,
 )
 from qir_frontends.tflite.site import Rule, Site
 
 _MOST_DIVISORS = 2**20  # one for each window of a padded average pool
 _RESIZE_BITS = 10  # the fraction bits of a position
-
-
-def _step(x: Value) -> Array:
-    return np.asarray(x.step if isinstance(x, Const) else x.node.type.step, np.float64)
 
 
 def _whole(numbers: Array) -> Const:
@@ -48,7 +46,7 @@ def _linear(site: Site, *operands: Value | None) -> Value:
         x, weights = weights, x
     if not (x and weights):
         raise ModelError("it needs an input and weights")
-    step = _step(x) * _step(weights).ravel()
+    step = step_of(x) * step_of(weights).ravel()
     if kind in ("FULLY_CONNECTED", "BATCH_MATMUL") and step.size == 1:
         step = step.astype(np.float32).astype(np.float64)
     if isinstance(bias, Const):  # it counts in the sum's steps, whatever scale it has or lacks
@@ -56,17 +54,15 @@ def _linear(site: Site, *operands: Value | None) -> Value:
         bias = replace(bias, dtype=dtype, step=bias.step if bias.dtype else step.squeeze(), zero=0)
         operands = (*operands[:2], bias)
     sums = exactly(site.b, float_ops.FLOAT_RULES[kind](site, *first, *operands), step.squeeze())
-    factor = Multiplier.of(sums.spread(step) / grid.step)
-    if grid.dtype.bits == 16 and not (isinstance(bias, Const) and bias.dtype == I32):
-        return rescaled(site.b, sums, grid, factor.short_mantissa, 15 - factor.exponent)
-    return multiplied(site.b, sums, factor, grid)
+    is_long = grid.dtype.bits == 16 and not (isinstance(bias, Const) and bias.dtype == I32)
+    return requantized_sums(site.b, sums, step, grid, is_long=is_long)
 
 
 def _aligned(site: Site, operands: tuple[Value, ...], left: int) -> tuple[list[Tensor], Array]:
     """The operands on one fine step, and that step."""
-    common = 2 * max(map(_step, operands))
+    common = 2 * max(map(step_of, operands))
     grid, b = wide(common / 2**left), site.b
-    factors = [Multiplier.of(_step(x) / common) for x in operands]
+    factors = [Multiplier.of(step_of(x) / common) for x in operands]
     pairs = zip(operands, factors, strict=True)
     return [multiplied(b, b.tensor(x), factor, grid, left) for x, factor in pairs], grid.step
 
@@ -87,7 +83,7 @@ def _squared_difference(site: Site, *operands: Value) -> Value:
 
 def _product(site: Site, x: Value, y: Value) -> Tensor:
     b = site.b
-    return exactly(b, elementwise.mul(b, b.tensor(x), b.tensor(y)), _step(x) * _step(y))
+    return exactly(b, elementwise.mul(b, b.tensor(x), b.tensor(y)), step_of(x) * step_of(y))
 
 
 def _extremum(op: ops.Binary, site: Site, *operands: Value) -> Value:
@@ -116,8 +112,8 @@ def _average_pool(site: Site, x: Tensor) -> Value:
 
 def _mean_or_sum(site: Site, x: Tensor, axes: Value) -> Value:
     grid = site.grid()
-    sums = exactly(site.b, float_ops.reduction("sum", site, x, axes), _step(x))
-    factor = Multiplier.of(_step(x) / grid.step)
+    sums = exactly(site.b, float_ops.reduction("sum", site, x, axes), step_of(x))
+    factor = Multiplier.of(step_of(x) / grid.step)
     if site.operator.kind == "MEAN":
         count = math.prod(x.shape) // math.prod(sums.shape)
         shift = min(count.bit_length() - 1, 31 + int(factor.exponent))
@@ -142,7 +138,7 @@ def _resize_bilinear(site: Site, x: Tensor, sizes: Value) -> Value:
             terms.append(
                 _product(site, movement.take(b, x, axis, indices), replace(shaped, step=1 / one))
             )
-        x = exactly(b, elementwise.add(b, *terms), _step(terms[0]))
+        x = exactly(b, elementwise.add(b, *terms), step_of(terms[0]))
     stored = replace(grid, zero=np.zeros((), np.int64))  # ties go away from the stored number 0
     y = rescaled(b, x, stored, 1, 2 * _RESIZE_BITS, grid.zero * one**2, "half_away")
     return rescaled(b, y, grid, bias=-grid.zero) if grid.zero else y
@@ -150,28 +146,28 @@ def _resize_bilinear(site: Site, x: Tensor, sizes: Value) -> Value:
 
 def _clip(op: ops.Clip, site: Site, x: Tensor) -> Value:
     grid = site.grid((op.lo, op.hi))
-    return multiplied(site.b, x, Multiplier.of(np.float32(_step(x) / grid.step)), grid)
+    return multiplied(site.b, x, Multiplier.of(np.float32(step_of(x) / grid.step)), grid)
 
 
 def _two_slopes(site: Site, x: Tensor, slope: Value | None = None) -> Value:
     """Leaky ReLU, or PReLU with its tensor of slopes."""
     b, grid, zero = site.b, site.grid(), site.b.tensor(_whole(np.zeros((), np.int64)))
     above, below = (
-        exactly(b, elementwise.binary(b, op, x, zero), _step(x))
+        exactly(b, elementwise.binary(b, op, x, zero), step_of(x))
         for op in (ops.Maximum(), ops.Minimum())
     )
     if slope:
         below = _product(site, below, slope)
-        factors = [_step(side) / grid.step for side in (above, below)]
+        factors = [step_of(side) / grid.step for side in (above, below)]
     else:
-        factors = [_step(x) * alpha / grid.step for alpha in (1, site.option("alpha"))]
+        factors = [step_of(x) * alpha / grid.step for alpha in (1, site.option("alpha"))]
     pairs = zip((above, below), factors, strict=True)
     sides = [multiplied(b, side, Multiplier.of(f), wide(grid.step)) for side, f in pairs]
     return rescaled(b, exactly(b, elementwise.add(b, *sides), grid.step), grid)
 
 
 def _table(site: Site, x: Tensor) -> Value:
-    grid, step, op = site.grid(), float(_step(x)), float_ops.function_of(site)
+    grid, step, op = site.grid(), float(step_of(x)), float_ops.function_of(site)
 
     def function(values: Array) -> Array:
         if isinstance(op, ops.HardSwish) and grid.dtype.bits == 8:
@@ -185,8 +181,20 @@ def _table(site: Site, x: Tensor) -> Value:
 def _softmax(site: Site, x: Tensor) -> Value:
     graph, name = site.b.graph, site.operator.outputs[0].name
     node, (axis,) = movement.along(site.b, x, [x.rank - 1])
-    shares = add_softmax(graph, node, float(_step(x)) * site.option("beta"), axis, f"{name}.wide")
-    grid = replace(site.grid(), rounding="half_up")
+    scale, grid = float(step_of(x)) * site.option("beta"), replace(site.grid(), rounding="half_up")
+    bits = grid.dtype.bits
+    is_usual = grid.zero == grid.dtype.lo and math.isclose(grid.step, 2.0**-bits, rel_tol=1e-3)
+    if (
+        is_usual
+        and node.type.dtype.bits == 8
+        and x.shape[-1] < ops.NewtonSoftmax.LIMIT
+        and scale > 2**-26
+    ):
+        op = ops.NewtonSoftmax(axis, fixed_point.exponentials(scale), scale)
+        return x.laid_out(
+            site.b.emit(op, node, dtype=grid.dtype, step=grid.step, zero=grid.zero), x.layout
+        )
+    shares = add_softmax(graph, node, scale, axis, f"{name}.wide")
     return x.laid_out(add_rescale(graph, Affine.of(shares), grid, name), x.layout)
 
 

@@ -97,6 +97,12 @@ def _div(node: Node[ops.Div], state: Raising, *operands: Node) -> None:
         _keep(node, state, *operands)
 
 
+@lowers(ops.NewtonSoftmax, to="float")
+def _newton_softmax(node: Node[ops.NewtonSoftmax], state: Raising, x: Node) -> None:
+    y = state.graph.add(ops.Softmax(node.op.axis), state.at(x, np.asarray(node.op.scale)))
+    put_on_grid(state, node, y, ops.Quantize(), np.asarray(2.0**-node.type.dtype.bits))
+
+
 @lowers(ops.Table, to="float")
 def _table(node: Node[ops.Table], state: Raising, operand: Node) -> None:
     op, zero = node.op, node.type.zero
