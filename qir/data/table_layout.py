@@ -14,6 +14,7 @@ import clevercsv
 from qir.data.folders import position_of
 from qir.data.reading import Reading
 from qir.errors import DataError, unknown
+from qir.source import brief
 
 # Anything that some country writes as a number. The decimal mark then decides if it is read.
 _NUMBER = re.compile(r"[+-]?(?=[.,]?\d)[\d.,]+([eE][+-]?\d+)?")
@@ -72,7 +73,12 @@ class Layout:
 def cells_of(line: str, delimiter: str) -> list[str]:
     """The cells of one line, without the spaces around them or the empty ones at its end."""
     reader = csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True)
-    cells = [cell.strip() for cell in next(reader, [])]
+    try:
+        cells = [
+            cell.strip(" \t\0\xa0").replace("\N{MINUS SIGN}", "-") for cell in next(reader, [])
+        ]
+    except csv.Error as error:
+        raise DataError(f"the line {brief(line)} is no CSV: {error}") from None
     while cells and not cells[-1]:
         cells.pop()
     return cells
@@ -80,7 +86,7 @@ def cells_of(line: str, delimiter: str) -> list[str]:
 
 def _delimiter(lines: Sequence[str]) -> str:
     filled = [line for line in lines if re.search(r"\w", line)][-_SNIFFED_LINES:]
-    sample = "".join(filled)
+    sample = "".join(filled).replace("\0", "")
     # A comma may be a decimal mark and a space may be padding, so neither competes with the others.
     for delimiters in (";\t|", ",", " "):
         used = [

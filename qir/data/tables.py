@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,6 +23,8 @@ from qir.source import brief
 
 _CHUNK_CHARACTERS = 1 << 20
 _HEAD_LINES = 200  # within which the numbers must begin
+_FOOT_LINES = 10  # within which a spreadsheet's totals lie
+_TOTAL = re.compile(r"[\W]*(grand )?(totals?|sum|mean|average)\b", re.I)
 _LABEL_NAMES = ("label", "class")
 _LARGEST = float(np.finfo(np.float32).max)
 _DECIMAL = r"[+-]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][+-]?\d+)?"
@@ -110,7 +111,10 @@ class _Table:
         while chunk is not None:
             rows = self._read_quickly(chunk)
             yield self._read_carefully(chunk, line) if rows is None else rows
-            line, chunk = line + len(chunk), next(rest, None)
+            line, last, chunk = line + len(chunk), chunk, next(rest, None)
+        for number, text in list(enumerate(last, line - len(last)))[-_FOOT_LINES:]:
+            if _TOTAL.match(text):
+                raise DataError(f"{self._layout.path}, line {number} is a total; remove it")
 
     def _read_quickly(self, lines: list[str]) -> Array | None:
         """NumPy's reader, for regular lines of finite numbers. It cannot say where a fault lies."""
@@ -145,6 +149,8 @@ class _Table:
             if not (cells := cells_of(line, layout.delimiter)):
                 continue
             where = f"{layout.path}, line {number}"
+            if line.count('"') % 2:
+                raise DataError(f"{where} leaves a quotation open, but a cell cannot span lines")
             if len(cells) > layout.width:
                 raise DataError(f"{where} has {len(cells)} cells, where others have {layout.width}")
             cells += [""] * (layout.width - len(cells))
@@ -176,5 +182,5 @@ def _chunks(path: Path) -> Iterator[list[str]]:
                 yield lines
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-    except (OSError, csv.Error) as error:
+    except OSError as error:
         raise DataError(f"cannot read {path}: {error}") from None
