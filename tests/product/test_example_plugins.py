@@ -3,6 +3,7 @@
 import ast
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import qir
@@ -34,3 +35,33 @@ def test_convolutions_merge_unless_padding_or_another_reader_forbids():
     graph.set_outputs({"a": padded, "b": conv(padded, 1)})
     merged = check_pass("merge", graph, plugins=[EXAMPLES / "merge_convolutions.py"])
     assert letters(merged) == "CC C"
+
+
+@pytest.mark.parametrize(("dim", "via_onnx"), [(-1, False), (1, True), (2, True)])
+def test_a_new_op_goes_from_a_float_model_to_c_and_onnx(dim, via_onnx, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = torch.nn.Conv1d(2, 6, 3), torch.nn.Linear(60, 4)
+
+        def forward(self, x):
+            return self.head(self.conv(x).relu().cumsum(dim).flatten(1))
+
+    torch.manual_seed(0)
+    net, x, plugins = Net().eval(), torch.randn(96, 2, 12), [EXAMPLES / "cumulative_sum.py"]
+    if via_onnx:
+        torch.onnx.export(net, (x[:1],), tmp_path / "float.onnx", dynamo=False)
+    source = (tmp_path / "float.onnx",) if via_onnx else (net, (x[:1],))
+    program = qir.compile(qir.load(*source, plugins=plugins), calib=x[:64], plugins=plugins)
+    assert "cumulative" in [node.op.name for node in program.nodes]
+
+    y, expected = qir.build(program)(x[64:]), net(x[64:]).detach().numpy()
+    assert np.square(y - expected).sum() < 1e-3 * np.square(expected).sum()
+    np.testing.assert_array_equal(qir.build(program, "c")(x[64:]), y)
+    qir.save(program, tmp_path / "integer.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "integer.onnx")
+    np.testing.assert_array_equal(session.run(None, {program.inputs[0].name: x[64:].numpy()})[0], y)
+    qir.save(program, tmp_path / "integer.qir")
+    assert qir.to_text(qir.load(tmp_path / "integer.qir", plugins=plugins)) == qir.to_text(program)
