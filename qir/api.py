@@ -39,6 +39,7 @@ def load(
     outputs: Iterable[str] | None = None,
     dims: Mapping[str, int] | None = None,
     constants: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
     plugins: Plugins = (),
     **reading: Any,
 ) -> Graph:
@@ -46,11 +47,11 @@ def load(
 
     `(x * scale - mean) / std` goes in front of it, and `input_range` declares the raw values that
     it is fed. `outputs` cuts it at named values. `dims` fixes dynamic dimensions, by name,
-    and `constants` fixes inputs at these values. Other keywords say how data files are read, such
-    as `hop` and `columns`.
+    and `constants` fixes inputs at these values. `state` gives the output that is fed back to each
+    input that is state. Other keywords say how data files are read, such as `hop` and `columns`.
     """
     settings = Settings(None, None, None, scale, mean, std, input_range, outputs, reading=reading)
-    settings = replace(settings, constants=constants)
+    settings = replace(settings, constants=constants, state=state)
     return compiler.load(source, _registry(plugins), settings, example_inputs, dims)
 
 
@@ -68,6 +69,7 @@ def compile(
     input_range: tuple[float, float] | None = None,
     outputs: Iterable[str] | None = None,
     constants: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
     goal: float | None = None,
     metric: Callable[..., float] | str | None = None,
     loss: Callable[..., Any] | None = None,
@@ -94,6 +96,7 @@ def compile(
         outputs,
         goal,
         constants,
+        state,
         reading=reading,
     )
     settings = settings.over(chosen)

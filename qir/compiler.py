@@ -26,6 +26,7 @@ from qir.pipeline.run import run_pipeline
 from qir.plugins.components import Backend, LoadOptions, Pass
 from qir.plugins.registry import Registry
 from qir.preprocessing import Preprocessing, set_input_range
+from qir.state import state_pairs, suggestion, tie, with_state
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Settings:
     outputs: str | Iterable[str] | None = None
     goal: float | None = None
     constants: Any = None
+    state: Any = None
     reading: Mapping[str, Any] = field(default_factory=dict)  # the options of `Reading`
 
     def over(self, pipeline: Any) -> Settings:
@@ -58,9 +60,10 @@ class Settings:
         return tuple(name.strip() for name in names)
 
     def adapt(self, graph: Graph) -> Graph:
-        """`graph`, which this may edit, with these outputs, preprocessing and input range."""
+        """`graph`, which this may edit, with this state, these outputs, preprocessing and range."""
         names = self.output_names
-        graph = graph.cut(names) if names and names != tuple(graph.outputs) else graph
+        graph = tie(graph, state_pairs(self.state)) if self.state else graph
+        graph = graph.cut(names) if names and names != tuple(graph.data_outputs) else graph
         if names:
             graph.meta["outputs"] = names
         fix_inputs(graph, named_constants(self.constants))
@@ -90,10 +93,11 @@ def load(
     if frontend is None:
         suffixes = ", ".join(sorted(suffix for each in frontends for suffix in each.suffixes))
         raise ModelError(f"cannot read {what}: a model is a {suffixes} file, or a torch.nn.Module")
+    cuts = settings.output_names
     options = LoadOptions(
         registry.classes("op"),
         example_inputs,
-        settings.output_names,
+        cuts and tuple(dict.fromkeys([*cuts, *state_pairs(settings.state).values()])),
         dims or {},
         registry.classes("source op"),
         named_constants(settings.constants),
@@ -143,10 +147,13 @@ class Compilation:
         target = registry.create("target", settings.target or "host")
         steps = plan(pipeline, registry, source.stage, target)
         calib, test = settings.calib, settings.eval
+        if hint := suggestion(source):
+            context["reporter"].warn(hint)
         if calib is not None:
             calib = open_data(calib, source, "the calibration data", strict_labels=False)
             if calib.reading:  # later files must have the columns and the sample rate of these
                 calib.reading.record(source)
+            calib = with_state(calib, source, Context(registry, target).simulator)
         if test is not None:
             test = open_data(test, source, "the evaluation data")
         goal = settings.goal
@@ -254,8 +261,9 @@ def metric_of(metric: Any, registry: Registry) -> Callable[..., float] | None:
 
 
 def comparable(graph: Graph, against: Graph) -> tuple[Graph, Graph]:
-    """Copies of two models. If only one has preprocessing, the other gets it."""
-    graph, against = graph.copy(), checked(against).copy()
+    """Copies of two models. If only one has preprocessing or tied state, the other gets it."""
+    pairs = state_pairs(graph.meta.get("state") or checked(against).meta.get("state"))
+    graph, against = (x.copy() if x.state else tie(x, pairs) for x in (graph, checked(against)))
     for model, partner in ((against, graph), (graph, against)):
         if not Preprocessing.recorded(model):
             Preprocessing.recorded(partner).apply(model)

@@ -24,6 +24,17 @@ class _Version(Action):
         parser.exit()
 
 
+class _Paths(Action):
+    """One path or, if the option is repeated, a list of them."""
+
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, value: Any, *_: Any, **__: Any
+    ) -> None:  # type: ignore[override]
+        earlier = getattr(args, self.dest)
+        paths = earlier if isinstance(earlier, list) else [earlier]
+        setattr(args, self.dest, value if earlier is None else [*paths, value])
+
+
 def parse_arguments(argv: Sequence[str]) -> Namespace:
     parser = _Parser(
         prog="qir",
@@ -78,8 +89,13 @@ def _compile(parser: ArgumentParser) -> None:
         "(default: int8 for a float model, fold,fixpoint for a quantized one)",
     )
     which("-c", "--config", type=Path, metavar="FILE.toml", help="a pipeline file")
-    add("--calib", metavar="DATA", help=f"sample inputs: {_DATA}")
-    add("--eval", metavar="DATA", help="data on which to measure accuracy against the source")
+    add("--calib", action=_Paths, metavar="DATA", help=f"sample inputs: {_DATA}")
+    add(
+        "--eval",
+        action=_Paths,
+        metavar="DATA",
+        help="data on which to measure accuracy against the source",
+    )
     add(
         "--goal",
         type=float,
@@ -137,7 +153,7 @@ def _show(parser: ArgumentParser) -> None:
     add("--letters", action="store_true", help="print only the layers' letters")
     add("--target", metavar="NAME", help="the device whose costs to show (default: the host)")
     add("--against", metavar="MODEL", help="the source model: adds each layer's error on --eval")
-    add("--eval", metavar="DATA", help=_DATA)
+    add("--eval", action=_Paths, metavar="DATA", help=_DATA)
     _json(parser)
     _model(parser)
 
@@ -164,6 +180,7 @@ def _model(parser: ArgumentParser) -> None:
     add("--input-range", metavar="LO:HI", help="the raw values that it is fed, such as 0:255")
     add("--outputs", metavar="NAME,..", help="cut it at these values")
     add("--dims", type=_dims, metavar="NAME=N,..", help="fix its dynamic dimensions")
+    add("--state", metavar="IN=OUT,..", help="feed each of these inputs its output's last value")
     add("--constants", metavar="NAME=X,..", help="fix these inputs at these values")
     add = parser.add_argument_group("reading data files; the model remembers these").add_argument
     add("--hop", metavar="N", help="rows or frames between windows (default: a window's length)")

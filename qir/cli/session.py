@@ -12,6 +12,7 @@ from qir.ir import Graph
 from qir.pipeline.context import Context
 from qir.plugins.registry import Registry
 from qir.preprocessing import Preprocessing
+from qir.state import suggestion
 
 
 def registry_of(args: Namespace) -> Registry:
@@ -28,14 +29,18 @@ def open_model(args: Namespace) -> tuple[Graph, Context]:
     registry, settings = registry_of(args), settings_of(args)
     target = registry.create("target", settings.target or "host")
     graph = compiler.load(args.model, registry, settings, dims=args.dims)
-    return graph, Context(registry, target, reporter=TerminalReporter())
+    context = Context(registry, target, reporter=TerminalReporter())
+    if hint := suggestion(graph):
+        context.reporter.warn(hint)
+    return graph, context
 
 
 def open_against(args: Namespace, graph: Graph, context: Context) -> Graph | None:
     """The model of `--against`, cut where `graph` was."""
     if args.against is None:
         return None
-    settings = Settings(outputs=graph.meta.get("outputs"), constants=graph.meta.get("constants"))
+    kept = {key: graph.meta.get(key) for key in ("outputs", "constants", "state")}
+    settings = Settings(**kept)
     other = compiler.load(args.against, context.registry, settings, dims=args.dims)
     if not Preprocessing.recorded(other):
         Preprocessing.recorded(graph).apply(other)

@@ -39,6 +39,8 @@ def run(args: Namespace) -> None:
         print(table(headings, ([row.get(key) for key in COLUMNS] for row in rows)), end="\n\n")
     print(*(_port("input ", port) for port in summary.inputs), sep="\n")
     print(*(_port("output", port) for port in summary.outputs), sep="\n")
+    for port in summary.state:
+        print(_port("state ", port))
     print(f"{summary.heading}: {describe_size(summary)}, {summary.operations:,} operations")
     if measured:
         print(cell(", ".join(measured.scores.describe())))

@@ -69,7 +69,7 @@ def _recordings(source: Any, origin: str) -> Iterator[tuple[Any, str]]:
     """Each recording, and what messages call it."""
     if isinstance(source, str | os.PathLike):
         files = sorted(Path(source).glob("[!.]*.[nN][pP][yYzZ]")) if Path(source).is_dir() else ()
-        yield from product(files or [source], [origin])
+        yield from product(files or [Path(source)], [origin])
     elif _are_paths(source):
         for path in source:
             yield from _recordings(path, origin)

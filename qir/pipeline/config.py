@@ -22,8 +22,8 @@ MAX_BYTES = 1 << 22
 
 # Keys that stand in for the keyword arguments of `qir.compile` with the same names.
 _SETTINGS: dict[str, Any] = {
-    "calib": Path,
-    "eval": Path,
+    "calib": tuple[Path, ...],
+    "eval": tuple[Path, ...],
     "target": str,
     "scale": float | str | tuple[float, ...],
     "mean": tuple[float, ...],
@@ -31,6 +31,7 @@ _SETTINGS: dict[str, Any] = {
     "input_range": tuple[float, float],
     "outputs": tuple[str, ...],
     "constants": str,
+    "state": tuple[str, ...],
     "goal": float,
     **{name: option.hint for name, option in options_of(Reading).items()},
 }
@@ -98,11 +99,16 @@ class _Reader:
         return Config(values.get("passes"), values.get("layers", []), settings, description)
 
     def _typed(self, value: Any, hint: Any, key: str, at: Span) -> Any:
+        if key == "state" and isinstance(value, dict):
+            value = [f"{name}={output}" for name, output in value.items()]
         try:
             value = coerce(value, hint, key)
         except Mistake as mistake:
             raise at.error(mistake) from None
-        return self._folder / value.expanduser() if hint is Path else value
+        if key in ("calib", "eval"):
+            paths = [self._folder / path.expanduser() for path in value]
+            return paths[0] if len(paths) == 1 else paths
+        return value
 
     def _calls(self, item: Any, at: Span) -> list[Call]:
         if isinstance(item, str):

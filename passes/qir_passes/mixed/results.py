@@ -38,6 +38,7 @@ def replay_config(trial: Trial, comment: str) -> str:
     settings |= {
         "input_range": ranges.pop() if len(ranges) == 1 else None,
         "outputs": source.meta.get("outputs"),
+        "state": source.meta.get("state"),
         "goal": 0,  # the overrides hold the repairs
         "target": None if target.name == "host" else spell_component(target),
     }

@@ -65,6 +65,7 @@ class Calibrate(Scheme):
         steps = {node.name: own for node, own in loop_data(reference, data).items()}
         for loop in loops(graph):
             scheme = self.overridden(options.get(loop[0], {}), loop[0].name)
+            scheme = replace(scheme, edges=2)  # every layer of a body is its first and its last
             set_body(
                 graph,
                 loop,
