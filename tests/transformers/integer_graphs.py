@@ -24,14 +24,14 @@ def norm(graph, rng):
     return graph.add(op, x, dtype=I32)
 
 
-def attention(graph, rng):
+def attention(graph, rng, make=_input):
     groups, heads = _shape(rng, rng.integers(2)), int(rng.integers(1, 4))
     queries, keys = (int(n) for n in rng.choice([1, 4, 9, 37], 2))
     depth, width = (heads * int(n) for n in rng.choice([1, 5, 8, 32], 2))
     operands = [
-        _input(graph, rng, "x", (*groups, queries, depth), 12),
-        _input(graph, rng, "k", (*groups, keys, depth), 12),
-        _input(graph, rng, "v", (*groups, keys, width), 14),
+        make(graph, rng, "x", (*groups, queries, depth), 12),
+        make(graph, rng, "k", (*groups, keys, depth), 12),
+        make(graph, rng, "v", (*groups, keys, width), 14),
     ]
 
     def broadcasting():
@@ -52,6 +52,15 @@ def attention(graph, rng):
         bias=rng.integers(0, reach // 4 + 1, broadcasting()) * (rng.random() < 0.4),
     )
     return graph.add(op, *operands, dtype=I32)
+
+
+def attention_on_words(graph, rng):
+    """With the operands that compiling gives it, which the tuned kernels take."""
+
+    def signed(graph, rng, name, shape, bits):
+        return graph.input(name, shape, DType.integer(bits + (name == "v"), signed=True))
+
+    return attention(graph, rng, signed)
 
 
 def matmul(graph, rng):
@@ -75,7 +84,7 @@ def ranking(graph, rng):
     return graph.add_exact(op, x)
 
 
-MAKERS = (norm, attention, matmul, embedding, ranking)
+MAKERS = (norm, attention, attention_on_words, matmul, embedding, ranking)
 
 
 def integer_graph(maker, seed):

@@ -1,13 +1,12 @@
-"""Norms, attention, matrix products, embeddings and rankings.
+"""Norms, matrix products, embeddings and rankings.
 
-Each inner loop runs along channels or keys with no branch, in 32 bits wherever the ranges allow,
+Each inner loop runs along channels with no branch, in 32 bits wherever the ranges allow,
 which is what compilers vectorise.
 """
 
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 from qir import lowers, ops
 from qir.ir import Node, constant_values
@@ -83,86 +82,6 @@ class Normalization(Rows):
 
 def _unsigned(greatest: int) -> str:
     return "uint32_t" if greatest < 2**32 else "uint64_t"
-
-
-@lowers(ops.IntAttention, to="c")
-class Attention(Rows):
-    """Holds one row of scores, and reads each head's keys and values where they lie."""
-
-    head: Node[ops.IntAttention]
-    streams = False
-
-    def __init__(self, layer: Layer) -> None:
-        super().__init__(layer)
-        q, k, v = self.head.inputs[:3]
-        self.keys, heads = k.shape[-2], self.head.op.heads
-        self.depth, self.width = q.type.channels // heads, v.type.channels // heads
-        self.scratch_bytes = 4 * (self.keys + self.width)
-
-    def compute(self, code: Code, tile: Tile) -> None:
-        v, channel = self.head.inputs[2], linear(("h", self.width), ("j", 1))
-        code.line(f"int32_t *const row = (void *)scratch, *const sums = row + {self.keys};")
-        with code.loop("h", self.head.op.heads):
-            # Hidden keys have no weight, so a causal row ends at its own token. With a mask too,
-            # all of a row can be hidden, and then every key counts.
-            ends_early = self.head.op.causal and len(self.head.inputs) == 3
-            keys = f"(x < {self.keys} ? x + 1 : {self.keys})" if ends_early else str(self.keys)
-            self._scores(code, keys)
-            self._weights(code, keys)
-            code.line(f"for (int j = 0; j < {self.width}; j++) sums[j] = {1 << 13};")
-            with code.loop("s", keys):
-                code.line("const int16_t weight = (int16_t)row[s];")
-                value = self.value(code, v, Position(v.shape, "y", "s", channel))
-                with code.loop("j", self.width):
-                    code.line(f"sums[j] += (int32_t)weight * (int16_t){value};")
-            code.line(f"const int32_t reciprocal = {1 << 30} / total;")
-            with code.loop("j", self.width):
-                mean = f"((sums[j] >> 14) * reciprocal + {1 << 15}) >> 16"
-                self.finish(code, replace(self.at, c=channel), mean)
-
-    def _scores(self, code: Code, keys: str) -> None:
-        """Fill `row`, and find its `peak`."""
-        op, (q, k, _, *masks) = self.head.op, self.head.inputs
-        channel = linear(("h", self.depth), ("j", 1))
-        shape = op.scores_shape(q.shape, k.shape)
-        coordinates = ["y", "h", "x", "s"][-len(shape) :]
-        bias, mask_places = Position.of(shape, coordinates), []
-        for mask in masks:
-            mask_places.append(Position.of(mask.shape, coordinates[len(shape) - len(mask.shape) :]))
-        code.line(f"int32_t peak = {op.HIDDEN_SCORE};")
-        with code.loop("s", keys):
-            code.line(f"int32_t score = {code.element(op.bias, bias)};")
-            with code.loop("j", self.depth):
-                a = self.value(code, q, Position(q.shape, "y", "x", channel))
-                b = self.value(code, k, Position(k.shape, "y", "s", channel))
-                code.line(f"score += (int32_t)(int16_t){a} * (int16_t){b};")
-            for mask, at in zip(masks, mask_places, strict=True):
-                seen = f"{self.value(code, mask, at)} > 0{' && s <= x' * op.causal}"
-                code.line(f"score = {seen} ? score : {op.HIDDEN_SCORE};")
-            code.line("row[s] = score;")
-            code.line("peak = score > peak ? score : peak;")
-
-    def _weights(self, code: Code, keys: str) -> None:
-        """From scores in `row` to weights, and their `total`."""
-        op = self.head.op
-        code.line("int32_t total = 0;")
-        with code.loop("s", keys):
-            code.line(f"int32_t t = (peak - row[s]) >> {op.shift};")
-            code.line(f"t = (t < {op.widest_gap} ? t : {op.widest_gap}) * {op.multiplier};")
-            code.line(f"const int32_t fraction = t >> {op.EXPONENT_BITS - 15} & 0x7fff;")
-            code.line(f"int32_t power = {op.POLYNOMIAL[-1]};")
-            for coefficient in op.POLYNOMIAL[-2::-1]:
-                code.line(f"power = {coefficient} - (power * fraction >> 15);")
-            code.line(f"power = ((power >> (t >> {op.EXPONENT_BITS})) + 1) >> 1;")
-            if self.head.inputs[3:]:
-                code.line(f"power &= -(int32_t)((row[s] != {op.HIDDEN_SCORE}) | (row[s] == peak));")
-            code.line("total += row[s] = power;")
-        code.line("int excess = 0;")
-        code.line("while (total >> 16 >> excess) excess++;")
-        code.line("const int32_t half = (int32_t)1 << excess >> 1;")
-        code.line("total = 0;")
-        with code.loop("s", keys):
-            code.line("total += row[s] = (row[s] + half) >> excess;")
 
 
 @lowers(ops.MatMul, to="c")
