@@ -12,7 +12,7 @@ import numpy as np
 
 from qir import ops
 from qir.integer_forms import I16, Affine, Grid, Lowering, Operand, add_rescale
-from qir.ir import Array, DType, Node, Role
+from qir.ir import Array, DType, Node, Role, Trait
 
 Function = Callable[[Array], Array]
 
@@ -24,6 +24,7 @@ _POINTS = 16  # at which each segment is fitted
 # rounding to that step adds, in the worst segment.
 _ALLOWED_ERROR, _FINE_CHANNEL = 0.5 / 12**0.5, 0.25
 _SHORT_MULTIPLIER_BITS = 15
+_WIDEST_OPERAND, _PRECISE_BITS = 14, 11  # of a result, and those of them that are kept accurate
 _GATE_BITS = 12
 _FINE_BITS = 4  # how much finer than its result a hard-swish is computed
 
@@ -44,17 +45,20 @@ def straight_tails(function: Function) -> tuple[float, float, float] | None:
     return slopes[0], slopes[1], bend
 
 
-def _byte_reader(node: Node, out: Lowering) -> Node | None:
-    """The quantizer that takes `node` to at most 8 bits, if its rounding need not be exact."""
+def _byte_reader(node: Node, out: Lowering, bits: int = 8) -> Node | None:
+    """The quantizer that takes `node` to at most so many `bits`, if its rounding need not be exact."""
     reader = out.source.sole_reader(node)
-    fits = reader and isinstance(reader.op, ops.Quantize) and reader.type.dtype.bits <= 8
+    fits = reader and isinstance(reader.op, ops.Quantize) and reader.type.dtype.bits <= bits
     return reader if fits and out.precision.tolerance else None
 
 
 def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -> Affine | None:
     """A function that is flat below and, far above, flat or `x`: a short table of what is left
     when `max(x, 0)` is taken off. SiLU, GELU, mish, softplus, ELU, sigmoid and tanh are such."""
-    reader, function = _byte_reader(node, out), node.op.function
+    # A result that weights read is wider than a byte only to make room for outliers.
+    reader, function = _byte_reader(node, out, _WIDEST_OPERAND), node.op.function
+    if reader and not all(x.has(Trait.WEIGHTED) for x in out.source.readers(reader) or [reader]):
+        reader = _byte_reader(node, out)
     result, tails = out.quantizer_grid(reader), reader and straight_tails(function)
     if not (result and tails and operand.source.role is Role.PLACED) or tails[:2] not in (
         (0, 0),
@@ -67,6 +71,7 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
         return np.asarray(function(x) - slope * np.maximum(x, 0))
 
     allowed = _ALLOWED_ERROR * float(np.quantile(result.step, _FINE_CHANNEL))
+    allowed *= 2 ** max(result.dtype.bits - _PRECISE_BITS, 0)
     reach = min(_settles_at(bent, tails[2], allowed), max(-lo, hi))
     if not (entries := _fewest_entries(bent, reach, allowed)).size:
         return None

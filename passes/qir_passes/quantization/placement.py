@@ -253,7 +253,7 @@ class Placement:
             is_score = x in survey.tail and x in survey.energies
             room = _SCORE_HEADROOM ** (2 if is_score else x in survey.scoring)
             scheme = replace(scheme, headroom=scheme.headroom * room)
-        entry = _entry(node.inputs[0])
+        entry, is_branch = _entry(node.inputs[0]), use is _Use.STORED and self._is_branch(x)
         return Site(
             node,
             scheme,
@@ -261,7 +261,7 @@ class Placement:
             widest=min(scheme.widest, FINE_BITS if line else MOST_BITS)
             if is_free and not has_width_of_its_own
             else bits,
-            prefers_one_step=bool(entry or final or bits >= WIDE_BITS)
+            prefers_one_step=bool(entry or final or (bits >= WIDE_BITS and not is_branch))
             and options.get("activation_steps") != "channel",
             entry=entry,
             final=final,
@@ -297,7 +297,12 @@ class Placement:
             is_averaged = all(reader.has(Trait.POOLS) for reader in self._readers[x])
             decodes = x in survey.tail and scheme.fuse and not is_averaged
             least += [scheme.edges] * (x in survey.at_edge) + [scheme.outputs] * decodes
+            least += [scheme.branches] * self._is_branch(x)
         return max(least)
+
+    def _is_branch(self, x: Node) -> bool:
+        """Whether `x` gets `branches` bits. Fewer than 8 elsewhere are a wish to be small."""
+        return x in self.survey.branches and self._scheme.activations >= 8
 
     def _is_operand(self, x: Node) -> bool:
         """Whether `x` is, or moves into, an operand whose op asks for a width."""

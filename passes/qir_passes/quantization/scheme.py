@@ -12,13 +12,22 @@ from qir.errors import PipelineError
 Steps: TypeAlias = Literal["channel", "tensor"]
 
 MOST_BITS = 32  # of an activation that is widened, by an override or by calibration
-WIDTHS = ("weights", "activations", "edges", "vectors", "outputs", "embeddings")
+WIDTHS = ("weights", "activations", "edges", "vectors", "outputs", "embeddings", "branches")
 LAYER_OPTIONS = (
     *("weights", "activations", "weight_steps", "activation_steps"),
     *("symmetric", "weight_zero", "pow2", "calibrator", "balance", "correct_bias", "embeddings"),
     "headroom",
 )
-_MODEL_OPTIONS = ("samples", "edges", "vectors", "outputs", "widest", "fuse", "accumulator")
+_MODEL_OPTIONS = (
+    "samples",
+    "edges",
+    "vectors",
+    "outputs",
+    "branches",
+    "widest",
+    "fuse",
+    "accumulator",
+)
 
 
 def option(default: Any, help: str, **metadata: str) -> Any:
@@ -45,6 +54,7 @@ class Scheme(Pass):
     edges: int = option(8, "fewest bits for the weights and input of the first and last layers")
     vectors: int = option(12, "fewest bits for what follows a global pool")
     outputs: int = option(16, "fewest bits for outputs and for the logits of a softmax")
+    branches: int = option(14, "fewest bits for the input of a layer whose result goes into a norm")
     embeddings: int = option(8, "bits of each element of an embedding table, 2 to 16")
     widest: int = option(MOST_BITS, "most bits for any activation or weight, 8 to 32")
     headroom: float = option(1.0, "a factor on each activation's calibrated range")

@@ -30,6 +30,7 @@ from qir.ops import (
     Log,
     Move,
     Mul,
+    Normalize,
     Power,
     Round,
     Softmax,
@@ -59,6 +60,10 @@ class Survey:
         self.fine: dict[Node, int] = {}  # the most bits that a reader asks for
         self.unrounded: set[Node] = set()  # what spans many octaves, which lowering keeps wide
         self.spectral: set[Node] = set()  # what is squared on its way into a logarithm
+        self.stream: set[Node] = set()  # what adds up, or moves, into a norm: the residual stream
+        # What enters a layer that writes to that stream. Unlike a norm's result, nothing bounds it,
+        # so outliers live here: a few tokens or channels far larger than the rest.
+        self.branches: set[Node] = set()
         self._logged: set[Node] = set()
         self._plain = plain
         for node in reversed(self.layers):
@@ -96,6 +101,10 @@ class Survey:
                 self.fine[node] = max(bits, self.fine.get(node, 0))
             if self._plain:
                 continue
+            if isinstance(r.op, Normalize) or (r in self.stream and _carries(r)):
+                self.stream.add(node)
+            if r in self.stream and r.has(Trait.WEIGHTED) and self.depth[node]:
+                self.branches.add(node)
             if self.reads_unrounded(r, node):
                 self.unrounded.add(node)
                 if isinstance(r.op, Log) or r in self._logged:
@@ -171,6 +180,10 @@ class Survey:
 def moves(node: Node) -> bool:
     """Whether `node` hands on its operands' integers as they are."""
     return node.op.form is Form.SELECT
+
+
+def _carries(node: Node) -> bool:
+    return isinstance(node.op, Add) or node.has(Trait.AFFINE | Trait.MOVES | Trait.POOLS)
 
 
 def _is_square(node: Node) -> bool:
