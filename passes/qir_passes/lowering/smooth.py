@@ -46,7 +46,7 @@ def straight_tails(function: Function) -> tuple[float, float, float] | None:
 
 
 def _byte_reader(node: Node, out: Lowering, bits: int = 8) -> Node | None:
-    """The quantizer that takes `node` to at most so many `bits`, if its rounding need not be exact."""
+    """The quantizer that takes `node` to at most `bits`, if its rounding need not be exact."""
     reader = out.source.sole_reader(node)
     fits = reader and isinstance(reader.op, ops.Quantize) and reader.type.dtype.bits <= bits
     return reader if fits and out.precision.tolerance else None

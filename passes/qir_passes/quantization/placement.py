@@ -164,7 +164,7 @@ class Placement:
 
     def _operand_of_width(self, x: Node, bits: int) -> Node:
         if self._is_real(x) and (_entry(x) or self.survey.fine[x] == bits):
-            x = self._quantized(x, _Use.FINE)
+            return self._quantized(x, _Use.FINE)  # if an override widens it, lowering fits it
         dtype = x.type.dtype
         fits = not self._is_real(x) and dtype.signed and dtype.bits <= bits
         if fits and self._steps(x).ndim == 0 and not x.type.zero.any():
