@@ -3,9 +3,17 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from qir.wording import for_reader
+
 
 class QirError(Exception):
-    """The base of every error that the user, rather than a bug, can cause."""
+    """The base of every error that the user, rather than a bug, can cause.
+
+    Its message may name the command line's flags: a caller in Python reads them as keywords.
+    """
+
+    def __str__(self) -> str:
+        return for_reader(super().__str__())
 
 
 class ModelError(QirError):

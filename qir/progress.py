@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from qir.pipeline.context import Reporter
+from qir.wording import for_reader
 
 T = TypeVar("T")
 
@@ -24,11 +25,13 @@ class ProgressReporter(Reporter):
         return self._tracked(items, description, total) if sys.stderr.isatty() else items
 
     def note(self, text: str) -> None:
+        text = for_reader(text)
         if text not in self.notes:  # a search runs the same passes many times
             self.notes.append(text)
             self.tell(text, logging.INFO)
 
     def warn(self, text: str) -> None:
+        text = for_reader(text)
         if text not in self.warnings:
             self.warnings.append(text)
             self.tell(text, logging.WARNING)

@@ -11,8 +11,10 @@ from importlib import import_module
 from qir.cli.arguments import parse_arguments
 from qir.errors import PluginWarning, QirError
 from qir.files import guarding_inputs
+from qir.wording import command_line
 
 
+@command_line()
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0, with 2 for bad input, with 130 on Ctrl-C, and with 1 for a bug."""
     args = parse_arguments(sys.argv[1:] if argv is None else argv)

@@ -127,6 +127,6 @@ def _decimal(
         if usual not in cell:
             raise DataError(
                 f"{path}, line {line}: {cell} could be about {cell[:-4]} or a thousand times that; "
-                "say which with --decimal point or --decimal comma (from Python, decimal=)"
+                "say which with --decimal point or --decimal comma"
             )
     return usual if marked else "."

@@ -101,7 +101,7 @@ class _Table:
         names = brief(", ".join(self._layout.names[i] for i in self.columns))
         raise DataError(
             f"{self._layout.path} has {len(self.columns)} columns, {names}, which do not fit input "
-            f"{node.name!r}, {node.type}; pick them with --columns (from Python, columns=)"
+            f"{node.name!r}, {node.type}; pick them with --columns"
         )
 
     def rows(self, head: list[str], rest: Iterator[list[str]]) -> Iterator[Array]:
@@ -168,9 +168,9 @@ class _Table:
             raise DataError(f"{where} is empty; fill the gap or remove the row")
         mark = "point" if self._layout.decimal == "." else "comma"
         remedy = (
-            "name the classes in order with --classes (from Python, classes=)"
+            "name the classes in order with --classes"
             if is_label
-            else "mend it, or leave the column out with --columns (from Python, columns=)"
+            else "mend it, or leave the column out with --columns"
         )
         raise DataError(f"{where}: {brief(cell)} is no number with a decimal {mark}; {remedy}")
 

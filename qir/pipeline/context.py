@@ -80,7 +80,7 @@ class Context:
             shapes = " and ".join(f"[{', '.join(map(str, ('N', *x.shape)))}]" for x in graph.inputs)
             raise DataError(
                 f"{needed_by} needs sample inputs of shape {shapes}: give a .npy or .npz file or "
-                "a folder of images with --calib (from Python, calib=)"
+                "a folder of images with --calib"
             )
         return self.calib
 

@@ -37,7 +37,7 @@ def test_a_fixed_input_steers_a_branch(path, rate, op):
 
 
 def test_a_branch_on_an_input_names_the_option(path):
-    with pytest.raises(UnsupportedError, match="--constants"):
+    with pytest.raises(UnsupportedError, match="constants="):
         qir.load(path)
 
 

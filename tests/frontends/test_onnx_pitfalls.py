@@ -128,7 +128,7 @@ def test_mixing_a_dynamic_batch_is_refused(tmp_path):
 def test_dynamic_sizes_are_fixed_by_name(tmp_path):
     m = Model()
     path = m.save(tmp_path, m.Relu(m.input("n", 3, "height", None)))
-    with pytest.raises(ModelError, match=r"height=SIZE,x\.3=SIZE"):
+    with pytest.raises(ModelError, match=r'"height": SIZE, "x\.3": SIZE'):
         qir.load(path)
     with pytest.raises(ModelError, match="did you mean 'height'"):
         qir.load(path, dims={"hieght": 4})

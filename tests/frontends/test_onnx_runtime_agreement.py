@@ -125,7 +125,7 @@ def test_resize_at_opset_10(tmp_path, mode):
 def test_axes_that_share_a_name_are_set_by_place(tmp_path, name):
     m = Model()
     path = m.save(tmp_path, m.Relu(m.input(-1, 3, name, name)))
-    with pytest.raises(ModelError, match=r"x\.2=SIZE,x\.3=SIZE"):
+    with pytest.raises(ModelError, match=r'"x\.2": SIZE, "x\.3": SIZE'):
         qir.load(path)
     assert qir.load(path, dims={"x.2": 4, "x.3": 6}).inputs[0].shape == (3, 4, 6)
     assert qir.load(path, dims={name: 4, "x.3": 5}).inputs[0].shape == (3, 4, 5)

@@ -274,7 +274,7 @@ def test_dynamic_sizes_are_set_by_dims(tmp_path):
     path = m.save(tmp_path / "m.tflite")
     got = ours(path, x, dims={"t0.1": 6, "t0.2": 5})
     np.testing.assert_allclose(got, litert_outputs(path, [x])[0], 1e-4, 1e-6)
-    with pytest.raises(ModelError, match=r"--dims t0\.2=SIZE"):
+    with pytest.raises(ModelError, match=r"dims=..t0\.2.: SIZE"):
         qir.load(path, dims={"t0.1": 6})
     with pytest.raises(ModelError, match="dynamic dimension 'height'"):
         qir.load(path, dims={"height": 6})

@@ -53,7 +53,7 @@ def test_without_ranges_the_result_is_right_or_refused(seed):
     try:
         program = qir.compile(graph, "fixpoint")
     except qir.QirError as error:
-        assert "--calib" in str(error)
+        assert "calib=" in str(error)
         return
     for expected, got in zip(
         run(graph, inputs).values(), run(program, inputs).values(), strict=True
@@ -171,7 +171,7 @@ def test_a_range_that_no_format_spans_asks_for_samples():
     for _ in range(3):
         x = graph.add(ops.Power(2), x)
     graph.set_outputs({"y": x})
-    with pytest.raises(qir.QirError, match="--calib"):
+    with pytest.raises(qir.QirError, match="calib="):
         qir.compile(graph, "fixpoint")
 
 

@@ -113,7 +113,7 @@ def test_an_option_settles_a_doubtful_decimal_mark(tmp_path):
 
 
 def test_columns_that_do_not_fit_are_listed(tmp_path):
-    with pytest.raises(DataError, match=r"4 columns, 'time, ax.*--columns"):
+    with pytest.raises(DataError, match=r"4 columns, 'time, ax.*columns="):
         samples(table(tmp_path, CLEAN), 3)
 
 
@@ -138,7 +138,7 @@ def test_a_column_holds_labels_and_an_index_is_left_out(tmp_path):
     path = table(tmp_path, ",a,Label,b\n0,1.5,cat,2\n1,3,dog,4\n")
     x, y = samples(path, 2, classes=["dog", "cat"])
     assert (x.tolist(), y.tolist()) == ([[1.5, 2], [3, 4]], [1, 0])
-    with pytest.raises(DataError, match="--classes"):
+    with pytest.raises(DataError, match="classes="):
         samples(path, 2)
 
 

@@ -128,7 +128,7 @@ def test_samples_on_which_the_output_barely_varies_draw_a_warning(warnings):
     qir.compile(source, calib=X)
     assert not warnings()  # an offset is no fault
     qir.compile(source, calib=X / 255)
-    assert "barely varies" in warnings()[0] and "--scale" in warnings()[0]
+    assert "barely varies" in warnings()[0] and "scale=" in warnings()[0]
 
 
 def test_the_summary_and_json_tell_what_was_repaired(cli, tmp_path, monkeypatch):

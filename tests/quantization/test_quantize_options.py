@@ -175,7 +175,7 @@ def test_a_bad_option_is_refused(pipeline):
 
 @pytest.mark.parametrize("pipeline", ["int8", "stepsearch", "equalize"])
 def test_data_is_asked_for(pipeline):
-    with pytest.raises(DataError, match="--calib"):
+    with pytest.raises(DataError, match="calib="):
         qir.compile(residual_net(), pipeline)
 
 

@@ -18,10 +18,7 @@ from qir.ir import DType, Floats, Shape, collapsed, constant_reals
 from qir_backends.onnx.raising import raised
 from qir_backends.tflite.model import GREATEST, LEAST, Grid, Model, Tensor
 
-_REMEDY = (
-    "compile the float model straight to the .tflite file, or with --target tflite (from Python, "
-    'target="tflite")'
-)
+_REMEDY = "compile the float model straight to the .tflite file, or with --target tflite"
 _RELU, _RELU6 = 1, 3  # in the enum ActivationFunctionType
 
 

@@ -9,7 +9,7 @@ source layer into calls of the functions here, on values that keep the source's 
 | `layers`, `products`, `pooling`, `resize` | float layers |
 | `logic`, `quantizers`, `codes` | comparisons, quantizers, and integers as QDQ holds them |
 | `spans`, `integers`, `overflow` | a value's range, exact integers, and how they wrap around |
-| `plugged` | source ops that a plugin translates |
+| `plugged`, `refusals` | source ops that a plugin translates, and those that nothing does |
 | `idioms` | finds what a source spells with several ops, once the graph is whole |
 """
 

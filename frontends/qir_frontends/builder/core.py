@@ -29,10 +29,10 @@ from qir.ir import (
 from qir_frontends.builder.idioms import recognise
 from qir_frontends.builder.integers import in_integers
 from qir_frontends.builder.layout import Walk, inverse, permuted
+from qir_frontends.builder.refusals import Refusals
 from qir_frontends.builder.spans import Span, span
 from qir_frontends.builder.values import BatchLost, Const, Tensor, Value
 
-_LISTED_LAYERS = 8  # per kind of problem
 # Python or NumPy is the first to notice most operands that are missing or do not fit each other.
 _MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 # After these, a value no longer lies as the inputs do.
@@ -67,7 +67,7 @@ class Builder:
 
     def __init__(self, name: str, batch: int, input_orders: dict[str, Shape]) -> None:
         self.graph = Graph(name)
-        self.problems: dict[str, list[str]] = {}  # what is unsupported -> the layers that have it
+        self.refusals = Refusals()
         self.spans: dict[Node, Span] = {}
         self._exact: dict[Node, Node | None] = {}
         self._batch = batch
@@ -91,11 +91,14 @@ class Builder:
                 weighted = (node for node in self._parts if node.has(Trait.WEIGHTED))
                 last = self._parts[-1]
                 self.graph.rename(last if is_result else next(weighted, last), name)
+                self.refusals.lowered(name, last)
                 self._parts = []
+            else:
+                self.refusals.left_out(name, kind)
         except UnsupportedError as error:
-            self.problems.setdefault(f"{kind}: {error}", []).append(name)
+            self.refusals.left_out(name, kind, str(error))
         except (QirError, *_MISFITS) as error:
-            self._report_problems()
+            self.refusals.report(self.graph)
             raise ModelError(f"{kind} {name!r} is malformed: {error}") from error
 
     @contextmanager
@@ -246,25 +249,13 @@ class Builder:
         return shape[1:] if self._drops_batch and shape[:1] == (1,) else shape
 
     def finish(self, outputs: Mapping[str, Value | None]) -> Graph:
-        self._report_problems()
+        self.refusals.report(self.graph)
         self._early.clear()
         self.graph.set_outputs({k: self._output(k, x) for k, x in outputs.items() if x is not None})
         self.graph.remove_dead()
         with np.errstate(all="ignore"):
             recognise(self.graph)
         return self.graph
-
-    def _report_problems(self) -> None:
-        lines = []
-        for problem, layers in self.problems.items():
-            listed = ", ".join(map(repr, layers[:_LISTED_LAYERS]))
-            more = len(layers) - _LISTED_LAYERS
-            lines.append(f"  {problem} (in {listed}{f' and {more} more' if more > 0 else ''})")
-        if lines:
-            raise UnsupportedError(
-                "\n".join(["the model has layers that qir cannot import:", *lines])
-                + "\nIf they come last, as post-processing does, cut them off with --outputs."
-            )
 
 
 def _core(shape: Shape) -> Shape:

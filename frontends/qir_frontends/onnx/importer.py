@@ -195,7 +195,7 @@ class _Walker:
                 raise UnsupportedError(f"it repeats past the limit of {_MAX_UNROLLED_NODES} nodes")
             index, going = Const(np.array(len(steps))), Const(np.array(True))
             results = self._enter(body, [(index, I64), (going, _BIT), *carried])
-            if results is None or self._b.problems:
+            if results is None or self._b.refusals.problems:
                 return
             condition = results[0][0]
             carried, added = results[1 : 1 + len(carried)], results[1 + len(carried) :]

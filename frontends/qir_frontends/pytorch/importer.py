@@ -74,7 +74,7 @@ def import_program(name: str, program: Program, options: LoadOptions) -> Graph:
                 with b.layer(stored[key].name, "buffer"):
                     left[key] = walker.memory[key]
             odd = [key for key, x in found.items() if not isinstance(x, Value)]
-            if odd and not b.problems:
+            if odd and not b.refusals.problems:
                 raise ModelError(f"its output {odd[0]!r} is no tensor")
             found |= {f"{stored[key].name}.next": left.get(key) for key in states}
             return {key: x and codes.as_numbers(b, x) for key, x in found.items()}
