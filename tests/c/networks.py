@@ -89,7 +89,7 @@ class Network:
                 x,
                 groups * self.pick(*(n for n in CHANNELS if n * groups < 200)),
                 window,
-                self.pick("i8", "i8", "halves", "i4", "i12"),
+                self.pick("i8", "i6", "halves", "i4", "i12"),
                 groups,
                 strides=self.pick((1, 1), (1, 1), (1, 1), (2, 2), (1, 2)),
                 dilations=(1, 1) if min(x.shape[:2]) < 6 else self.pick(*[(1, 1)] * 4, (2, 2)),
@@ -115,6 +115,30 @@ class Network:
         op = ops.Table(self.rng.integers(0, 256, (*rows, 250)), start=-125 << shift, shift=shift)
         return self.graph.add(op, fine, dtype=U8)
 
+    def smooth(self, x):
+        """A short table, with what `lower` puts around one for SiLU or GELU, and variations."""
+        graph, channels = self.graph, self.pick(*CHANNELS)
+        sums = self.conv(x, channels, (1, 1), self.pick("i8", "i6", "i5"))
+        fine = self.rescale(sums, dtype=DType.parse(self.pick("i15", "i15", "i12")), shift=15)
+        half, shift = self.pick(4, 16, 17, 64, 127), self.pick(0, 3, 7, 8)
+        entries = self.rng.integers(-(size := self.pick(3, 100, 9000)), size, 2 * half + 1)
+        if self.pick(True, False):
+            entries[half:] = entries[half::-1]
+        if self.pick(True, False):
+            entries[[0, 1, -2, -1]] = 0
+        y = graph.add(ops.Table(entries, -half << shift, shift), fine, dtype=I16)
+        if self.pick(True, True, False):
+            positive = graph.add(ops.Maximum(), fine, graph.constant(0, dtype=I16), dtype=I16)
+            y = graph.add(ops.Add(), y, positive, dtype=I16)
+        ending = self.pick("short", "short", "short", "any", "none")
+        if ending != "short":
+            return self.rescale(y, fine) if ending == "any" else y
+        shift = self.pick(15, 17, 21, self.rng.integers(17, 23, channels))
+        multipliers = self.rng.integers(-(2**15) + 1, 2**15, channels) >> self.pick(0, 4, 7)
+        op = ops.Rescale((multipliers,), shift, lo=self.pick(None, 1), hi=self.pick(None, 100))
+        zero = self.pick(0, self.rng.integers(0, 99, channels))
+        return graph.add(op, y, dtype=self.pick(U8, U8, I8, I16), zero=zero)
+
     def squeeze_excite(self, x):
         pooled = self.rescale(self.graph.add_exact(ops.Sum((0, 1)), x), dtype=DType.parse("u12"))
         gate = self.rescale(self.conv(pooled, x.shape[-1], (1, 1)), dtype=DType.parse("u12"))
@@ -139,7 +163,7 @@ class Network:
         return self.rescale(self.dense(flat, self.pick(2, 10, 100)), dtype=self.pick(I16, U8))
 
     BLOCKS = (plain, plain, depthwise, depthwise, residual, hard_swish, table, squeeze_excite)
-    BLOCKS += (pool, few_bit)
+    BLOCKS += (pool, few_bit, smooth)
 
 
 def random_network(seed, blocks=3):

@@ -72,6 +72,17 @@ def test_depthwise_on_the_largest_sums(machine, dtype):
     assert "Depthwise" in kinds(machine.check(net.finish(*layers)))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_short_tables_in_16_bit_lanes(machine, seed):
+    net = Network(seed + 3 * len(machine.target.name))
+    x = net.input((3, net.pick(1, 5, 7), 16))
+    graph = net.finish(net.smooth(x), net.depthwise(net.smooth(x)), net.plain(net.smooth(x)))
+    kernels = machine.check(graph).plan.kernels
+    assert (
+        "WordEpilogue" in {type(getattr(x, "epilogue", None)).__name__ for x in kernels}
+    ) == machine.target.isa.word_lanes
+
+
 def test_pairs_of_products_do_not_saturate(x86):
     net = Network(0)
     x, weights = net.input((2,)), net.graph.constant([[127, 127]], dtype=I8)
@@ -82,7 +93,8 @@ def test_pairs_of_products_do_not_saturate(x86):
 
 
 @pytest.mark.parametrize(
-    ("kind", "product"), [("i8", "Words"), ("halves", "Bytes"), ("i4", "ByteRuns")]
+    ("kind", "product"),
+    [("i8", "Words"), ("halves", "Bytes"), ("i6", "ShortRuns"), ("i4", "ByteRuns")],
 )
 def test_avx2_uses_the_narrowest_sums_that_the_weights_allow(kind, product):
     net = Network(0)

@@ -39,7 +39,7 @@ _WITH_DOT_PRODUCTS = """\
 class NeonIsa(Isa):
     bytes, registers = 16, 32
     byte_type = np.int8
-    funnel_shifts = True
+    funnel_shifts = word_lanes = True
     latency = 2
     addition_cycles, lookup_cycles = 0.5, 1.0
     elementwise_vectors = 4
@@ -61,7 +61,9 @@ class NeonIsa(Isa):
         options = (PairedBytes(self, n, k) for n in (4, 2, 1) for k in (4, 2, 1) if k <= n)
         return next((x for x in _by_cost(options, filters) if _is_exact(x, filters)), None)
 
-    def word_product(self, filters: Filters, *, byte_weights: bool = False) -> Product:
+    def word_product(self, filters: Filters | None, *, byte_weights: bool = False) -> Product:
+        if filters is None:
+            return products.Words(self, 4)
         if filters.is_depthwise:
             return products.WordLanes(self)
         return _by_cost((products.Words(self, n) for n in (4, 3, 2, 1)), filters)[0]

@@ -149,7 +149,7 @@ class PairedBytes(InParts):
     def arranged(self, weights: Array) -> Array:
         """From [..., channels, depth] to [..., runs, `together`, halves, channels, elements]."""
         picked = weights[..., np.arange(4)[:, None], self.order]
-        return np.reshape(picked, (*weights.shape[:-2], -1, self.together, 2, 4, 2))
+        return np.asarray(picked.reshape(*weights.shape[:-2], -1, self.together, 2, 4, 2))
 
     def pack(self, weights: Array) -> Array:
         return super().pack(self.arranged(weights).swapaxes(-5, -6).reshape(weights.shape))

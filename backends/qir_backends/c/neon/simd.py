@@ -72,6 +72,8 @@ class NeonSimd(Simd):
         if operation == "mul_halves":
             halves = (self.instruction("xtn %0.2s, %1.2d", self._loaded(x)) for x in (a, b))
             return self.instruction("smull %0.2d, %1.2s, %2.2s", *halves)
+        if operation == "mul_upper":
+            return self.shift("shift_right", self.op("mul_high", a, b, bits), 1, bits)
         if operation.startswith("shift_right"):  # which is a shift by a negative count
             b = self.instruction(f"neg %0.{_LANES[bits]}, %1.{_LANES[bits]}", self._loaded(b))
         return super().op(operation, a, b, bits)
@@ -162,17 +164,51 @@ class NeonSimd(Simd):
         self, vectors: Sequence[str], dtype: np.dtype[Any], *, interleaved: bool, bits: int = 32
     ) -> str:
         pairs = [vectors[i : i + 2] for i in range(0, len(vectors), 2)]
-        saturating = "sqxtun" if dtype.kind == "u" else "sqxtn"
         if bits <= 16 and dtype != np.uint16:  # nothing saturates, so one instruction takes two
             words = [self.instruction("uzp1 %0.8h, %1.8h, %2.8h", x[0], x[-1]) for x in pairs]
         else:
-            mnemonic = saturating if dtype.itemsize == 2 else "sqxtn"
+            mnemonic = "sqxtun" if dtype == np.uint16 else "sqxtn"
             words = [self._saturated(mnemonic, pair, 16) for pair in pairs]
-        packed = words[0] if dtype.itemsize == 2 else self._saturated(saturating, words, 8)
-        if not interleaved:
-            return packed
-        order = np.arange(16, dtype=np.uint8).reshape(-1, 4, dtype.itemsize)
-        return self.shuffle(packed, self.pattern(order.swapaxes(0, 1).ravel()))
+        packed = words[0] if dtype.itemsize == 2 else self.pack_bytes(words, dtype)
+        return self.put_in_order(packed, dtype.itemsize, interleaved=interleaved)
+
+    def pack_words(self, a: str, b: str) -> str:
+        return self._saturated("sqxtn", (a, b), 16)
+
+    def unpack_words(self, words: str) -> tuple[str, str]:
+        low = self.instruction("sxtl %0.4s, %1.4h", words)
+        return low, self.instruction("sxtl2 %0.4s, %1.8h", words)
+
+    def pack_bytes(self, words: Sequence[str], dtype: np.dtype[Any]) -> str:
+        return self._saturated("sqxtun" if dtype.kind == "u" else "sqxtn", words, 8)
+
+    def zip_bytes(self, low: str, high: str, half: int) -> str:
+        return self.instruction(f"zip{half + 1} %0.16b, %1.16b, %2.16b", low, high)
+
+    def magnitude(self, words: str) -> str:
+        return self.instruction("abs %0.8h, %1.8h", words)
+
+    def put_in_order(self, packed: str, size: int, *, interleaved: bool) -> str:
+        order = np.arange(16, dtype=np.uint8).reshape(-1, 4, size).swapaxes(0, 1)
+        return self.shuffle(packed, self.pattern(order.ravel())) if interleaved else packed
+
+    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+        """One instruction looks in up to four registers, and skips an index that is past them."""
+        found = [self.code.name() for _ in tables]
+        for start in range(0, len(tables[0]) if tables else 0, 64):
+            index = self.op("sub", indices, self.splat(start * 0x01010101), 8) if start else indices
+            for result, table in zip(found, tables, strict=True):
+                used = _IN_ROW[: -(-len(table[start:]) // 16)]
+                entries = self.code.constant(np.resize(table[start:], 16 * len(used)))
+                listed = "{" + ", ".join(f"{register}.16b" for register in used) + "}"
+                text = f"ld1 {listed}, [%2]\\n{'tbx' if start else 'tbl'} %0.16b, {listed}, %1.16b"
+                output = f'"{"+" if start else "="}w"({result})'
+                clobbers = ", ".join(f'"{register}"' for register in used)
+                statement = (
+                    f'__asm__("{text}" : {output} : "w"({index}), "r"({entries}) : {clobbers});'
+                )
+                self.code.line(statement if start else f"V {result}; {statement}")
+        return found
 
     def _saturated(self, mnemonic: str, vectors: Sequence[str], bits: int) -> str:
         """One or two vectors, narrowed to lanes of so many `bits`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeAlias
 
@@ -49,6 +49,7 @@ class Epilogue:
         head_bits: int = 0,
         free_offset: Array = _ZERO,
         flips: bool = False,
+        top_bytes: bool = True,
     ) -> None:
         """If the head is a sum in so many `head_bits`, its kernel adds `head_offset` to it. That
         is `free_offset`, which costs the kernel nothing, unless another saves more.
@@ -56,6 +57,7 @@ class Epilogue:
         A kernel that `flips` stores the integers of `self.result`, and if that is not the layer's
         own result, with their top bits flipped."""
         self.layer, self.isa, self.head_bits = layer, isa, head_bits
+        self._may_use_top_bytes = top_bytes and isa.narrows_top_bytes
         self.in_top_bytes = False  # whether the results end in the top byte of their lanes
         self.result_bits = 32  # that the results are known to fit
         self.result = _before_flip(layer.result) if flips and layer.chain[1:] else layer.result
@@ -89,9 +91,9 @@ class Epilogue:
         """The integers to store at `places`, which all have the same channels. They still need
         saturating to their storage type."""
         values: dict[Node, list[Vector]] = {self.first: heads} if self.first else {}
-        load = cache(lambda node, at: self._load(simd, node, at, pointer))
+        load = cache(lambda node, at: self.load(simd, node, at, pointer))
         for node, emitter in self.emitters.items():
-            shared = None if _varies_by_pixel(node) else emitter(simd, places[0])
+            shared = None if varies_by_pixel(node) else emitter(simd, places[0])
             results: list[Vector] = []
             for i, at in enumerate(places):
                 operands = (
@@ -100,11 +102,14 @@ class Epilogue:
                 )
                 results.append((shared or emitter(simd, at))(*operands))
             values[node] = results
-        result = self.result
-        stored = plus(result.type.zero - self.offsets[result])
-        return [stored(simd, at)(str(v)) for at, v in zip(places, values[result], strict=True)]
+        return self.stored(simd, places, values[self.result])
 
-    def _load(self, simd: Simd, node: Node, at: Position, pointer: Pointer) -> str:
+    def stored(self, simd: Simd, places: list[Position], results: Sequence[Vector]) -> list[str]:
+        """From the vectors of `self.result` to its stored integers."""
+        lift = plus(self.result.type.zero - self.offsets[self.result])
+        return [lift(simd, at)(str(x)) for at, x in zip(places, results, strict=True)]
+
+    def load(self, simd: Simd, node: Node, at: Position, pointer: Pointer) -> str:
         if node.is_constant:
             return simd.elements(constant_values(node), at)
         buffer = self.layer.buffers[node]
@@ -147,7 +152,7 @@ class Epilogue:
         operands, narrow = rule.operands, rule.in_32_bits()
         plain = rule.negative is None  # only sums of 32 bits can round ties away from zero
         demand(plain or narrow)
-        if self.isa.narrows_top_bytes and plain and is_stored and storage.itemsize == 1:
+        if self._may_use_top_bytes and plain and is_stored and storage.itemsize == 1:
             clamps = narrow is not rule or rule.limits.hi.min() - rule.limits.lo.max() < 255
             if clamps and (top := rescales.in_top_byte(rule)):
                 self.in_top_bytes = True
@@ -157,14 +162,18 @@ class Epilogue:
         factors = (Bounds(m, m) for m in rule.multipliers)
         ranges = (rule.shifted, rule.limits, *rule.operands, *factors)
         demand(all(bounds.signed_bits <= 32 for bounds in ranges))
-        known = rule.shifted
         if is_stored:
-            self.result_bits = max(known.signed_bits, rule.limits.signed_bits)
-        if is_stored and storage.itemsize < 4:  # narrowing saturates, which may be clamp enough
-            ends = np.iinfo(storage)
-            known = Bounds(np.maximum(known.lo, ends.min), np.minimum(known.hi, ends.max))
+            self.result_bits = max(rule.shifted.signed_bits, rule.limits.signed_bits)
         total = rescales.sum_in_32_bits(rule, operands) if narrow else rescales.sum_in_64_bits(rule)
-        return in_turn(own or total, clamp(known, rule.limits))
+        return in_turn(own or total, clamp(self.saturated(node, rule), rule.limits))
+
+    def saturated(self, node: Node, rule: Rescaling) -> Bounds:
+        """What a rescale's clamp must reckon with: narrowing saturates, which may be enough."""
+        known, storage = rule.shifted, self.result.type.dtype.storage
+        if not self._is_stored(node) or storage.itemsize == 4:
+            return known
+        ends = np.iinfo(storage)
+        return Bounds(np.maximum(known.lo, ends.min), np.minimum(known.hi, ends.max))
 
     def _absorb_bias(self, node: Node, lift: Array) -> None:
         """If all that a rescale adds is a whole number of its multiplier, the head's sums can start
@@ -193,7 +202,7 @@ def _before_flip(node: Node) -> Node:
     )
 
 
-def _varies_by_pixel(node: Node) -> bool:
+def varies_by_pixel(node: Node) -> bool:
     op = node.op
     arrays = [*op.multipliers, op.bias, op.shift] if isinstance(op, ops.Rescale) else []
     return any(np.ndim(array) > 1 for array in arrays)

@@ -25,6 +25,7 @@ class Isa:
 
     # Each of these says that the `Simd` method of a like name exists.
     funnel_shifts: ClassVar[bool] = False
+    word_lanes: ClassVar[bool] = False  # `pack_words` to `look_up`, and high multiplies in 16 bits
     narrows_top_bytes: ClassVar[bool] = False
     joins_halves: ClassVar[bool] = False  # `join_halves`, `repeat_half` and the loads of halves
 
@@ -57,8 +58,9 @@ class Isa:
         None if nothing faster than `word_product` is exact for these weights."""
         raise NotImplementedError
 
-    def word_product(self, filters: Filters, *, byte_weights: bool = False) -> Product:
-        """For operands of 16 bits. `byte_weights` stay bytes until they are loaded."""
+    def word_product(self, filters: Filters | None, *, byte_weights: bool = False) -> Product:
+        """For operands of 16 bits. `byte_weights` stay bytes until they are loaded. Without
+        `filters`, the weights are another activation."""
         raise NotImplementedError
 
     def long_product(self) -> Product:

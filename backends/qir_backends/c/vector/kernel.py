@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.code import Code
@@ -16,6 +16,7 @@ from qir_backends.c.schedule import Layer
 from qir_backends.c.vector.epilogue import Epilogue, Pointer
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.simd import Simd, Vector, Wide
+from qir_backends.c.vector.words import WordEpilogue
 
 
 class Slot(NamedTuple):
@@ -36,9 +37,13 @@ class VectorKernel(ScalarKernel):
         self.isa = isa
         self.overread_bytes = 8 * isa.bytes
         # Without one, the heads go through memory to the portable code for one element.
-        self.epilogue = first_fit(
-            layer, partial(Epilogue, isa=isa, head_bits=head_bits, flips=not isa.narrows_top_bytes)
-        )
+        options: dict[str, Any] = {
+            "isa": isa,
+            "head_bits": head_bits,
+            "flips": not isa.narrows_top_bytes,
+        }
+        kinds = (partial(kind, **options) for kind in (WordEpilogue, Epilogue))
+        self.epilogue: Epilogue | None = first_fit(layer, *kinds)
         vectors = min(-(-self.extent.c // isa.lanes), isa.elementwise_vectors)
         self.tile = Tile(1, min(4 if vectors > 1 else 8, self.extent.x), vectors * isa.lanes)
         self.order = "ycx"
@@ -75,43 +80,89 @@ class VectorKernel(ScalarKernel):
         if not self.epilogue:
             self._finish_by_element(simd, tile, heads, at)
             return
+        output, pointer, epilogue = self.layer.output, _pointers(simd, at, heads), self.epilogue
+        # The slots of a group are narrowed into one vector.
+        slots, together = sorted(heads), 4 // output.dtype.itemsize
+        if output.interleave == 1:
+            groups = [slots[i : i + together] for i in range(0, len(slots), together)]
+        else:
+            firsts = (slot for slot in slots if slot.x % together == 0)
+            columns = ((slot, range(slot.x, min(slot.x + together, tile.x))) for slot in firsts)
+            groups = [[slot._replace(x=x) for x in xs] for slot, xs in columns]
+        if isinstance(epilogue, WordEpilogue):
+            vectors = self._in_pairs(simd, epilogue, groups, heads, at, pointer)
+        else:
+            results = self._in_lanes(simd, epilogue, heads, at, pointer)
+            vectors = (self._narrowed(simd, epilogue, [results[s] for s in g]) for g in groups)
+        target = simd.opaque(f"(uint8_t *){output.pointer(at)}", "uint8_t *")
+        for group, packed in zip(groups, vectors, strict=True):
+            if epilogue.result is not self.layer.result:
+                packed = simd.op("xor", packed, simd.splat(0x80808080))
+            if output.interleave == 1:
+                self._store(simd, packed, group, tile, target)
+                continue
+            y, x, c = group[0]
+            packed = self._padded(simd, packed, len(group), at.moved(y, x, c))
+            place = y * output.row_bytes + (x // together * output.pitch + c) * 4
+            simd.store(f"{target} + {place}", packed)
+
+    def _in_lanes(
+        self,
+        simd: Simd,
+        epilogue: Epilogue,
+        heads: Mapping[Slot, Vector],
+        at: Position,
+        pointer: Pointer,
+    ) -> dict[Slot, str]:
+        """Run the chain a vector of channels at a time, so that few constants are live."""
         results: dict[Slot, str] = {}
-        pointer = _pointers(simd, at, heads)
-        for c in range(0, tile.c, self.isa.lanes):  # so that few constants are live at once
+        for c in sorted({slot.c for slot in heads}):
             slots = [slot for slot in heads if slot.c == c]
             places, values = [at.moved(*slot) for slot in slots], [heads[slot] for slot in slots]
-            results.update(
-                zip(slots, self.epilogue.run(simd, places, values, pointer), strict=True)
-            )
-        output = self.layer.output
-        target = simd.opaque(f"(uint8_t *){output.pointer(at)}", "uint8_t *")
-        slots, together = sorted(results), 4 // output.dtype.itemsize
-        if output.interleave == 1:
-            for group in (slots[i : i + together] for i in range(0, len(slots), together)):
-                packed = self._packed(simd, [results[slot] for slot in group])
-                self._store(simd, packed, group, tile, target)
-            return
-        for slot in (slot for slot in slots if slot.x % together == 0):
-            vectors = [results.get(slot._replace(x=slot.x + i), "") for i in range(together)]
-            if not all(vectors):
-                zero = self.epilogue.result.type.zero << 24 * self.epilogue.in_top_bytes
-                padding = simd.elements(zero, at.moved(*slot))
-                vectors = [vector or padding for vector in vectors]
-            place = slot.y * output.row_bytes + (slot.x // together * output.pitch + slot.c) * 4
-            simd.store(f"{target} + {place}", self._packed(simd, vectors))
+            results.update(zip(slots, epilogue.run(simd, places, values, pointer), strict=True))
+        return results
 
-    def _packed(self, simd: Simd, vectors: list[str]) -> str:
-        epilogue, interleaved = self.epilogue, self.layer.output.interleave > 1
-        assert epilogue
+    def _in_pairs(
+        self,
+        simd: Simd,
+        epilogue: WordEpilogue,
+        groups: list[list[Slot]],
+        heads: Mapping[Slot, Vector],
+        at: Position,
+        pointer: Pointer,
+    ) -> Iterator[str]:
+        """Run the chain on four vectors at a time, and narrow each group."""
         dtype = epilogue.result.type.dtype.storage
+        size, interleaved = dtype.itemsize, self.layer.output.interleave > 1
+        for some in (groups[i : i + size] for i in range(0, len(groups), size)):
+            # A pair never spans two groups of 16-bit results.
+            slots = [s for g in some for s in (g if size != 2 else (g[0], g[-1]))]
+            places, values = [at.moved(*slot) for slot in slots], [heads[slot] for slot in slots]
+            results, bits = epilogue.packed(simd, places, [s.c for s in slots], values, pointer)
+            if bits == 32:
+                for i in range(0, len(slots), 4 // size):
+                    yield self._narrowed(simd, epilogue, results[i : i + 4 // size])
+                continue
+            for packed in results if size == 2 else [simd.pack_bytes(results, dtype)]:
+                yield simd.put_in_order(packed, size, interleaved=interleaved)
+
+    def _narrowed(self, simd: Simd, epilogue: Epilogue, vectors: list[str]) -> str:
+        dtype, interleaved = epilogue.result.type.dtype.storage, self.layer.output.interleave > 1
         if dtype.itemsize == 4:
             return vectors[0]
         if epilogue.in_top_bytes:
             return simd.narrow_top_bytes(vectors, interleaved=interleaved)
-        packed = simd.narrow(vectors, dtype, interleaved=interleaved, bits=epilogue.result_bits)
-        if epilogue.result is self.layer.result:
+        return simd.narrow(vectors, dtype, interleaved=interleaved, bits=epilogue.result_bits)
+
+    def _padded(self, simd: Simd, packed: str, pixels: int, at: Position) -> str:
+        """Give the zero point to the pixels of an interleaved group that lie past the row's end."""
+        output = self.layer.output
+        if pixels == output.interleave:
             return packed
-        return simd.op("xor", packed, simd.splat(0x80808080))
+        zero = output.node.type.zero % 2**output.bits
+        padding = sum(zero << i * output.bits for i in range(pixels, output.interleave))
+        kept = simd.op("and", packed, simd.splat(2 ** (pixels * output.bits) - 1))
+        return simd.op("or", kept, simd.elements(padding, at)) if zero.any() else kept
 
     def _store(self, simd: Simd, packed: str, slots: list[Slot], tile: Tile, target: str) -> None:
         """One store for each run of slots that are neighbours in memory."""

@@ -20,7 +20,8 @@ from qir_backends.c.vector.isa import Isa
 
 # Arithmetic wraps, and is signed unless its name says otherwise. A comparison gives -1 or 0. The
 # shifts take a count for each lane. `mul_halves` multiplies the low halves of 64-bit lanes.
-# `mul_high` takes the high half of twice the product, as for fractions between -1 and 1.
+# `mul_high` takes the high half of twice the product, as for fractions between -1 and 1;
+# `mul_upper`, that of the product itself.
 Operation: TypeAlias = Literal[
     "add",
     "sub",
@@ -28,6 +29,7 @@ Operation: TypeAlias = Literal[
     "mul_halves",
     "mul_high",
     "mul_high_rounded",
+    "mul_upper",
     "max",
     "min",
     "min_unsigned",
@@ -136,6 +138,32 @@ class Simd:
 
     def funnel_shift(self, low: str, high: str, count: int) -> str:
         """In each lane, the 32 bits from bit `count` on of `high` above `low`."""
+        raise NotImplementedError
+
+    def pack_words(self, a: str, b: str) -> str:
+        """Saturate to 16 bits. Each 128 bits get four lanes of `a`, and then four of `b`."""
+        raise NotImplementedError
+
+    def unpack_words(self, words: str) -> tuple[str, str]:
+        raise NotImplementedError
+
+    def pack_bytes(self, words: Sequence[str], dtype: np.dtype[Any]) -> str:
+        """Likewise, from one or two vectors of 16-bit lanes to bytes."""
+        raise NotImplementedError
+
+    def zip_bytes(self, low: str, high: str, half: int) -> str:
+        """Join bytes into 16-bit lanes, in the places of one of the vectors that were packed."""
+        raise NotImplementedError
+
+    def put_in_order(self, packed: str, size: int, *, interleaved: bool) -> str:
+        """From packed elements of `size` bytes to what `narrow` gives."""
+        raise NotImplementedError
+
+    def magnitude(self, words: str) -> str:
+        raise NotImplementedError
+
+    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+        """For each of some equally long tables of up to 256 bytes, those that `indices` name."""
         raise NotImplementedError
 
     def narrow_top_bytes(self, vectors: Sequence[str], *, interleaved: bool) -> str:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product as combinations
 
 import numpy as np
 
-from qir_backends.c.vector.products import Longs, Product
+from qir.ir import Array
+from qir_backends.c.vector.products import Longs, Product, WholeSteps
 from qir_backends.c.vector.simd import Memory, Operand, Simd
 from qir_backends.c.x86.simd import pairs_summed
+
+_RUNS_AT_ONCE = 3  # registers of a pixel that share the broadcast of an input
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,69 @@ class Bytes(Product):
 
 
 @dataclass(frozen=True)
+class ShortRuns(WholeSteps):
+    """As `Bytes`, for weights that let 16 bits hold the sum of a few `parts` of four inputs. One
+    widening then serves them all."""
+
+    parts: int
+
+    input_type = np.uint8
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return 4 * self.parts
+
+    @property
+    def cycles(self) -> float:  # type: ignore[override]
+        return 0.55 * self.parts + 0.27
+
+    def step_registers(self, pixels: int, registers: int) -> int:
+        """A run for each register, an input, a product and the ones that widen."""
+        return min(registers, _RUNS_AT_ONCE) + 2 + (registers > 1)
+
+    def step_cycles(self, pixels: int, registers: int) -> float:
+        weights, held = self.parts * registers, self._held(pixels, registers)
+        inputs = self.parts * -(-registers // _RUNS_AT_ONCE)
+        loads = (held + pixels * (inputs + weights - held) + weights) / 2
+        return max(pixels * registers * self.cycles, loads) + 0.2 * loads
+
+    def _held(self, pixels: int, registers: int) -> int:
+        """How many registers of weights there is room for. Each pixel loads the others anew."""
+        room = self.isa.registers - pixels * registers - self.step_registers(pixels, registers)
+        return min(room, self.parts * registers) * (pixels > 1)
+
+    def pack(self, weights: Array) -> Array:
+        parts = weights.reshape(*weights.shape[:-1], self.parts, 4)
+        return super().pack(parts.swapaxes(-2, -3).reshape(weights.shape))
+
+    def write_step(
+        self, simd: Simd, sums: list[list[str]], inputs: list[str], weights: str
+    ) -> None:
+        registers, size = len(sums[0]), self.isa.bytes
+        pointers = [f"{weights} + {i * size}" for i in range(registers * self.parts)]
+        held = self._held(len(sums), registers)
+        operands: list[Operand] = [*map(simd.load, pointers[:held])]
+        operands += [Memory(pointer, size) for pointer in pointers[held:]]
+        for (totals, pixel), first in combinations(
+            zip(sums, inputs, strict=True), range(0, registers, _RUNS_AT_ONCE)
+        ):
+            runs: dict[int, str] = {}
+            for part in range(self.parts):
+                x = simd.broadcast(f"{pixel} + {4 * part}")
+                for r in range(first, min(first + _RUNS_AT_ONCE, registers)):
+                    product = simd.instruction("vpmaddubsw", x, operands[r * self.parts + part])
+                    if part:
+                        simd.update("add", runs[r], product, 16)
+                    else:
+                        runs[r] = product
+            for r, run in runs.items():
+                simd.update("add", totals[r], pairs_summed(simd, run))
+        simd.code.line(f"{weights} += {len(pointers) * size};")
+
+
+@dataclass(frozen=True)
 class ByteRuns(Product):
-    """As `Bytes`, for weights so small that 16 bits hold the sums of several `steps`."""
+    """As `ShortRuns`, for runs of many `steps`: the wide sums then wait in memory."""
 
     steps: int
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,6 +26,8 @@ _MNEMONICS = {  # with a place for the lanes' suffix
     "sub": "vpsub{}",
     "mul": "vpmull{}",
     "mul_halves": "vpmuldq",
+    "mul_high_rounded": "vpmulhrsw",
+    "mul_upper": "vpmulhw",
     "max": "vpmaxs{}",
     "min": "vpmins{}",
     "min_unsigned": "vpminu{}",
@@ -39,6 +41,8 @@ _MNEMONICS = {  # with a place for the lanes' suffix
 
 class X86Simd(Simd):
     """What the two spell alike."""
+
+    repeating_load: ClassVar[str]  # of 16 bytes, into each 128 bits
 
     def instruction(self, text: str, a: str, b: Operand | None = None) -> str:
         result = self.code.name()
@@ -90,15 +94,49 @@ class X86Simd(Simd):
         self, vectors: Sequence[str], dtype: np.dtype[Any], *, interleaved: bool, bits: int = 32
     ) -> str:
         a, b, c, d = [*vectors, *[vectors[-1]] * 3][:4]
-        sign = "u" if dtype.kind == "u" else "s"
         if dtype.itemsize == 2:
-            packed = self.instruction(f"vpack{sign}sdw", a, b)
+            packed = self.instruction(f"vpack{'u' if dtype.kind == 'u' else 's'}sdw", a, b)
         else:
-            low = self.instruction("vpackssdw", a, b)
-            high = self.instruction("vpackssdw", c, d) if len(vectors) > 2 else low
-            packed = self.instruction(f"vpack{sign}swb", low, high)
-        # Packing works within each 128 bits, and leaves there four lanes of each vector.
-        size = dtype.itemsize
+            pairs = [(a, b), (c, d)][: (len(vectors) + 1) // 2]
+            packed = self.pack_bytes([self.pack_words(*pair) for pair in pairs], dtype)
+        return self.put_in_order(packed, dtype.itemsize, interleaved=interleaved)
+
+    def pack_words(self, a: str, b: str) -> str:
+        return self.instruction("vpackssdw", a, b)
+
+    def unpack_words(self, words: str) -> tuple[str, str]:
+        doubled = (self.instruction(f"vpunpck{half}wd", words, words) for half in "lh")
+        a, b = (self.shift("shift_right", x, 16) for x in doubled)
+        return a, b
+
+    def pack_bytes(self, words: Sequence[str], dtype: np.dtype[Any]) -> str:
+        return self.instruction(f"vpack{'u' if dtype.kind == 'u' else 's'}swb", words[0], words[-1])
+
+    def zip_bytes(self, low: str, high: str, half: int) -> str:
+        return self.instruction(f"vpunpck{'lh'[half]}bw", low, high)
+
+    def magnitude(self, words: str) -> str:
+        return self.instruction("vpabsw", words)
+
+    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+        """A shuffle looks in 16 entries, and gives 0 for a negative index. So each 16 are stored as
+        their XOR with the 16 before, and the index falls by 16 from one shuffle to the next."""
+        found, index = [""] * len(tables), indices
+        for start in range(0, len(tables[0]) if tables else 0, 16):
+            if start == 128:  # a byte cannot count down from further, so the chain starts again
+                index = self.op("xor", indices, self.splat(0x80808080))
+            elif start:
+                index = self.instruction("vpsubsb", index, self.splat(0x10101010))
+            for i, table in enumerate(tables):
+                entries = np.resize(table[start : start + 16], 16)
+                entries ^= table[start - 16 : start] if start % 128 else 0
+                if entries.any() or not found[i]:
+                    loaded = self._load(self.repeating_load, self.code.constant(entries), 16)
+                    part = self.instruction("vpshufb", loaded, index)
+                    found[i] = self.op("xor", found[i], part) if found[i] else part
+        return found
+
+    def put_in_order(self, packed: str, size: int, *, interleaved: bool) -> str:
         if interleaved:
             order = np.arange(16, dtype=np.uint8).reshape(-1, 4, size)
             return self.instruction("vpshufb", packed, self.pattern(order.swapaxes(0, 1).ravel()))
@@ -112,6 +150,8 @@ class X86Simd(Simd):
 
 
 class Avx2Simd(X86Simd):
+    repeating_load = "vbroadcasti128"
+
     def store_part(self, pointer: str, value: str, start: int, size: int) -> None:
         if size == 32:
             self.store(pointer, value)
@@ -133,7 +173,7 @@ class Avx2Simd(X86Simd):
         return self._gather("%1, (%2,%3,4), %0", result, f"R({mask})", table, index)
 
     def load_table(self, pointer: str) -> str:
-        return self._load("vbroadcasti128", pointer, 16)
+        return self._load(self.repeating_load, pointer, 16)
 
     def shuffle(self, table: str, indices: str) -> str:
         return self.instruction("vpshufb", table, indices)
@@ -150,6 +190,8 @@ def pairs_summed(simd: Simd, words: str) -> str:
 
 
 class Avx512Simd(X86Simd):
+    repeating_load = "vbroadcasti32x4"
+
     def spelling(self, operation: Operation, bits: int) -> str:
         return super().spelling(operation, bits) + "d" * (operation in ("and", "or", "xor"))
 
