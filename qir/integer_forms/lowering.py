@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import get_args
 
 import numpy as np
@@ -31,6 +32,9 @@ from qir.ops import Quantize, Rescale
 _MAX_TERMS = 4  # of one rescale
 _MIDDLE_BITS = 39  # past 32, but narrow enough to leave weights and multipliers all their bits
 _AMPLITUDE_BITS = 30  # the squares of a few such values add up exactly in 64 bits
+# An amplitude's bits go to its quiet values. But a signal of known range, such as int16 samples,
+# can be far louder than those that calibration met.
+_FOUND_HEADROOM, _DECLARED_HEADROOM = 2**4, 2**9
 _CONSTANT_ERROR = 2.0**-8  # to which an epsilon is kept
 _TIGHT = 16  # a bound this many times the usual peak, or less
 _SPREAD = 2**12  # the most by which the steps of two channels differ
@@ -189,7 +193,11 @@ class Lowering:
         self, node: Node, proven: float, widths: Sequence[int], resolution: float = 0.0
     ) -> Grid:
         """As `Precision.grid`, remembering the values whose proven range it does not hold."""
-        grid = self.precision.grid(node, proven, widths, resolution, spans=node in self.spanning)
+        headroom = None
+        if span := self.spanning.get(node):
+            room = _DECLARED_HEADROOM if self.precision.ranges.is_declared else _FOUND_HEADROOM
+            headroom = room**2 if span is Span.POWER else room
+        grid = self.precision.grid(node, proven, widths, resolution, headroom=headroom)
         if (limit := float(-grid.dtype.lo * grid.step)) < proven:
             self.unproven[node] = limit
         return grid
@@ -246,17 +254,17 @@ def _finest_part(value: Affine) -> float:
 
 def _exact_wide_grid(value: Affine) -> Grid | None:
     """The grid on which terms that differ only by powers of two add up with no multiplier."""
-    coefficients = np.concatenate([np.abs(c).ravel() for _, c in value.terms] or [np.zeros(1)])
-    step = coefficients.min()
-    if not step or (np.frexp(coefficients / step)[0] != 0.5).any():
+    step = reduce(np.minimum, (np.abs(c) for _, c in value.terms), np.asarray(np.inf))
+    if not (value.terms and step.all()):
         return None
-    size = max(value.unclipped().magnitude, *(Affine.of(*term).magnitude for term in value.terms))
-    spare = 60 - math.frexp(size / step)[1]
-    finer = min(max(math.frexp(step / _finest_part(value))[1] - 1, 0), spare)
-    bits = 32 if spare - finer >= 30 else 62
-    return (
-        Grid(DType.integer(bits, signed=True), np.asarray(step / 2**finer)) if spare >= 0 else None
-    )
+    in_steps = value.unclipped().scaled(1 / step)
+    if any((np.frexp(np.abs(c / step))[0] != 0.5).any() for _, c in value.terms):
+        return None
+    size = max(in_steps.magnitude, *(Affine.of(*term).magnitude for term in in_steps.terms))
+    spare = 60 - math.frexp(size)[1]
+    finer = min(max(math.frexp(0.99 / _finest_part(value.scaled(1 / step)))[1], 0), spare)
+    dtype = DType.integer(32 if spare - finer >= 30 else 62, signed=True)
+    return Grid(dtype, collapsed(step / 2**finer)) if spare >= 0 else None
 
 
 def _exact_grid(value: Affine) -> Grid | None:

@@ -44,10 +44,8 @@ class Floating:
         """As integers of `bits`, with the finest step that leaves room for `magnitude`."""
         size = np.where(self.coefficient == 0, 1, np.abs(self.coefficient))
         lift = collapsed(bits - 1 + np.floor(np.log2(size / (magnitude or 1))).astype(np.int64))
-        if lift.ndim > 1:
-            lift = lift.min(tuple(range(lift.ndim - 1)))
-        if not self.exponent.shape:
-            lift = lift.min()
+        if lift.ndim > len(self.exponent.shape):
+            lift = lift.min(tuple(range(lift.ndim - len(self.exponent.shape))))
         op = Rescale((np.asarray(1),), bias=lift, lo=-MAX_SHIFT, hi=MAX_SHIFT)
         dtype, coefficient = DType.integer(bits, signed=True), self.coefficient * 2.0**-lift
         n = graph.add(op, self.exponent, name=f"{name}.shift", dtype=DType.parse("i8"))

@@ -18,7 +18,6 @@ WIDE_BITS = 47  # of a value that 32 cannot serve; it leaves a multiplier 15 bit
 HEADROOM = 2  # of a 16-bit value, over the largest magnitude that calibration saw
 # The room of a wider value over the largest magnitude found, where no useful range is proven.
 LEAST_HEADROOM, _AMPLE_HEADROOM = 2**3, 2**11
-_QUIET = 2**7
 # The bits that a value should have at its usual peak: to spare, enough, and the least accepted.
 _AMPLE_BITS, _ENOUGH_BITS, _LEAST_BITS = 20, 16, 11
 _NEGLIGIBLE_LOSS = 4  # a step this many times that of the integers that it rounds loses nothing
@@ -62,12 +61,12 @@ class Precision:
         widths: Sequence[int] = (32, WIDE_BITS),
         resolution: float = 0.0,
         *,
-        spans: bool = False,
+        headroom: float | None = None,
     ) -> Grid:
         """The format of `node`, which never exceeds `proven`, in the first of `widths` that is
         precise enough. `resolution` is the step of the integers that it is computed from. A
-        value that `spans` many octaves is never narrow."""
-        if self.narrow and not spans:
+        value that is given a `headroom` has no more than that, and is never narrow."""
+        if self.narrow and not headroom:
             proven = min(proven, HEADROOM * self.ranges[node].greatest or 1.0)
             if self.chosen_q(node) is None:
                 return fixed_point(proven, 16)
@@ -80,8 +79,7 @@ class Precision:
         if not greatest:  # the samples say nothing of it
             return fixed_point(proven, widths[-1])
         usual = min(usual or greatest, proven)
-        # The power of a signal of known range can be far above that of quiet samples.
-        ample = _AMPLE_HEADROOM * (_QUIET if spans and self.ranges.is_declared else 1)
+        ample = headroom or _AMPLE_HEADROOM
         for bits in widths:
             # Spare bits go to precision until that is ample, and then to headroom.
             room = max(LEAST_HEADROOM * greatest, usual * 2.0 ** (bits - 1 - _AMPLE_BITS))

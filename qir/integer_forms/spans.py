@@ -46,7 +46,9 @@ def _spanning_operands(
     is_square = isinstance(op, ops.Power) or (
         isinstance(op, ops.Mul) and len(set(node.inputs)) == 1
     )
-    goes_on = is_square or is_filtered or node.has(Trait.AFFINE | Trait.MOVES)
+    goes_on = (
+        is_square or is_filtered or isinstance(op, ops.Stft) or node.has(Trait.AFFINE | Trait.MOVES)
+    )
     return node.inputs if span and goes_on else (), Span.AMPLITUDE
 
 

@@ -39,6 +39,7 @@ from qir.ops.pointwise import (
 from qir.ops.pooling import AvgPool, Max, MaxPool, Mean, Pool, Reduce, Sum, SumPool
 from qir.ops.quantizers import Quantize, Staircase, Threshold
 from qir.ops.scan import IntScan, Scan
+from qir.ops.spectra import IntStft, Stft, fft_radices, fourier_basis
 
 BUILT_IN: tuple[type[Op], ...] = tuple(
     op for op in globals().values() if isinstance(op, type) and "name" in vars(op)

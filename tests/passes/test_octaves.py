@@ -157,3 +157,51 @@ def test_a_log_power_spectrum_keeps_its_quiet_frames():
     samples = np.float32(np.rint(rng.uniform(-4, 4, (64, 32)) * loudness) / 2**15)
     got = qir.build(qir.compile(graph, "fixpoint"))(samples)
     assert np.abs(got - qir.build(graph)(samples)).max() < 0.01
+
+
+def energy_network(rng):
+    """A layer, some squares or magnitudes, layers that keep their ratios, and a function that
+    needs the small ones: all at any scale."""
+    graph = Graph()
+
+    def constant(*shape, signed=False):
+        draws = rng.normal(size=shape) if signed else rng.uniform(0.1, 1, shape)
+        return graph.constant(draws * 10 ** rng.uniform(-3, 3))
+
+    def energy():
+        y = graph.add(ops.Dense(), x, constant(6, 5, signed=True))
+        op = [ops.Power(2), ops.Power(2), ops.Abs(), ops.Power(4), None][rng.integers(5)]
+        return graph.add(op, y) if op else graph.add(ops.Mul(), y, y)
+
+    x = graph.input("x", (4, 4, 5))
+    y = graph.add(ops.Mean((0,)), energy())
+    steps = [
+        lambda: graph.add(ops.Mul(), y, constant(y.shape[-1])),
+        lambda: graph.add(ops.Dense(), y, constant(6, y.shape[-1])),
+        lambda: graph.add(ops.Add(), y, graph.add(ops.Transpose((0, 1, 2)), y)),
+        lambda: graph.add(ops.AvgPool((1, 2), pads=(0, 0, 0, 1)), y),
+        lambda: graph.add(ops.MaxPool((1, 2), pads=(0, 1, 0, 0)), y),
+        lambda: graph.add(ops.Concat(2), y, graph.add(ops.Mul(), y, graph.constant(3.0))),
+        lambda: graph.add(ops.Clip(1e-20), y),
+        lambda: graph.add(ops.Power(0.5), y),
+    ]
+    for step in rng.integers(len(steps), size=rng.integers(4)):
+        y = steps[step]()
+    ends = [
+        lambda: graph.add(ops.Log(), y),
+        lambda: graph.add(ops.Log(), graph.add(ops.Power(-0.5), y)),
+        lambda: graph.add(ops.Power(1 / 3), y),
+        lambda: graph.add(ops.Div(), y, graph.add(ops.Sum((2,)), y)),
+    ]
+    graph.set_outputs({"y": ends[rng.integers(len(ends))]()})
+    return graph
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_energies_over_40_decibels_of_loudness(seed):
+    rng = np.random.default_rng(seed)
+    graph = energy_network(rng)
+    x = np.float32(rng.normal(size=(64, 4, 4, 5)) * 10 ** rng.uniform(-1, 1, (64, 1, 1, 1)))
+    program = qir.compile(graph, "fixpoint", calib=x[:48], goal=0)
+    expected, got = (qir.build(g, "numpy")(x[48:]) for g in (graph, program))
+    assert 10 * np.log10(expected.var() / np.mean((got - expected) ** 2)) > 40

@@ -26,6 +26,7 @@ from qir_frontends.builder import (
 from qir_frontends.pytorch.constants import can_evaluate, evaluate
 from qir_frontends.pytorch.memory import CASTS, MAYBE_VIEWS, SAME, VIEWS, Memory
 from qir_frontends.pytorch.ops import RULES
+from qir_frontends.pytorch.ops.spectra import on_complex
 from qir_frontends.pytorch.program import Call, Program, Ref, element_type
 from qir_frontends.pytorch.state import with_state
 
@@ -214,7 +215,7 @@ class _Walker:
             if source_op:
                 return plugged.translate(self._b, source_op(), args, kwargs)
             try:
-                result = _rule(op, call)(self._b, *args, **kwargs)
+                result = on_complex(op, _rule(op, call), args)(self._b, *args, **kwargs)
                 results = result if isinstance(result, list) else [result]
                 if not self._needed.isdisjoint(call.results[len(results) :]):
                     raise UnsupportedError("only its first result is covered")

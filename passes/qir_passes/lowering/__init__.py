@@ -23,7 +23,7 @@ def lower(
     ranges = Ranges(graph, context.calib if context else None)
     tolerance = None if precise else MULTIPLIER_TOLERANCE
     lowering = lower_graph(graph, Precision(ranges, tolerance=tolerance, accumulator=accumulator))
-    if context:
+    if context and not ranges.is_calibrated:  # else all its quantizers rest on samples alike
         note_limits(lowering, context.reporter)
     return lowering.graph
 

@@ -26,8 +26,8 @@ def note_limits(lowering: Lowering, reporter: Reporter) -> None:
 
     tightest = max(limits, key=share)
     source = "the calibration samples" if ranges.is_calibrated else "probes of the input's range"
+    count = "one value is" if len(limits) == 1 else f"{len(limits)} values are"
     reporter.note(
-        f"ranges from {source}, not proven: {len(limits)}. The tightest is that of "
-        f"{tightest.name!r}, which reached {ranges[tightest].greatest:.3g} and saturates at "
-        f"{limits[tightest]:.3g}"
+        f"{count} sized from {source}, and not proven to fit. The tightest is {tightest.name!r}, "
+        f"which reached {ranges[tightest].greatest:.3g} and saturates at {limits[tightest]:.3g}"
     )

@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from qir import lowers, ops
-from qir.integer_forms import WIDE_BITS, Affine, Lowering, Operand, add_softmax, fixed_point
+from qir.integer_forms import WIDE_BITS, Affine, Lowering, Operand, Span, add_softmax, fixed_point
 from qir.ir import I32, I64, Node, Op, collapsed
 
 
 @lowers(ops.Move, to="integer")
 def _move(node: Node[ops.Move], out: Lowering, x: Operand) -> Affine | Node:
     # An accumulator is rounded where it is made, so that it never has to be stored.
-    if not (term := x.single) or out.is_wide(term[0]):
+    # A power needs all its bits.
+    is_power = out.spanning.get(node) is Span.POWER
+    if not (term := x.single) or (out.is_wide(term[0]) and not is_power):
         return out.graph.add(node.op, out.stored(x), name=node.name)
     moved = out.graph.add(node.op, term[0], name=node.name)
     coefficient, *others = (collapsed(node.op.carry(array, x.shape)) for array in x.arrays)

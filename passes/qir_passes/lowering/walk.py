@@ -12,6 +12,7 @@ from qir_passes.lowering import (  # noqa: F401
     movement,
     octaves,
     quantizers,
+    spectra,
     transformers,
 )
 from qir_passes.lowering.state import next_state

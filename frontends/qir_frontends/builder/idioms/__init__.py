@@ -18,6 +18,7 @@ from qir_frontends.builder.idioms.masks import mask_softmaxes
 from qir_frontends.builder.idioms.norms import drop_peak, merge_norm, merge_softmax
 from qir_frontends.builder.idioms.pools import absorb_pool_padding
 from qir_frontends.builder.idioms.rounding import merge_rounding
+from qir_frontends.builder.idioms.spectra import find_spectra
 from qir_frontends.builder.idioms.staircases import merge_staircases
 from qir_frontends.builder.idioms.weights import find_integer_weights
 
@@ -34,4 +35,5 @@ def recognise(graph: Graph) -> None:
     soften_gates(graph)
     sweep(attach_bias, absorb_dense, absorb_padding, merge_slices)
     rewrite(graph, absorb_pool_padding, keep_last_step)
+    find_spectra(graph)
     find_integer_weights(graph)

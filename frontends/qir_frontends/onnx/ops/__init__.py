@@ -10,6 +10,7 @@ from qir_frontends.onnx.ops import (  # noqa: F401
     recurrent,
     resize,
     shapes,
+    spectra,
 )
 from qir_frontends.onnx.table import RULES
 
