@@ -49,7 +49,11 @@ class Tracer:
 
     def follow(self, site: Node, error: Array) -> dict[str, Array]:
         """The error of each output that `error` at `site`, and no other error, reaches."""
-        changed = {site: as_values(site, self.reals(site) + error)}
+        reals = self.reals(site)
+        # An error that was found on other values must not make a power negative, before its root.
+        changed = {
+            site: as_values(site, np.maximum(reals + error, 0 if reals.min() >= 0 else -np.inf))
+        }
         for node in self.layers:
             if any(x in changed for x in node.inputs):
                 changed[node] = self.apply(node, changed)

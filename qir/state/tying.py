@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from qir.errors import ModelError, unknown
-from qir.ir import Graph, Node, Stage, ancestry, collapsed, frozen
+from qir.ir import Graph, Node, Stage, Trait, ancestry, collapsed, frozen
 from qir.ops import Input, Quantize, Reshape, State
 from qir.state.splitting import split
 
@@ -59,6 +59,7 @@ def tie(
             first = frozen((initial or {})[name], float).reshape(x.shape)
         graph.update(x, State(x.shape, x.op.range, x.op.rounding, next=port, initial=first))
     graph.set_outputs(ports)
+    graph.remove_dead()
     if pairs:
         graph.meta["state"] = tuple(f"{k}={v}" for k, v in (tied | pairs).items())
     for name in pairs:
@@ -73,6 +74,8 @@ def _fitted(graph: Graph, y: Node, output: str, x: Node) -> Node:
             f"state: input {x.name!r} is {list(x.shape)}, but output {output!r} is "
             f"{list(y.shape)}; the two of a pair must have one shape"
         )
+    while y.has(Trait.AFFINE) and _changes_nothing(y):  # it would hide the parts of the state
+        (y,) = y.variables
     if y.shape != x.shape:
         y = graph.add(Reshape(x.shape), y, name=f"{y.name}.shape")
     if graph.stage is Stage.INTEGER and y.type != x.type:
@@ -82,6 +85,11 @@ def _fitted(graph: Graph, y: Node, output: str, x: Node) -> Node:
             op, y, name=f"{x.name}.next", dtype=kind.dtype, step=kind.step, zero=kind.zero
         )
     return y
+
+
+def _changes_nothing(node: Node) -> bool:
+    scale, shift = node.op.affine(node)
+    return node.type == node.variables[0].type and bool((scale == 1).all()) and not shift.any()
 
 
 def _core(node: Node) -> list[int]:

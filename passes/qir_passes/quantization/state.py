@@ -65,7 +65,9 @@ def place_feedback(
         magnitudes[x] *= given.get("headroom", 1)
         grows[x] |= given.get("activations", 0) > I16.bits
     for gate in (node for node in looped if type(node.op) in _GATE_INPUTS):
-        graph.update(gate, inputs=[_quantizer(graph, gate.inputs[0], _GATE_INPUTS[type(gate.op)])])
+        operand = _quantizer(graph, gate.inputs[0], _GATE_INPUTS[type(gate.op)])
+        graph.mark(operand, f"{gate.origin}.operand")  # clipped, it stands for no source value
+        graph.update(gate, inputs=[operand])
         graph.replace(gate, _quantizer(graph, gate, _GATES))
     for x in fed_back:
         narrow = fixed_point(HEADROOM * magnitudes[x], I16.bits)
