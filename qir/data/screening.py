@@ -15,6 +15,7 @@ _SAMPLES_PER_GLITCH, _MOST_GLITCHES = 50, 4  # any more are part of the distribu
 # explains: the gap is over the cube of the ratio that the others span, which a Pareto tail of any
 # index gives one time in 200.
 _GAP, _TAIL_POWER = 4, 3
+_MOST_CHANNELS = 128  # more, such as a waveform's instants, are judged as one, or some would be odd
 _NEAR = 0.02  # the squared distance of near copies, as a share of the variance within one
 _FEWEST_PLACES, _SKETCH_CHANNELS, _SKETCH = 16, 8, 256  # near copies are compared on a sketch
 _REMEMBERED = 256  # the latest distinct samples, with which a new one is compared
@@ -66,8 +67,9 @@ class _Input:
             node = reader
         channels, places = node.type.channels, node.type.size // node.type.channels
         self._centre: Array | None = None
-        self._reach: Array = np.zeros((0, channels), np.float32)
-        self._samples: Array = np.zeros((0, channels), np.int64)
+        groups = 1 if channels > _MOST_CHANNELS else channels
+        self._reach: Array = np.zeros((0, groups), np.float32)
+        self._samples: Array = np.zeros((0, groups), np.int64)
         random, count = np.random.default_rng(0), min(channels, _SKETCH_CHANNELS)
         some = random.permutation(places)[: _SKETCH // count * (places >= _FEWEST_PLACES)]
         flat = some[:, None] * channels + random.permutation(channels)[:count]
@@ -81,6 +83,8 @@ class _Input:
         self._sketches.append(x[self._sketched])
         while lo.ndim > 2:
             lo, hi = lo.min(1), hi.max(1)
+        if lo.shape[1] > _MOST_CHANNELS:
+            lo, hi = lo.min(1, keepdims=True), hi.max(1, keepdims=True)
         if self._centre is None:
             self._centre = np.median(lo / 2 + hi / 2, 0)
         reach = np.concatenate([self._reach, np.maximum(hi - self._centre, self._centre - lo)])

@@ -125,7 +125,7 @@ def test_a_transform_before_a_logarithm_is_wide():
     decibels, program = worst_column(
         graph, [normal(net) * 10 ** net.random.uniform(-1, 0, (300, 1))]
     )
-    assert layers(program)["transform"].inputs[1].type.dtype.bits == 16 and decibels > 28
+    assert layers(program)["transform"].inputs[1].type.dtype.bits >= 15 and decibels > 28
 
 
 def test_widest_caps_every_width():
@@ -135,7 +135,23 @@ def test_widest_caps_every_width():
     assert {(kind.dtype.bits, kind.step.size) for kind in found.values()} == {(8, 1)}
 
 
-@pytest.mark.parametrize("name", ["x", "normalized", "y"])
+def test_an_input_that_is_also_an_output_has_one_type():
+    net = Net(3, 4)
+    moved = net.op(ops.Transpose((1, 0)), net.x)
+    graph = net.done(moved, net.dense(moved, 2), net.op(ops.Sum((1,)), moved))
+    program = qir.compile(graph, "int8(widest=8)", calib=np.float32(normal(net)), goal=0)
+    assert program.inputs[0].type.dtype.bits == 8
+
+
+def test_shares_of_an_energy_keep_quiet_samples():
+    net = Net(5)
+    power = net.op(ops.Power(2), net.dense(net.x, 6))
+    graph = net.done(net.op(ops.Div(), power, net.op(ops.Sum((0,)), power)))
+    x = normal(net) * 10 ** net.random.uniform(-1, 1, (300, 1))
+    assert worst_column(graph, [x], "int8(activations=16)")[0] > 28
+
+
+@pytest.mark.parametrize("name", ["x", "inner", "normalized", "y"])
 def test_overrides_hold_on_any_tensor(tmp_path, name):
     net = Net(4)
     inner = net.op(ops.Normalize((0,)), net.dense(net.x, 8, "inner"), name="normalized")

@@ -50,6 +50,12 @@ def test_tails_and_rare_flags_are_no_glitches(kind):
     assert sum(bool(screen(draw()).glitches) for _ in range(20)) <= 2
 
 
+def test_a_loud_burst_in_a_waveform_is_no_glitch():
+    random = np.random.default_rng(0)
+    bursts = np.exp(-np.square((np.arange(1000) - random.uniform(0, 900, (60, 1))) / 40)) + 0.01
+    assert not screen(bursts * random.normal(size=bursts.shape)).glitches
+
+
 def test_copies_give_the_program_of_one_sample():
     x = samples(graph := residual_net(), 1)
     one, many = (qir.compile(graph, "int8", calib=x.repeat(n, 0)) for n in (1, 64))

@@ -120,6 +120,10 @@ class Survey:
         """Whether `node` is a first or a last layer with weights."""
         return node.has(Trait.WEIGHTED) and (self.depth[node] == 1 or node in self.tail)
 
+    def is_delicate(self, node: Node) -> bool:
+        """Whether a reader wants more of `node` than the scheme's width keeps."""
+        return node in self.fine or node in self.unrounded
+
     def bits_for(self, reader: Node, x: Node) -> int:
         """The bits that `reader`, or what it hands `x` on to, asks for; 0 if it has no wish."""
         asked = zip(reader.inputs, reader.op.operand_bits(reader), strict=True)
@@ -144,10 +148,12 @@ class Survey:
             return False
         if isinstance(op, Log) or (isinstance(op, Power) and op.exponent < 1):
             return True
-        if isinstance(op, Div) and x is reader.inputs[1]:
-            return True
+        if isinstance(op, Div) and not reader.inputs[1].is_constant:
+            return x is reader.inputs[1] or x in self.energies
         if _is_power(reader) or isinstance(op, Abs):
-            return reader in self._logged
+            return reader in self.unrounded or reader in self.tail
+        if reader in self.spectral and reader.has(Trait.AFFINE | Trait.MOVES | Trait.WEIGHTED):
+            return True
         if not _keeps_octaves(reader):
             return False
         if reader in self.energies and not reader.has(Trait.WEIGHTED | Trait.MOVES):

@@ -18,7 +18,8 @@ from qir_passes.quantization.calibration.statistics import Statistics
 from qir_passes.quantization.calibration.watcher import Binning, Watcher
 from qir_passes.quantization.calibration.widths import AMPLE_BITS, is_too_narrow, with_fewest_steps
 from qir_passes.quantization.grids import Grid, covering
-from qir_passes.quantization.placement import Site, joined_by_moves
+from qir_passes.quantization.placement import joined_by_moves
+from qir_passes.quantization.sites import Site
 
 _SAMPLED_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice or for a mask
 _WIDTHS = (16, 32)  # that a tensor is widened to: a device stores nothing in between more cheaply

@@ -4,7 +4,7 @@ import numpy as np
 
 from qir.ir import Floats
 from qir_passes.quantization.calibration.statistics import Statistics
-from qir_passes.quantization.placement import WIDE_BITS, Site
+from qir_passes.quantization.sites import WIDE_BITS, Site
 
 AMPLE_BITS = 7  # with fewer, it pays to clip values that were seen
 
