@@ -23,6 +23,7 @@ _POINTS = 16  # at which each segment is fitted
 # The error allowed, in steps of a channel that is finer than most: a quarter of the variance that
 # rounding to that step adds, in the worst segment.
 _ALLOWED_ERROR, _FINE_CHANNEL = 0.5 / 12**0.5, 0.25
+_GREATEST = I16.hi - 4  # with room for rounding
 _SHORT_MULTIPLIER_BITS = 15
 _WIDEST_OPERAND, _PRECISE_BITS = 14, 11  # of a result, and those of them that are kept accurate
 _GATE_BITS = 12
@@ -60,10 +61,8 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     if reader and not all(x.has(Trait.WEIGHTED) for x in out.source.readers(reader) or [reader]):
         reader = _byte_reader(node, out)
     result, tails = out.quantizer_grid(reader), reader and straight_tails(function)
-    if not (result and tails and operand.source.role is Role.PLACED) or tails[:2] not in (
-        (0, 0),
-        (0, 1),
-    ):
+    is_calibrated = operand.source.role is Role.PLACED
+    if not (result and is_calibrated and tails and tails[0] == 0 and tails[1] in (0, 1)):
         return None
     slope, (lo, hi) = tails[1], operand.extremes()
 
@@ -73,13 +72,17 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     allowed = _ALLOWED_ERROR * float(np.quantile(result.step, _FINE_CHANNEL))
     allowed *= 2 ** max(result.dtype.bits - _PRECISE_BITS, 0)
     reach = min(_settles_at(bent, tails[2], allowed), max(-lo, hi))
+    top = slope * (hi + 2 * float(np.abs(bent(np.linspace(-reach, reach, 65))).max()))
+    if (finest := top / _GREATEST) > allowed:
+        if operand.source.type.dtype.bits > 16:  # and calibration found that it needs them
+            return None
+        # 16 bits are barely enough, so none is spent on fitting the table's ends to `reach`.
+        reach, allowed = finest * 2 ** np.ceil(np.log2(reach / finest)), max(allowed, finest / 4)
     if not (entries := _fewest_entries(bent, reach, allowed)).size:
         return None
     # The finest step that holds the sum, and that puts a power of two of steps between entries.
     width = 2 * reach / (len(entries) - 1)
-    largest = max(reach, slope * (hi + np.abs(entries).max()))
-    shift = int(np.floor(np.log2(width * (I16.hi - 2) / largest)))
-    if shift < 0 or width / 2**shift > 2 * allowed:
+    if (shift := int(np.floor(np.log2(width * (_GREATEST + 1) / max(reach, top))))) < 0:
         return None
     graph, name, step = out.graph, node.name, np.asarray(width / 2**shift)
     span = (len(entries) - 1) << shift
