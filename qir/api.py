@@ -117,7 +117,7 @@ def compile(
     if report:
         from qir.report.page import render_report
 
-        summary, scores = summarize(result, context.target), compilation.scores(result)
+        summary, scores = summarize(result, context.target), compilation.scores()
         page[Path(report)] = render_report(compilation, result, summary, scores).encode()
     write_files(context.files, page)
     return result

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from qir.accuracy import Check, Measurer, Scores, leeway_of, repairable
+from qir.accuracy import Check, Measurer, Scores, are_comparable, leeway_of, repairable
 from qir.accuracy.holdout import affordable, chosen, split
 from qir.data import Dataset, Reading, open_data
 from qir.data.constants import fix_inputs, named_constants
@@ -139,6 +139,7 @@ class Compilation:
     context: Context
     goal: float | None = None  # dB for the worst output, if not the default
     records: list[PassRecord] = field(default_factory=list)  # of the passes that have run
+    measured: Graph = field(default_factory=Graph)  # the result, as it compares with the source
 
     @staticmethod
     def prepare(
@@ -165,7 +166,7 @@ class Compilation:
     def run(self, after: Callable[[PassRecord], None] | None = None) -> Graph:
         """The result, with its `accuracy` if there are samples to measure it on. `after` is called
         with the record of each pass, again in each round of repairs."""
-        records: dict[Graph, list[PassRecord]] = {}
+        runs: dict[Graph, tuple[Graph, list[PassRecord]]] = {}
 
         def make(context: Context) -> Graph:
             made: list[PassRecord] = []
@@ -178,16 +179,21 @@ class Compilation:
             graph = run_pipeline(self.source, self.steps, context, observe)
             if graph.stage is Stage.INTEGER:
                 context.target.check(graph)
-            records[graph] = made
-            return graph
+            # `stream` changes what a program takes, so what such a pass was given is measured.
+            graphs = [*(record.graph for record in made[:-1]), graph]
+            alike = [x for x in graphs if x.stage is graph.stage and are_comparable(x, self.source)]
+            runs[measured := alike[-1] if alike else graph] = graph, made
+            return measured
 
         context, samples = self._divided()
-        graph = make(context)
-        if samples is not None and graph.stage is Stage.INTEGER:
-            best, accuracy = self._check(samples, context).run(graph, context, make)
-            graph, context = best.program, best.context
-            graph.accuracy = accuracy
-        self.records = records[graph]
+        self.measured, accuracy = make(context), None
+        if not are_comparable(self.measured, self.source):
+            samples = None
+        if samples is not None and self.measured.stage is Stage.INTEGER:
+            best, accuracy = self._check(samples, context).run(self.measured, context, make)
+            self.measured, context = best.program, best.context
+        graph, self.records = runs[self.measured]
+        graph.accuracy = accuracy
         self.context = replace(self.context, findings=context.findings, files=context.files)
         return graph
 
@@ -216,10 +222,10 @@ class Compilation:
             == [(x.action, ()) for x in default],
         )
 
-    def scores(self, result: Graph) -> Scores | None:
-        """How `result` compares with the source on the evaluation data, if there is any."""
+    def scores(self) -> Scores | None:
+        """How the result compares with the source on the evaluation data, if there is any."""
         data = self.context.eval
-        return score(result, data, self.context, self.source) if data else None
+        return score(self.measured, data, self.context, self.source) if data else None
 
 
 def _screened(source: Graph, context: Context) -> Dataset:

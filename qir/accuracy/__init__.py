@@ -4,7 +4,7 @@ from qir.accuracy.attribution import Cause, attribute
 from qir.accuracy.check import Accuracy, Check
 from qir.accuracy.comparison import Kind
 from qir.accuracy.layer_errors import LayerErrors, layer_errors
-from qir.accuracy.measurer import Measurement, Measurer
+from qir.accuracy.measurer import Measurement, Measurer, are_comparable
 from qir.accuracy.quantities import Quantities, sqnr
 from qir.accuracy.repair import Attempt, Goal, default_goal, leeway_of, repair, repairable
 from qir.accuracy.running import as_returned
@@ -24,6 +24,7 @@ __all__ = [
     "Measurer",
     "Quantities",
     "Scores",
+    "are_comparable",
     "as_returned",
     "attribute",
     "classes_of",

@@ -36,6 +36,15 @@ def counterparts(program: Graph, reference: Graph) -> dict[str, str]:
     return dict(zip(ours, theirs, strict=True))
 
 
+def are_comparable(program: Graph, reference: Graph) -> bool:
+    """Whether two models take and give tensors of the same sizes."""
+    ours, theirs = (
+        [sorted(x.type.size for x in ports) for ports in (g.data_inputs, g.data_outputs.values())]
+        for g in (program, reference)
+    )
+    return ours == theirs
+
+
 class Measurer:
     """Runs `reference` on `data` once, and then compares any number of programs with it.
 

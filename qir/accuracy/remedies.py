@@ -127,6 +127,9 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
             own = options.setdefault(leeway.layer(node), {})
             own[option] = width if option == "weights" else max(width, _widest_copy(node, program))
             price += _price(node, width, program)
+            has_steps = option == "activations" and node.type.step.ndim
+            if has_steps and leeway.allows(node, "activation_steps"):  # or it might get just one
+                own["activation_steps"] = "channel"
             spare = min(_SPARE_BITS.get(width, 0), (width - bits) // 3)
             if option == "activations" and spare and leeway.allows(node, "headroom"):
                 own["headroom"], gained = 2**spare, min(gained, width - least - spare)
@@ -199,7 +202,7 @@ def cheapest(
 
 
 def spare_room(
-    found: Attribution, bought: Sequence[Remedy], ratios: Floats, leeway: Leeway
+    program: Graph, found: Attribution, bought: Sequence[Remedy], ratios: Floats, leeway: Leeway
 ) -> dict[str, float]:
     """Headroom, by layer, for the tensors whose rounding hardly counts beside `ratios`.
 
@@ -212,7 +215,8 @@ def spare_room(
         for cause in found.causes
         if cause.kind is Kind.ROUNDING and leeway.layer(cause.tensor) not in taken
         if leeway.fewest_bits <= cause.tensor.type.dtype.bits <= 16
-        if not cause.tensor.has(Trait.ACTIVATION)  # a table has all the range that its operand has
+        # An override for the operand of a table would hold for its result too.
+        if not any(x.has(Trait.ACTIVATION) for x in program.readers(cause.tensor))
         if leeway.allows(cause.tensor, "headroom")
     ]
     rooms, budget = {}, np.full_like(ratios, _SPARE_NOISE * ratios.max())

@@ -36,8 +36,8 @@ class Goal(NamedTuple):
 # 25 dB on new data takes 30 on a few dozen samples. In a large model wide kernels cost real time,
 # and outputs have more elements to measure. A classifier keeps its top-1 far below that, and a deep
 # one gathers noise from every layer, which no cheap repair removes.
-_SMALL, _LARGE = Goal(30, 30), Goal(26, 28)
-_LARGE_CLASSIFIER, _DEEP_CLASSIFIER = Goal(22, 28), Goal(16, 20)
+_SMALL, _LARGE = Goal(30, 30), Goal(26, 26)
+_LARGE_CLASSIFIER, _DEEP_CLASSIFIER = Goal(22, 26), Goal(16, 20)
 _LARGE_OPERATIONS, _DEEP_OPERATIONS = 1e6, 3e7
 USELESS = 6  # dB: the error is half as large as the signal
 _DECIBELS_PER_BIT = 4  # by which each bit under 8 lowers the goal, as it does the zoo's figures
@@ -69,13 +69,17 @@ class Attempt:
 
 def default_goal(measurer: Measurer, program: Graph) -> Goal:
     """What the worst output of `program` can be expected to reach."""
-    work = sum(map(operations, measurer.reference.live_nodes))
+    work = _work(measurer.reference)
     goal = _SMALL if work < _LARGE_OPERATIONS else _LARGE
     if goal is _LARGE and len(measurer.outputs) == 1 and measurer.class_scores:
         goal = _LARGE_CLASSIFIER if work < _DEEP_OPERATIONS else _DEEP_CLASSIFIER
     if (bits := _narrowest(program)) < _narrowest(measurer.reference):
         return goal.lowered(_DECIBELS_PER_BIT * max(8 - bits, 0))
     return goal
+
+
+def _work(graph: Graph) -> int:
+    return sum(map(operations, graph.live_nodes))
 
 
 def _narrowest(graph: Graph) -> int:
@@ -124,7 +128,13 @@ def repair(
         if not bought or _gain(ratios, expected, goal + _AIM_OVER) < _LEAST_GAIN:
             break
         try:
-            rooms = spare_room(attempt.attribution, bought, expected, now)
+            # A large model would have to buy the noise back with wide layers.
+            is_small = _work(attempt.program) < _LARGE_OPERATIONS
+            rooms = (
+                spare_room(attempt.program, attempt.attribution, bought, expected, now)
+                if is_small
+                else {}
+            )
             attempt = _retried(first, attempt, bought, rooms, make)
         except (BudgetError, GraphError, UnsupportedError) as error:
             first.context.reporter.note(f"a repair was given up: {error}")

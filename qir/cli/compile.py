@@ -51,7 +51,7 @@ def run(args: Namespace) -> None:
     summary = summarize(
         graph, registry.create("target", "portable") if portable else context.target
     )
-    scores = compilation.scores(graph)
+    scores = compilation.scores()
     if args.report:
         from qir.report.page import render_report
 

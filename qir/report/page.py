@@ -41,7 +41,9 @@ def render_report(
 ) -> str:
     context = compilation.context
     data = context.eval or context.calib
-    measured = layer_errors(program, compilation.source, data, context) if data else None
+    measured = (
+        layer_errors(compilation.measured, compilation.source, data, context) if data else None
+    )
     rows = layer_rows(summary, measured)
     sections = {
         "Outputs": _outputs(scores or (measured.scores if measured else None)),

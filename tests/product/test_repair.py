@@ -151,3 +151,14 @@ def test_the_summary_and_json_tell_what_was_repaired(cli, tmp_path, monkeypatch)
     Path("p.toml").write_text("goal = 0\n" + "".join(tables))
     replayed = qir.compile(FAINT, "p.toml", calib=X)
     assert qir.to_text(replayed) == qir.to_text(qir.compile(FAINT, calib=X))
+
+
+def test_a_streamed_program_is_measured_and_repaired_over_its_window(tmp_path):
+    source = graph_of(
+        f"x = input() : f32[1, 6, 1]  a = conv(x, {weights(4, 1, 3, 1)})  b = relu(a)"
+        f"c = conv(b, {weights(2, 1, 4, 4)})  output c"
+    )
+    x, page = X[:, None, :, None], tmp_path / "r.html"
+    whole = qir.compile(source, "int8", calib=x, goal=45)
+    streamed = qir.compile(source, "int8,stream", calib=x, eval=x, goal=45, report=page)
+    assert streamed.state and streamed.accuracy == whole.accuracy and whole.accuracy.repairs
