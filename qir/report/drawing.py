@@ -1,9 +1,7 @@
-"""The pictures of the report, as inline SVG."""
+"""The small pictures in the report's table, as inline SVG."""
 
 import math
 from collections.abc import Sequence
-from html import escape
-from typing import Any
 
 from qir.accuracy.fidelity import BINS
 from qir.ir import Graph, Node
@@ -11,8 +9,6 @@ from qir.summary import layers_of
 
 ROW_HEIGHT = 26  # as in the style sheet, so that the lanes of neighbouring rows meet
 _LANE_WIDTH, _MOST_LANES = 12, 12
-_CHART_WIDTH, _CHART_HEIGHT, _MARGIN = 1200, 200, 44
-_HIGHEST_DB = 80
 
 
 def bars(values: Sequence[float], kind: str) -> str:
@@ -53,35 +49,6 @@ def lanes(graph: Graph) -> list[str]:
 def letter_class(node: Node) -> str:
     groups = {"C": "weighted", "F": "weighted", "Q": "rounding", "R": "rounding"}
     return groups.get(node.letter, "other")
-
-
-def error_chart(rows: Sequence[dict[str, Any]]) -> str:
-    """Own and cumulative SQNR along the network. Each point links to its row."""
-    points = [(i, row) for i, row in enumerate(rows) if row.get("own_sqnr") is not None]
-    levels = [row[key] for _, row in points for key in ("own_sqnr", "cumulative_sqnr")]
-    if not points:
-        return ""
-    top = max(10, 10 * math.ceil(max(min(max(levels), _HIGHEST_DB), 0) / 10))
-
-    def place(position: int, decibels: float) -> tuple[float, float]:
-        x = _MARGIN + (_CHART_WIDTH - _MARGIN) * (position + 0.5) / len(points)
-        return round(x, 1), round(
-            10 + (_CHART_HEIGHT - 20) * (1 - min(max(decibels, 0) / top, 1)), 1
-        )
-
-    parts = []
-    for decibels in range(0, top + 1, 10):
-        y = place(0, decibels)[1]
-        parts.append(f'<path class="grid" d="M{_MARGIN} {y}H{_CHART_WIDTH}"/>')
-        parts.append(f'<text x="{_MARGIN - 6}" y="{y + 4}">{decibels} dB</text>')
-    line = (place(n, row["cumulative_sqnr"]) for n, (_, row) in enumerate(points))
-    parts.append(f'<polyline points="{" ".join(f"{x},{y}" for x, y in line)}"/>')
-    for n, (index, row) in enumerate(points):
-        x, y = place(n, row["own_sqnr"])
-        tip = f"<title>{escape(row['name'])}: {row['own_sqnr']:.1f} dB</title>"
-        parts.append(f'<a href="#layer-{index}"><circle cx="{x}" cy="{y}" r="4">{tip}</circle></a>')
-    box = f"0 0 {_CHART_WIDTH} {_CHART_HEIGHT}"
-    return f'<svg class="chart" viewBox="{box}" role="img">{"".join(parts)}</svg>'
 
 
 def _across(lane: int) -> int:

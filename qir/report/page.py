@@ -16,7 +16,7 @@ from qir.options import options_of
 from qir.patterns import chains, matches
 from qir.pipeline.config import format_override
 from qir.pipeline.plan import offered_options, spell_component
-from qir.report import drawing
+from qir.report import charts, drawing
 from qir.report.rows import COLUMNS, layer_rows
 from qir.summary import Summary, estimate_cost, layers_of
 
@@ -50,6 +50,7 @@ def render_report(
         "Repairs": _repairs(program),
         "Causes of error": _advice(compilation, measured),
         "Error along the network": _errors(rows, measured),
+        "Memory over time": _memory(rows, summary),
         "Layers": _layers(program, rows, context.findings.get("contribution", {})),
         "Substructures of the source": _substructures(compilation),
         "Passes": _passes(compilation),
@@ -145,12 +146,21 @@ def _advice(compilation: Compilation, measured: LayerErrors | None) -> str:
 
 
 def _errors(rows: list[dict[str, Any]], measured: LayerErrors | None) -> str:
-    if measured is None or not (chart := drawing.error_chart(rows)):
+    if measured is None or not (chart := charts.error_chart(rows)):
         return ""
     return (
         f"<p>SQNR on {measured.samples} samples; higher is better. "
         '<span class="own">Dots</span> are each layer\'s own error, and '
         f'<span class="total">the line</span> is all the error so far.</p>{chart}'
+    )
+
+
+def _memory(rows: list[dict[str, Any]], summary: Summary) -> str:
+    if not (chart := charts.memory_chart(rows)):
+        return ""
+    return (
+        f"<p>The part of the {summary.arena_bytes:,} B arena that is in use while each layer runs. "
+        f'Only <span class="own">the highest</span> bars set its size.</p>{chart}'
     )
 
 
@@ -172,11 +182,12 @@ def _layers(program: Graph, rows: list[dict[str, Any]], contributions: dict[str,
             row = row | {"contribution": list(contributions[row["name"]])}
         cells = f'<td class="text" title="{_text(row["name"])}">{_text(short[row["name"]])}</td>'
         cells += "".join(_cell(k, row.get(k), most.get(k)) for k in columns if k != "name")
-        lines.append(f'<tr id="layer-{index}"><td class="graph">{strip}</td>{cells}</tr>')
+        start = f'<td>{index + 1}</td><td class="graph">{strip}</td>'
+        lines.append(f'<tr id="layer-{index}">{start}{cells}</tr>')
     legend = "".join(f"<dt>{t}</dt><dd>{escape(m)}</dd>" for t, m in columns.values() if m)
     return (
         f"<details><summary>What the columns mean</summary><dl>{legend}</dl></details>"
-        f'<table class="layers"><thead><tr><th></th>{head}</tr></thead>\n'
+        f'<table class="layers"><thead><tr><th></th><th></th>{head}</tr></thead>\n'
         + "\n".join(lines)
         + "</table>"
     )

@@ -92,7 +92,8 @@ def test_the_page_is_offline_and_names_stay_text(data, cli):
     assert not {"script", "img", "link"} & {tag for tag, _ in tags}
     assert all(attributes.get("href", "#")[0] == "#" for _, attributes in tags)
     assert "&lt;script&gt;" in page and "fixpoint(q=4)" in page
-    assert ("own dB" in page) == bool(data)
+    assert ("own dB" in page) == (">SQNR, dB</text>" in page) == bool(data)
+    assert ">RAM in use, B</text>" in page
 
 
 def test_long_names_stay_apart_and_still_pick_their_layers():
