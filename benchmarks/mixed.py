@@ -114,18 +114,22 @@ def budget(names):
 
 def front(names):
     """SQNR at equal limits on size. Rankings choose between 3 and 8 bits."""
-    table("Model", "Of int8", "budget", "raise", "drift", "random, worst to best")
+    table("Model", "Of int8", "budget", "raise", "drift", "drift by harm", "random, worst to best")
     for name in names:
         bench = Bench(name)
         full = bench.run("int8").weight_bytes
         for share in (0.45, 0.7):
             size = int(share * full)
-            rankings = ["drift", *(f"random(seed={seed})" for seed in range(SEEDS))]
+            rankings = [
+                "drift",
+                "drift,statistic=harm",
+                *(f"random(seed={seed})" for seed in range(SEEDS)),
+            ]
             choices = ["budget", "raise", *(f"{by},low=3" for by in rankings)]
             found = [bench.run(f"mixed(by={by},weight_bytes={size})").sqnr for by in choices]
             cells = [
-                *(f"{x:.1f}" for x in found[:3]),
-                ", ".join(f"{x:.1f}" for x in sorted(found[3:])),
+                *(f"{x:.1f}" for x in found[:4]),
+                ", ".join(f"{x:.1f}" for x in sorted(found[4:])),
             ]
             print(f"| {name} | {share:.0%} | {' | '.join(cells)} |", flush=True)
 

@@ -40,10 +40,10 @@ def short_names(names: Iterable[str], width: int) -> dict[str, str]:
     Converters write names of hundreds of characters. A star stands for what is left out, so that a
     short name still picks its layer in a pipeline file.
     """
-    half = width // 2
+    head = width // 4  # names differ more at their ends
     alike: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
-        short = name if len(name) <= width else f"{name[:half]}*{name[-half:]}"
+        short = name if len(name) <= width else f"{name[:head]}*{name[head - width :]}"
         alike.setdefault(short, []).append(name)
     shorts = {}
     for short, group in alike.items():

@@ -21,7 +21,7 @@ from qir.report.rows import COLUMNS, layer_rows
 from qir.summary import Summary, estimate_cost, layers_of
 
 _BLOCKS = "[CF][^CF]*"  # shown when no pass has a pattern of its own
-_WIDEST_NAME = 44
+_WIDEST_NAME = 32
 _TEXT = ("name", "op", "type", "cause")
 # Columns in which a bar behind each figure shows its size.
 _METERED = {
@@ -115,8 +115,9 @@ def _outputs(scores: Scores | None) -> str:
     if scores is None:
         return ""
     rows = [
-        (x.name, x.sqnr, x.worst_sqnr, x.worst, ", ".join(map(cell, x.columns or ())) or None)
+        (x.name, x.sqnr, *worst, ", ".join(map(cell, x.columns or ())) or None)
         for x in scores.outputs
+        for worst in [(x.worst_sqnr, x.worst) if x.worst_sqnr != x.sqnr else (None, None)]
     ]
     caption = f"SQNR about the mean, in dB, on {scores.samples:,} samples."
     return html_table(caption, ("output", "in all", "at worst", "in", "each column"), rows)

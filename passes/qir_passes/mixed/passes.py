@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from qir import Context, Pass, Strategy
 from qir.errors import PipelineError, PluginError
@@ -16,7 +17,7 @@ from qir_passes.mixed.strategies.by_loss import Budget, Raise
 from qir_passes.mixed.strategies.drift import Drift
 from qir_passes.quantization.scheme import option
 
-_STRATEGY_OPTIONS = ("count", "spare_first", "cycles", "checkpoints")
+_STRATEGY_OPTIONS = ("count", "spare_first", "statistic", "cycles", "checkpoints")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Mixed(Pass):
     save: Path | None = option(None, "a .toml file for the widths, which -c replays")
     count: int | None = option(None, "for drift: how many layers to lower, in place of a search")
     spare_first: bool | None = option(None, "for drift: leave out the layer that moves least")
+    statistic: Literal["distance", "harm"] | None = option(None, "for drift: what ranks the layers")
     cycles: int | None = option(None, "for drift: how many times training goes through its samples")
     checkpoints: tuple[Path, ...] | None = option(None, "for drift: files of weights to compare")
 

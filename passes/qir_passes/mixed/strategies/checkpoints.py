@@ -1,6 +1,6 @@
 """How far weights moved between a model and the user's checkpoints of it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,10 @@ _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".th", ".tar")
 _NORM_STATISTICS = ("running_var", "moving_variance")
 
 
-def movement_in_checkpoints(search: Search, paths: Sequence[Path]) -> dict[str, float]:
-    """For each layer, the mean square of (initial weights - those of a checkpoint)."""
+def movement_in_checkpoints(
+    search: Search, paths: Sequence[Path], measure: Callable[[Array, Array], float]
+) -> dict[str, float]:
+    """For each layer, the mean over checkpoints of `measure(movement, initial weights)`."""
     layers = [node for node in search.source.nodes if node.name in search.widest]
     initial = {layer.name: constant_reals(_parameter(layer), np.float32) for layer in layers}
     squares: dict[str, list[float]] = {}
@@ -39,9 +41,7 @@ def movement_in_checkpoints(search: Search, paths: Sequence[Path]) -> dict[str, 
             if layer.name in found and layer.name in initial:
                 start, now = initial[layer.name], found[layer.name]
                 forms = [now] if folded and now.shape == start.shape else _layouts(now, layer)
-                distances = [
-                    float(np.square(w - start).mean()) for w in forms if w.shape == start.shape
-                ]
+                distances = [measure(w - start, start) for w in forms if w.shape == start.shape]
                 if not distances or not np.isfinite(distances).all():
                     raise DataError(
                         f"{path}: {_parameter(layer).name!r} must be finite and fit the weights of "

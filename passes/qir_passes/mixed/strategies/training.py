@@ -38,7 +38,8 @@ class _Trained:
         self.tensor = model.parameters[original(layer.inputs[1]).name].requires_grad_()
         self.moved = self.tensor.new_zeros(self.tensor.shape)
         self._scale = self.tensor.new_tensor(_folded_scale(source, layer))
-        self._norm = float(np.linalg.norm(constant_reals(source.inputs[1]))) or np.inf
+        self.start = constant_reals(source.inputs[1])
+        self._norm = float(np.linalg.norm(self.start)) or np.inf
 
     def speed(self, slope: Tensor) -> float:
         """The share of the weights' norm that a rate of 1 would move them by."""
@@ -50,8 +51,10 @@ class _Trained:
         self.tensor.data -= step * self._scale
 
 
-def movement_in_training(search: Search, cycles: int) -> dict[str, float]:
-    """For each layer, the mean square of how far its weights are from the start after a cycle."""
+def movement_in_training(
+    search: Search, cycles: int, measure: Callable[[Array, Array], float]
+) -> dict[str, float]:
+    """For each layer, the mean over cycles of `measure(movement, initial weights)`."""
     source = with_float_weights(search.source, search.widest)
     graph, data, loss = _lesson(search, source)
     for name in search.widest:
@@ -76,7 +79,7 @@ def movement_in_training(search: Search, cycles: int) -> dict[str, float]:
             for layer, slope in zip(layers, slopes, strict=True):
                 layer.descend(slope, rate)
         if ends_cycle:
-            totals += [float(layer.moved.double().square().mean()) for layer in layers]
+            totals += [measure(layer.moved.cpu().numpy(), layer.start) for layer in layers]
     return dict(zip(search.widest, (totals / cycles).tolist(), strict=True))
 
 
