@@ -72,6 +72,8 @@ _OPTIONS = {
     "VAR_HANDLE": (111, "container:text shared_name:text"),
     # Without state.
     "ADD": (11, f"{_FUSED} pot_scale_int16:b1=1"),
+    "ARG_MAX": (40, "output_type:i1"),
+    "ARG_MIN": (57, "output_type:i1"),
     "AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D": (
         5,
         f"{_WINDOW} filter_width:i4 filter_height:i4 {_FUSED}",
@@ -80,6 +82,7 @@ _OPTIONS = {
     "CAST": (37, "in_data_type:i1 out_data_type:i1"),
     "CONCATENATION": (10, f"axis:i4 {_FUSED}"),
     "CONV_2D": (1, f"{_WINDOW} {_FUSED} {_DILATIONS} quantized_bias_type:i1"),
+    "CUMSUM": (102, "exclusive:b1 reverse:b1"),
     "DEPTHWISE_CONV_2D": (2, f"{_WINDOW} depth_multiplier:i4 {_FUSED} {_DILATIONS}"),
     "DEPTH_TO_SPACE": (94, "block_size:i4"),
     "DIV": (29, _FUSED),
@@ -91,9 +94,10 @@ _OPTIONS = {
     "GELU": (116, "approximate:b1"),
     "L2_NORMALIZATION": (12, _FUSED),
     "LEAKY_RELU": (75, "alpha:f4"),
-    "MEAN REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM": (27, "keep_dims:b1"),
+    "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM": (27, "keep_dims:b1"),
     "MIRROR_PAD": (77, "mode:i1"),
     "MUL": (21, _FUSED),
+    "ONE_HOT": (61, "axis:i4"),
     "PACK": (59, "values_count:i4 axis:i4"),
     "RESHAPE": (17, "new_shape:[i4]"),
     "RESIZE_BILINEAR": (15, f"new_height:i4 new_width:i4 {_CORNERS}"),

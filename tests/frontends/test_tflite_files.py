@@ -97,9 +97,9 @@ def test_a_tensor_keeps_its_name_after_its_fused_activation(tmp_path):
 def test_unsupported_operators_are_all_named_and_can_be_cut_off(tmp_path):
     m = TfliteModel("float32")
     y = m.op("RELU", [m.input((1, 4))], (1, 4))
-    m.op("ARG_MAX", [m.op("TANH", [m.op("CUMSUM", [y], (1, 4))], (1, 4))], (1,))
+    m.op("WHERE", [m.op("TANH", [m.op("UNIQUE", [y], (1, 4))], (1, 4))], (1,))
     path = m.save(tmp_path / "m.tflite")
-    with pytest.raises(UnsupportedError, match=r"(?s)m\.tflite.*CUMSUM.*'t2'.*ARG_MAX.*'t4'"):
+    with pytest.raises(UnsupportedError, match=r"(?s)m\.tflite.*UNIQUE.*'t2'.*WHERE.*'t4'"):
         qir.load(path)
     assert qir.build(qir.load(path, outputs="t1"))([[-1, 2, -3, 4]]).tolist() == [[0, 2, 0, 4]]
     with pytest.raises(ModelError, match="did you mean 't1'"):

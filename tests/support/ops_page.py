@@ -89,6 +89,7 @@ def lists():
         "### PyTorch",
         _listed("`aten`, with each op's in-place form", _torch_ops("aten")),
         _listed("`quantized_decomposed`", _torch_ops("quantized_decomposed")),
+        _listed("`torchao`", _torch_ops("torchao")),
         "### ONNX",
         _listed("Standard, from opset 11 on", _onnx_ops(STANDARD)),
         _listed("Steered by constants or shapes", ["If", "Loop"]),

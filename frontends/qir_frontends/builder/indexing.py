@@ -19,6 +19,7 @@ from qir_frontends.builder.values import (
     Value,
     checked_axis,
     checked_size,
+    fixed,
 )
 
 
@@ -51,6 +52,15 @@ def picked(b: Builder, x: Value, pick: Callable[[Array], Array]) -> Value:
         raise BatchLost
     flat = movement.take(b, movement.reshape(x, (x.batch, -1)), 1, each[0])
     return movement.reshape(flat, places.shape)
+
+
+def at_coordinates(b: Builder, x: Value, indices: Value) -> Value:
+    """The last axis of `indices` holds coordinates on the first axes of `x`."""
+    if indices.shape[-1] == 1:  # exporters transpose the axis that they index to the front
+        return gather(b, x, 0, movement.squeeze(indices, [-1]))
+    checked_size([*indices.shape[:-1], *x.shape[indices.shape[-1] :]])
+    coordinates = tuple(np.moveaxis(fixed(indices, "indices").array, -1, 0))
+    return picked(b, x, lambda array: array[coordinates])
 
 
 def along_axis(b: Builder, x: Value, axis: int, indices: Value) -> Value:

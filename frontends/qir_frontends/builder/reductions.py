@@ -60,10 +60,19 @@ def log_softmax(b: Builder, x: Value, axis: int) -> Value:
     return elementwise.sub(b, shifted, elementwise.apply(b, ops.Log(), total))
 
 
-def cumulative_sum(b: Builder, x: Value, axis: int) -> Value:
+def cumulative_sum(
+    b: Builder, x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Value:
     """By doubling distances (the Hillis-Steele scan), so that sums of integers can stay exact."""
+
+    def delayed(x: Value, count: int) -> Value:
+        return movement.pad(b, x, {axis: (-count, count) if reverse else (count, -count)})
+
     if isinstance(x, Const):
-        return Const(np.cumsum(x.array, axis, None if x.array.dtype == bool else x.array.dtype))
-    for level in range((x.shape[axis] - 1).bit_length()):
-        x = elementwise.add(b, x, movement.pad(b, x, {axis: (1 << level, -1 << level)}))
-    return x
+        terms = np.flip(x.array, axis) if reverse else x.array
+        sums = np.cumsum(terms, axis, None if terms.dtype == bool else terms.dtype)
+        x = Const(np.flip(sums, axis) if reverse else sums)
+    else:
+        for level in range((x.shape[axis] - 1).bit_length()):
+            x = elementwise.add(b, x, delayed(x, 1 << level))
+    return delayed(x, int(exclusive))

@@ -175,8 +175,20 @@ def _for_inference(module: torch.nn.Module) -> torch.nn.Module:
     for part in twin.modules():
         if hasattr(part, "fake_quant_enabled") and hasattr(part, "activation_post_process"):
             part.forward = _frozen_fake_quantize(part)
+        _without_torchao_runtime(part)
     twin.register_forward_hook(_plain_result)
     return twin
+
+
+def _without_torchao_runtime(part: Any) -> None:
+    """torchao scales activations anew for each token, which an integer program cannot do, so they
+    stay float, to be calibrated. The weights that it has packed are read as the reals they mean."""
+    config = getattr(getattr(part, "activation_fake_quantizer", None), "config", None)
+    if getattr(config, "is_dynamic", False):
+        part.activation_fake_quantizer = None
+    for name, weights in list(part.named_parameters(recurse=False)):
+        if type(weights).__module__.startswith("torchao."):
+            setattr(part, name, torch.nn.Parameter(weights.dequantize().float()))
 
 
 def _plain_result(module: torch.nn.Module, inputs: Any, result: Any) -> Any:

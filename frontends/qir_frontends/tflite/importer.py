@@ -18,11 +18,13 @@ from qir_frontends.builder import (
     elementwise,
     lower,
     naming,
+    overflow,
 )
 from qir_frontends.tflite import variables
 from qir_frontends.tflite.file import ModelFile, distinct
 from qir_frontends.tflite.fixed_point import requantized
 from qir_frontends.tflite.float_ops import FLOAT_RULES
+from qir_frontends.tflite.indices import INDEX_RULES, kept_in_integers, top_k
 from qir_frontends.tflite.integer_ops import INTEGER_RULES
 from qir_frontends.tflite.model import Operator, Subgraph, TensorInfo
 from qir_frontends.tflite.moves import MOVES, SPLITS
@@ -30,8 +32,11 @@ from qir_frontends.tflite.recurrent import RECURRENT, Layer
 from qir_frontends.tflite.site import Site
 from qir_frontends.tflite.variables import Variables
 
-OPERATORS = frozenset([*MOVES, *SPLITS, *FLOAT_RULES, *RECURRENT, *variables.OPERATORS])
+OPERATORS = frozenset(
+    [*MOVES, *SPLITS, *FLOAT_RULES, *INDEX_RULES, "TOPK_V2", *RECURRENT, *variables.OPERATORS]
+)
 
+_ON_COUNTS = ("ABS", "ADD", "MAXIMUM", "MINIMUM", "MUL", "NEG", "REDUCE_MIN", "SUB", "SUM")
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
 
 
@@ -164,6 +169,8 @@ class _Walker:
             return
         if kind in RECURRENT:
             results = RECURRENT[kind](Layer(site, self.variables, operands))
+        elif kind == "TOPK_V2":
+            results = [kept_in_integers(site, y) for y in top_k(site, *filter(None, operands))]
         elif kind in SPLITS:
             results = SPLITS[kind](site, *operands)
         else:
@@ -189,17 +196,21 @@ def _result(site: Site, operands: Sequence[Value | None]) -> Value:
     kind, output = site.operator.kind, site.operator.outputs[0]
     if kind in MOVES:
         return _finished(site, MOVES[kind](site, *operands))
+    if kind in INDEX_RULES:
+        return _finished(site, kept_in_integers(site, INDEX_RULES[kind](site, *operands)))
     pairs = zip(site.operator.inputs, operands, strict=True)
     computed = [x for x, value in pairs if x and isinstance(value, Tensor)]
     has_floats = any(isinstance(x, Const) and x.stored.dtype.kind == "f" for x in operands)
     is_quantized = not has_floats and all(x.grid for x in (output, *computed))
     if kind in INTEGER_RULES and computed and is_quantized:
         return INTEGER_RULES[kind](site, *operands)
-    if computed and output.dtype and not output.grid:
-        raise UnsupportedError("arithmetic on integers that have no scale is not covered")
+    counts = output.dtype if computed and not output.grid else None
+    if counts and kind not in _ON_COUNTS:
+        raise UnsupportedError("it is not covered on integers that have no scale")
     # Integer weights in a float layer are only a way to store floats.
     reals = [Const(x.array, x.name) if isinstance(x, Const) else x for x in operands]
-    return _finished(site, FLOAT_RULES[kind](site, *reals))
+    y = _finished(site, FLOAT_RULES[kind](site, *reals))
+    return overflow.wrap(site.b, y, counts) if counts and isinstance(y, Tensor) else y
 
 
 def _finished(site: Site, y: Value) -> Value:
@@ -211,7 +222,7 @@ def _finished(site: Site, y: Value) -> Value:
     grid = site.grid()
     if isinstance(y, Const):
         return Const(grid.stored(y.array), y.name, grid.dtype, grid.step, grid.zero)
-    if site.operator.kind in MOVES and not y.node.is_float:
+    if site.operator.kind in (*MOVES, *INDEX_RULES) and not y.node.is_float:
         return requantized(b, y, grid)
     op = ops.Quantize("half_away", lo=grid.lo, hi=grid.hi)
     return y.holding(b.emit(op, y.node, dtype=grid.dtype, step=grid.step, zero=grid.zero))

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qir.errors import UnsupportedError
-from qir_frontends.builder import Const, Tensor, Value, movement, pooling, reductions, resize
+from qir_frontends.builder import Const, Value, movement, pooling, reductions, resize
 from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
 from qir_frontends.tflite.site import Rule, Site
 
@@ -95,12 +94,6 @@ def _mirror_pad(site: Site, x: Value, paddings: Value) -> Value:
     )
 
 
-def _gather(site: Site, x: Value, indices: Value) -> Value:
-    if site.option("batch_dims"):
-        raise UnsupportedError("batch_dims is not covered")
-    return movement.take(site.b, x, site.option("axis"), fixed(indices, "indices").array)
-
-
 def _reverse(site: Site, x: Value, axes: Value) -> Value:
     backwards = dict.fromkeys(integers(axes, "axes"), slice(None, None, -1))
     return movement.strided_slice(site.b, x, backwards)
@@ -151,26 +144,14 @@ def _fill(site: Site, shape: Value, value: Value) -> Value:
     return fixed(value, "value").moved(lambda array: np.broadcast_to(array.reshape(()), lengths))
 
 
-def _cast(site: Site, x: Value) -> Value:
-    result = site.operator.outputs[0]
-    if isinstance(x, Const):
-        return Const(x.stored.astype(result.kind.lower()), x.name)
-    source = site.operator.inputs[0]
-    if isinstance(x, Tensor) and (result.dtype or (source and source.grid)):
-        raise UnsupportedError("only a cast from plain integers to floats is covered")
-    return x
-
-
 MOVES: dict[str, Rule] = {
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "BROADCAST_TO": lambda site, x, shape: movement.expand(site.b, x, integers(shape, "shape")),
-    "CAST": _cast,
     "CONCATENATION": lambda site, *parts: movement.concat(site.b, parts, site.option("axis")),
     "DENSIFY": lambda site, x: x,  # a sparse constant is read as a dense one
     "DEPTH_TO_SPACE": _depth_and_space,
     "EXPAND_DIMS": lambda site, x, axis: movement.unsqueeze(x, integers(axis, "axis")),
     "FILL": _fill,
-    "GATHER": _gather,
     "MAX_POOL_2D": lambda site, x: site.on_planes(
         x, lambda planes: pooling.max_pool(site.b, planes, site.pool_window(x))
     ),

@@ -12,15 +12,18 @@ FLOAT_BITS = {"BFLOAT16": 16, "FLOAT16": 16, "FLOAT32": 32, "FLOAT64": 64}
 INTEGER_TYPES = {
     **{f"INT{bits}": DType.integer(bits, signed=True) for bits in (2, 4, 8, 16, 32, 64)},
     **{f"UINT{bits}": DType.integer(bits, signed=False) for bits in (4, 8, 16, 32)},
+    "BOOL": DType.integer(1, signed=False),
 }
 
 
 def elements(data: Array, kind: str, count: int) -> Array:
     """The `count` numbers of type `kind` that the bytes `data` hold."""
     dtype = INTEGER_TYPES.get(kind)
-    bits = dtype.bits if dtype else FLOAT_BITS[kind]
+    bits = 8 if kind == "BOOL" else dtype.bits if dtype else FLOAT_BITS[kind]
     if data.size != (count * bits + 7) // 8:
         raise ModelError(f"it has {data.size} bytes for {count} elements")
+    if kind == "BOOL":
+        return data.astype(bool)
     if kind == "BFLOAT16":  # the high half of a float32
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
     if dtype is None or bits >= 8:

@@ -2,12 +2,10 @@
 
 from typing import Literal
 
-import numpy as np
-
 from qir.errors import UnsupportedError
 from qir_frontends.builder import Const, Value, codes, indexing, logic, movement, reductions
 from qir_frontends.builder.elementwise import mul, scaled, sub
-from qir_frontends.builder.values import axis_indices, checked_size, fixed, integers
+from qir_frontends.builder.values import axis_indices, fixed, integers
 from qir_frontends.onnx.table import Site, rule
 
 
@@ -18,11 +16,7 @@ def _gather(site: Site, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @rule("GatherND", keeps_codes=True)
 def _gather_nd(site: Site, x: Value, indices: Value, *, batch_dims: Literal[0] = 0) -> Value:
-    if indices.shape[-1] == 1:  # exporters transpose the axis that they index to the front
-        return _gather(site, x, movement.squeeze(indices, [-1]))
-    checked_size([*indices.shape[:-1], *x.shape[indices.shape[-1] :]])
-    coordinates = tuple(np.moveaxis(fixed(indices, "indices").array, -1, 0))
-    return indexing.picked(site.b, x, lambda array: array[coordinates])
+    return indexing.at_coordinates(site.b, x, codes.as_numbers(site.b, indices))
 
 
 @rule("GatherElements", keeps_codes=True)
@@ -75,10 +69,10 @@ def _top_k(
 def _cumulative_sum(
     site: Site, x: Value, given: Value, *, exclusive: int = 0, reverse: int = 0
 ) -> Value:
-    b, (axis,) = site.b, integers(given, "axis")
-    order = {axis: slice(None, None, -1 if reverse else 1)}
-    x = movement.pad(b, movement.strided_slice(b, x, order), {axis: (exclusive, -exclusive)})
-    return movement.strided_slice(b, reductions.cumulative_sum(b, x, axis), order)
+    (axis,) = integers(given, "axis")
+    return reductions.cumulative_sum(
+        site.b, x, axis, exclusive=bool(exclusive), reverse=bool(reverse)
+    )
 
 
 @rule("Trilu")
