@@ -10,7 +10,9 @@ from qir import ops
 from qir.errors import GraphError
 from qir.ir import I32, DType, Evaluator, Graph, input_values, verify
 from qir_backends.c.host import Host
+from qir_backends.c.vector.attention import Attention
 from tests.c.harness import check_files, check_native, trying_inputs
+from tests.c.machines import machine  # noqa: F401
 from tests.transformers import integer_graphs
 from tests.transformers.integer_graphs import MAKERS, integer_graph
 
@@ -102,3 +104,9 @@ def test_exact_onnx_and_torch_equal_the_reference(maker, backend):
         inputs = trying_inputs(graph)
         expected = qir.build(graph, "numpy").run(inputs)
         np.testing.assert_equal(qir.build(graph, backend).run(inputs), expected, f"seed {seed}")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_tuned_attention_equals_the_reference(machine, seed):  # noqa: F811
+    program = machine.check(integer_graph(integer_graphs.attention_on_words, seed), 1 + seed % 2)
+    assert any(isinstance(kernel, Attention) for kernel in program.plan.kernels)

@@ -14,6 +14,7 @@ from qir_backends.c.portable import portable_kernel
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view, needs_dense
 from qir_backends.c.vector.arithmetic import choose_products, zero_for
+from qir_backends.c.vector.attention import Attention
 from qir_backends.c.vector.copies import RowConversion
 from qir_backends.c.vector.depthwise import Depthwise
 from qir_backends.c.vector.direct import Direct, direct_tiling
@@ -87,7 +88,7 @@ def choose_kernels(schedule: Schedule, isa: Isa) -> list[Kernel]:
 
 def _other_kernel(layer: Layer, isa: Isa) -> Kernel | None:
     if layer.head:
-        return first_fit(layer, partial(Pooling, isa=isa))
+        return first_fit(layer, partial(Pooling, isa=isa), partial(Attention, isa=isa))
     if conversion := first_fit(layer, RowConversion):
         return conversion
     kernel = VectorKernel(layer, isa)
