@@ -48,7 +48,7 @@ class RowSoftmax:
             score = code.variable("int32_t", code.plus(product(), op.bias, at))
             seen = [f"({self.kernel.value(code, x, at.within(x.shape))} > 0)" for x in masks]
             if seen := seen + [f"(s <= {self.query})"] * op.causal:
-                code.line(f"{score} = {' & '.join(seen)} ? {score} : {op.HIDDEN_SCORE};")
+                code.line(f"{score} = ({' & '.join(seen)}) ? {score} : {op.HIDDEN_SCORE};")
             code.line(f"row[s] = {score};")
             code.line(f"peak = {score} > peak ? {score} : peak;")
 
