@@ -23,6 +23,7 @@ from qir.ir import (
     Node,
     Role,
     ShiftRounding,
+    Trait,
     collapsed,
     constant_reals,
     constant_values,
@@ -35,6 +36,7 @@ _AMPLITUDE_BITS = 30  # the squares of a few such values add up exactly in 64 bi
 # An amplitude's bits go to its quiet values. But a signal of known range, such as int16 samples,
 # can be far louder than those that calibration met.
 _FOUND_HEADROOM, _DECLARED_HEADROOM = 2**4, 2**9
+_FILTER_GAIN_BITS = 6  # a filter of n taps has sqrt(n) times the gain for a peak as for noise
 _CONSTANT_ERROR = 2.0**-8  # to which an epsilon is kept
 _TIGHT = 16  # a bound this many times the usual peak, or less
 _SPREAD = 2**12  # the most by which the steps of two channels differ
@@ -156,6 +158,11 @@ class Lowering:
     def _wide_grid(self, x: Operand, widest: int) -> Grid:
         """A format that is finer than anything in `x`, or else as fine as `widest` bits allow."""
         widths = self.widths(x.source, widest)
+        if (term := x.single) and term[0].has(Trait.WEIGHTED) and widths[0] <= 32:
+            # Steps far below a filter's share of its operand's rounding hold nothing but noise.
+            needed = term[0].inputs[0].bounds.signed_bits + _FILTER_GAIN_BITS
+            if needed <= widths[0]:
+                return fixed_point(x.magnitude, widths[0])
         for bits in (min(32, widths[0]), widths[0]):
             if (grid := fixed_point(x.magnitude, bits)).step <= _finest_part(x):
                 return grid

@@ -118,7 +118,9 @@ class Precision:
         filters = np.abs(constant_reals(layer.inputs[1])).reshape(layer.type.channels, -1)
         with np.errstate(invalid="ignore"):
             terms = np.nan_to_num(filters.sum(1) / filters.max(1)).max()
-        return min(max(63 - _LEAST_WEIGHT_BITS - math.frexp(terms)[1], 32), WIDE_BITS)
+        weights = layer.inputs[1]
+        bits = _LEAST_WEIGHT_BITS if weights.is_float else weights.bounds.signed_bits
+        return min(max(63 - bits - math.frexp(terms)[1], 32), WIDE_BITS)
 
     def weight_steps(self, layer: Node, weights: Array, input_magnitude: int) -> Floats:
         """The step of each filter of float `weights`, whose inputs are integers up to a size."""

@@ -113,7 +113,7 @@ def _narrowed(
     node, ratio = in_steps.terms[term]
     bits = max(_WIDEST_OPERAND, grid.dtype.bits + 1)
     only_shifts = ratio.size == 1 and np.frexp(np.abs(ratio))[0] == 0.5
-    if node.bounds.signed_bits <= (_SUM_BITS - 2 if only_shifts else bits):
+    if node.bounds.signed_bits <= max(bits, (_SUM_BITS - 2) * only_shifts):
         return node, ratio
     # It may saturate, but only beyond where the result does, whatever the rest of the sum takes
     # away from it.

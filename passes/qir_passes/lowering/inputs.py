@@ -10,6 +10,7 @@ from qir.integer_forms import (
     UNDECLARED_MAGNITUDE,
     Lowering,
     Precision,
+    Span,
     fixed_point,
     fraction_bits,
 )
@@ -36,6 +37,8 @@ def _input(node: Node[Input], out: Lowering) -> Node:
         return out.graph.add(op, name=node.name, dtype=kind.dtype, step=kind.step, zero=kind.zero)
 
     magnitude, bits = _reach(node, out.precision)
+    if out.spanning.get(node) is Span.POWER:
+        bits = 32
     if (q := out.precision.chosen_q(node)) is not None:
         bits = max(q + 16 - fraction_bits(magnitude, 16), 16)
         if bits > 32 and (node.op.range or out.precision.ranges.is_calibrated):
