@@ -4,14 +4,21 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
 from qir.errors import OutputError
 
 MODEL, WEIGHTS = "the model", "the model's weights"
+
+
+class _Folder(bytes):
+    """The contents of a path that is a folder."""
+
+
+FOLDER = _Folder()
 
 # The files that the job in hand has read, each with what it is to the user.
 _INPUTS: ContextVar[set[tuple[Path, str]]] = ContextVar("inputs")
@@ -51,14 +58,22 @@ def _identity(path: Path) -> object:
     return status.st_dev, status.st_ino
 
 
-def check_writable(*paths: Path) -> None:
-    """Fail now, rather than after the work, if `paths` plainly cannot all be written."""
+def check_writable(*paths: Path, folders: Collection[Path] = ()) -> None:
+    """Fail now, rather than after the work, if `paths` plainly cannot all be written.
+    `folders` will be made if they are missing."""
+    for folder in folders:
+        if folder.exists() and not folder.is_dir():
+            raise OutputError(f"cannot write the folder {folder}: it is a file")
+        if not (folder.parent.is_dir() or folder.parent in folders):
+            raise OutputError(
+                f"cannot write {folder}: there is no folder {folder.parent}; create it"
+            )
     taken = {_identity(path): f"{role}, {path}" for path, role in _INPUTS.get(set())}
     for path in paths:
         try:
             if path.is_dir():
                 raise OutputError(f"cannot write {path}: it is a folder; name a file in it")
-            if not path.parent.is_dir():
+            if not (path.parent.is_dir() or path.parent in folders):
                 raise OutputError(
                     f"cannot write {path}: there is no folder {path.parent}; create it"
                 )
@@ -78,11 +93,16 @@ def is_stream(path: Path) -> bool:
 
 def write_files(*groups: Mapping[Path, bytes]) -> list[Path]:
     """Write all the files of all `groups`, or none of them. Returns their paths."""
-    files = [file for group in groups for file in group.items()]
-    check_writable(*(paths := [path for path, _ in files]))
+    entries = [entry for group in groups for entry in group.items()]
+    files = [(path, contents) for path, contents in entries if contents is not FOLDER]
+    folders = [path for path, contents in entries if contents is FOLDER]
+    check_writable(*(paths := [path for path, _ in files]), folders=folders)
+    missing = [folder for folder in sorted(folders) if not folder.exists()]
     drafts: dict[Path, Path] = {}
     path = None
     try:
+        for path in missing:
+            path.mkdir(exist_ok=True)
         for path, contents in files:
             if is_stream(path):
                 path.write_bytes(contents)
@@ -101,6 +121,9 @@ def write_files(*groups: Mapping[Path, bytes]) -> list[Path]:
     finally:
         for draft in drafts:
             draft.unlink(missing_ok=True)
+        for folder in reversed(missing):
+            with suppress(OSError):  # it is empty only after a failure
+                folder.rmdir()
     return paths
 
 

@@ -7,19 +7,30 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from enum import Enum
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NewType, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from qir.errors import unknown
 from qir.source import Mistake, brief
 
+Size = NewType("Size", int)  # of an option that counts bytes, and may be given with a unit
+
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) *(?:([kmg])i?)?b?", re.IGNORECASE)
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}  # as the data sheets of memories mean them
 _WHOLE = re.compile(r"[+-]?[0-9_]{1,30}")
 _CONSTANTS = {"true": True, "false": False, "none": None}
-_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", NoneType: "none"}
+_NOUNS: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    NoneType: "none",
+}
+_NOUNS[Size] = "a number of bytes, such as 65536, 64k or 1.5M"
 
 
 class Word(str):
@@ -107,6 +118,11 @@ def _convert(value: Any, hint: Any) -> Any:
         items = items if isinstance(items, list | tuple) else [items]
         hints = arguments if _is_fixed(hint) else arguments[:1] * len(items)
         return tuple(_convert(item, each) for item, each in zip(items, hints, strict=True))
+    if hint is Size:
+        if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
+            number, unit = size.groups("")
+            return int(Fraction(number) * _UNITS[unit.lower()]) if unit else int(number)
+        hint = int
     if hint in (str, Path):
         if not isinstance(value, str | Path):
             raise TypeError

@@ -49,6 +49,7 @@ def parse_arguments(argv: Sequence[str]) -> Namespace:
         ("eval", _eval, "measure accuracy against labels, and against another model"),
         ("show", _show, "list a model's layers, widths and sizes"),
         ("bench", _bench, "measure an integer program's speed, layer by layer"),
+        ("board", _board, "check a program on a board over a serial port, and count its cycles"),
         ("passes", _passes, "list passes, presets and other components, or describe one"),
     ):
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
@@ -163,6 +164,23 @@ def _bench(parser: ArgumentParser) -> None:
     parser.add_argument("--target", metavar="NAME", help="the device (default: the host)")
     _json(parser)
     _model(parser)
+
+
+def _board(parser: ArgumentParser) -> None:
+    _model(parser)
+    add = parser.add_argument
+    add("port", metavar="PORT", help="such as /dev/ttyACM0 or COM3")
+    add("--data", metavar="DATA", help=f"{_DATA} (default: random inputs)")
+    add("--samples", type=_positive, default=3, metavar="N", help="how many to send (default: 3)")
+    add("--baud", type=_positive, default=115200, metavar="N", help="(default: 115200)")
+    add(
+        "--timeout",
+        type=_positive,
+        default=10,
+        metavar="SECONDS",
+        help="how long the board may be silent, as while it computes (default: 10)",
+    )
+    _json(parser)
 
 
 def _passes(parser: ArgumentParser) -> None:

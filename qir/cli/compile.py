@@ -34,7 +34,9 @@ def run(args: Namespace) -> None:
     )
     if any(_rewrites(Path(args.model), *output) for output in exporters.items()):
         allow_rewriting_model()
-    check_writable(*exporters, *filter(None, [args.report]))
+    folders = [path for path, backend in exporters.items() if backend.writes_folder]
+    paths = (path for path in (*exporters, args.report) if path and path not in folders)
+    check_writable(*paths, folders=folders)
     printed = _printed(args.print_after, compilation)
 
     def after(record: PassRecord) -> None:
@@ -81,7 +83,8 @@ def run(args: Namespace) -> None:
 
 
 def _exporters(args: Namespace, registry: Registry) -> dict[Path, Backend]:
-    check_writable(*dict.fromkeys(args.output), *filter(None, [args.report]))
+    if not args.format:  # only a format can make an output a folder
+        check_writable(*dict.fromkeys(args.output), *filter(None, [args.report]))
     exporters = {path: compiler.exporter(path, registry, args.format) for path in args.output}
     for text in args.format:
         if registry.create("backend", text) not in exporters.values():

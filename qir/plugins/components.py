@@ -95,11 +95,17 @@ class Backend(Component):
     # The target that its files are for, if a model compiled straight to one names no other.
     target: ClassVar[str | None] = None
 
+    @property
+    def writes_folder(self) -> bool:
+        """Whether the path that `export` is given names a folder."""
+        return False
+
     def build(self, graph: Graph, target: Target, threads: int) -> Runner:
         raise UnsupportedError(f"the {self.name} backend writes files, and cannot run a model")
 
     def export(self, graph: Graph, path: Path, target: Target | None) -> dict[Path, bytes]:
-        """The contents of `path` and of any files beside it. `target` is None unless named."""
+        """The contents of `path` and of any files beside it. `target` is None unless named.
+        A folder that must be made has the contents `qir.pipeline.FOLDER`."""
         raise UnsupportedError(f"the {self.name} backend runs models, and writes no files")
 
 

@@ -11,6 +11,7 @@ from benchmarks.models import MODELS
 from qir.cli import main
 from qir.errors import BudgetError, PipelineError, ToolError
 from qir.ops import Linear
+from qir.plugins.registry import Registry
 from qir_backends.c.cortex_m.bench import compile_firmware, run_checked
 from qir_backends.c.cortex_m.emulator import M0, M4, M7, M33, M55, Firmware
 from qir_backends.c.cortex_m.target import CortexM0, CortexM4, CortexM7, CortexM33, CortexM55
@@ -110,7 +111,15 @@ def test_limits_name_the_layers_at_fault(tmp_path, graph):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("options", ["ram=0", "flash=-5", "favor=fast"])
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("64k", 2**16), ("64KB", 2**16), ("'64 KiB'", 2**16), ("1.5M", 3 * 2**19), ("900", 900)],
+)
+def test_sizes_take_units(text, size):
+    assert Registry().create("target", f"cortex-m4(ram={text})").ram == size
+
+
+@pytest.mark.parametrize("options", ["ram=0", "flash=-5", "ram=64q", "flash=1.5", "favor=fast"])
 def test_bad_options(graph, options):
     with pytest.raises(PipelineError, match=options.partition("=")[0]):
         qir.compile(graph, "", target=f"cortex-m4({options})")

@@ -1,8 +1,8 @@
 """The C generator, and what a plugin needs to add kernels or a target: see docs/c-kernels.md.
 
 `schedule` fuses a graph into layers; a target gives each layer a `Kernel`; `planner` places the
-buffers and orders the calls; `program` has the kernels write their functions; `header` describes
-the result.
+buffers and orders the calls; `program` has the kernels write their functions; `component` makes
+the result a part of someone's firmware.
 """
 
 from qir_backends.c.buffers import Buffer

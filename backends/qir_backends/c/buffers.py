@@ -93,7 +93,7 @@ class Buffer:
             y = f"(int)((unsigned){y} % {self.ring})"
         terms.append((y, self.row_bytes))
         type = "uint8_t" if self.packed else c_type(self.dtype)
-        return f"(({type} *)({owner.memory} + {linear(*terms, offset=start)}))"
+        return f"(({type} *)(void *)({owner.memory} + {linear(*terms, offset=start)}))"
 
     def index(self, at: Position) -> str:
         if (n := self.interleave) > 1:

@@ -97,8 +97,9 @@ class Unit:
 class Code:
     """The statements of one function, and a count of the constants that it brought in."""
 
-    def __init__(self, unit: Unit) -> None:
-        self.unit = unit
+    def __init__(self, unit: Unit, label: str = "shared") -> None:
+        """`label` starts the names of the constants."""
+        self.unit, self.label = unit, label
         self.lines: list[str] = []
         self.weight_bytes = 0
         self.constant_bytes = 0
@@ -128,6 +129,8 @@ class Code:
     def variable(self, type: str, value: str) -> str:
         """Declare a variable, and give its name."""
         name = self.name()
+        if narrowest := re.search(r"u?int(32_t)?$", type):  # the value may be a wider expression
+            value = f"({narrowest[0]})({value})"
         self.line(f"{type} {name} = {value};")
         return name
 
@@ -140,7 +143,8 @@ class Code:
         flat = np.ascontiguousarray(array).reshape(-1)
         key = flat.dtype.str, hashlib.sha1(flat.data, usedforsecurity=False).digest()
         if key not in self.unit.names:
-            name = self.unit.names[key] = f"k{len(self.unit.names)}"
+            kind = "weights" if weights else "data"
+            name = self.unit.names[key] = f"{self.label}_{kind}{len(self.unit.names)}"
             self.unit.constants[name] = flat
             self.unit.longest = max(self.unit.longest, flat.size)
             self.constant_bytes += flat.nbytes

@@ -48,7 +48,7 @@ class Push(Kernel):
         assert window.phase is not None
         rows, count, name = self.extent.y, new.shape[0], window.phase_name
         code.line(f"{name} += {name} < {rows - count} ? {count} : {count - rows};")
-        code.line(f"*(int32_t *)(state + {window.phase}) = {name};")
+        code.line(f"*(int32_t *)(void *)(state + {window.phase}) = {name};")
         with code.loop("y", count):
             slot = code.variable("const int", f"(y + {name} + {rows - count}) % {rows}")
             start = f"state + {window.offset} + {slot} * {window.row_bytes}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from qir_backends.c.code import (
     c_type,
     comment,
     content_name,
+    identifier,
     literal,
     string,
 )
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
     from qir_backends.c.target import CTarget
 
 _LIBRARY_BYTES = 1024  # memcpy, memset, 64-bit arithmetic and the entry points
+_LABEL_LETTERS = 32
+_LOCAL_ARRAY = re.compile(r"int(\d+)_t \w+((?:\[\d+\])+)")
+_SMALL_ARRAY_BYTES = 256  # that a target's `stack_bytes` allows for
 _INSTRUCTION_BYTES = 4  # of a line of assembly
 
 _PRELUDE = """\
@@ -123,10 +128,11 @@ class Program:
     def write_calls(self, code: Code, functions: list[str], *, hooked: bool = True) -> None:
         """Write the statements that run the program once, on `arena` and perhaps `state`."""
 
-        def write_call(step: int, arguments: str) -> None:
+        def write_call(step: int, scratch: int, span: str) -> None:
             if hooked:
                 code.line(f"QIR_BEFORE_LAYER({step});")
-            code.line(f"{functions[step]}(arena, {arguments}{', state' * bool(self.state.bytes)});")
+            state = ", state" * bool(self.state.bytes)
+            code.line(f"{functions[step]}(arena, arena + {scratch}, {span}{state});")
 
         self.plan.write_calls(code, write_call)
 
@@ -141,7 +147,7 @@ class Program:
 
     @property
     def functions(self) -> list[str]:
-        return [f"layer{i}" for i in range(len(self.bodies))]
+        return [f"layer{i}_{_label(kernel)}" for i, kernel in enumerate(self.plan.kernels)]
 
     @property
     def _longest(self) -> int:
@@ -149,6 +155,17 @@ class Program:
         buffers = self.schedule.buffers.values()
         counts = (max(x.node.type.size, 8 * x.row_bytes * x.packed) for x in buffers)
         return max(self.plan.arena_bytes, self.state.bytes, self.unit.longest, *counts)
+
+    @property
+    def stack_bytes(self) -> int:
+        """The target's allowance, and what the largest local arrays of a function add to that."""
+        functions = [*self.unit.helpers, *("\n".join(body.lines) for body in self.bodies)]
+        sizes = [_SMALL_ARRAY_BYTES]
+        for text in functions:  # blocks that follow each other declare the same ones
+            arrays = {found[0]: found for found in _LOCAL_ARRAY.finditer(text)}.values()
+            lengths = ((int(x[1]) // 8, *map(int, x[2][1:-1].split("]["))) for x in arrays)
+            sizes.append(sum(map(math.prod, lengths)))
+        return self.target.stack_bytes + max(sizes) - _SMALL_ARRAY_BYTES
 
     def cost(self) -> Cost:
         layers = {}
@@ -204,12 +221,17 @@ def multiply_accumulates(node: Node) -> int:
     return operations(node) * node.has(Trait.WEIGHTED)
 
 
+def _label(kernel: Kernel) -> str:
+    """A layer's name in C. Long names differ at their ends."""
+    return identifier(identifier(kernel.layer.name)[-_LABEL_LETTERS:])
+
+
 def _body(kernel: Kernel, unit: Unit, has_state: bool) -> Code:
-    code = Code(unit)
+    code = Code(unit, _label(kernel))
     code.line(f"(void)arena, (void)scratch, (void)begin, (void)end{', (void)state' * has_state};")
     for x in dict.fromkeys(x.owner or x for x in (kernel.layer.output, *kernel.layer.inputs)):
         if x.phase is not None:
-            code.line(f"int {x.phase_name} = (int)*(const int32_t *)(state + {x.phase});")
+            code.line(f"int {x.phase_name} = (int)*(const int32_t *)(void *)(state + {x.phase});")
     write_margins(code, kernel)
     kernel.write(code)
     if kernel.is_tapped:

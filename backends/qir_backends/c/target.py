@@ -21,6 +21,7 @@ class CTarget(Target):
 
     alignment: ClassVar[int] = 8  # of the arena, of every buffer and of every constant
     statement_bytes: ClassVar[int] = 12  # what GCC makes of a statement at -O2, rounded up
+    stack_bytes: ClassVar[int] = 4096  # for the deepest call, with vectors that are spilled
 
     @property
     def compiler_flags(self) -> tuple[str, ...]:
@@ -63,6 +64,7 @@ class Portable(CTarget):
     """Plain C99 for any processor, from a Cortex-M0+ up."""
 
     name = "portable"
+    stack_bytes = 1024
 
 
 def c_target(target: Target) -> CTarget:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,27 +25,38 @@ class Vector(NamedTuple):
 
 
 def random_vector(graph: Graph, seed: int = 0, steps: int = _STEPS) -> Vector:
-    """Inputs that are uniform over all that their types store."""
+    return vector_of(graph, random_values(graph, steps if graph.state else 1, seed))
+
+
+def random_values(graph: Graph, count: int, seed: int = 0) -> dict[Node, Array]:
+    """For each input, values that are uniform over all that its type stores."""
     random = np.random.default_rng(seed)
     values = {}
     for x in graph.data_inputs:
-        dtype, shape = x.type.dtype, (steps if graph.state else 1, *x.shape)
+        dtype, shape = x.type.dtype, (count, *x.shape)
         stored = random.integers(dtype.lo, dtype.hi, shape, endpoint=True)
         values[x] = (random.choice([-1, 1], shape) if dtype == BIPOLAR else stored) - x.type.zero
-    return vector_of(graph, values)
+    return values
 
 
 def vector_of(graph: Graph, values: dict[Node, Array]) -> Vector:
     """From each input's values at each step after a reset."""
-    evaluator, outputs, tied = Evaluator(graph.live_nodes), graph.data_outputs, graph.state
-    state, steps = {x: first_values(x) for x in tied}, []
-    for step in range(len(next(iter(values.values())))):
-        given = {x: array[step : step + 1] for x, array in values.items()}
-        results = evaluator.run(given | state, [*outputs.values(), *tied.values()])
-        state = dict(zip(tied, results[len(outputs) :], strict=True))
-        steps.append(results)
-    columns = zip(outputs.items(), zip(*steps, strict=True), strict=False)
+    outputs = graph.data_outputs
+    steps = list(stored_steps(graph, values, outputs.values()))
     return Vector(
         {x.name: x.type.stored(array) for x, array in values.items()},
-        {name: x.type.stored(np.concatenate(parts)) for (name, x), parts in columns},
+        {name: np.concatenate([step[x] for step in steps]) for name, x in outputs.items()},
     )
+
+
+def stored_steps(
+    graph: Graph, values: dict[Node, Array], wanted: Iterable[Node]
+) -> Iterator[dict[Node, Array]]:
+    """What `wanted` store at each step after a reset, as batches of one."""
+    evaluator, tied, nodes = Evaluator(graph.live_nodes), graph.state, list(wanted)
+    state = {x: first_values(x) for x in tied}
+    for step in range(len(next(iter(values.values())))):
+        given = {x: array[step : step + 1] for x, array in values.items()}
+        results = evaluator.run(given | state, [*nodes, *tied.values()])
+        state = dict(zip(tied, results[len(nodes) :], strict=True))
+        yield {x: x.type.stored(array) for x, array in zip(nodes, results, strict=False)}

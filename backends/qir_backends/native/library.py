@@ -15,6 +15,7 @@ import numpy as np
 import qir
 import qir_backends
 from qir.ir import Array, Graph
+from qir_backends.c.identity import digest
 from qir_backends.c.program import Program
 from qir_backends.c.target import CTarget
 from qir_backends.native.cache import load_library
@@ -108,37 +109,16 @@ class Library:
 
     def _key(self) -> bytes:
         """Identifies the library without generating it, unless a plugin has a hand in that."""
-        digest = hashlib.sha256(_generator_digest())
         makers = {type(self._target), *_ops_in(self._graph)}
         if any(maker.__module__.split(".")[0] not in ("qir", "qir_backends") for maker in makers):
-            _feed(digest, tuple(self._files().values()))
-        else:
-            options = object.__basicsize__, self._target, self._stored, self._stack
-            _feed(digest, (*options, self._graph))
-        return digest.digest()
+            return digest(*self._files().values()).encode()
+        options = object.__basicsize__, self._target, self._stored, self._stack
+        return digest(_generator_digest(), options, self._graph, self._graph.nodes).encode()
 
 
 def _ops_in(graph: Graph) -> set[type]:
     bodies = (node.op.body for node in graph.nodes if isinstance(node.op, qir.ops.Scan))
     return {type(node.op) for node in graph.nodes}.union(*map(_ops_in, bodies))
-
-
-def _feed(digest: Any, value: object) -> None:
-    if isinstance(value, tuple):
-        digest.update(b"(%d" % len(value))
-        for item in value:
-            _feed(digest, item)
-    elif isinstance(value, Graph):
-        _feed(digest, [(name, x.name) for name, x in value.outputs.items()])
-        for node in value.nodes:
-            declared = (node.type.dtype, node.type.step, node.type.zero)
-            operands = [x.name for x in node.inputs]
-            _feed(digest, (node, operands, declared, tuple(node.op.attributes().values())))
-    elif isinstance(value, np.ndarray):
-        digest.update(f"{value.dtype.str}{value.shape}".encode())
-        digest.update(np.ascontiguousarray(value).data)
-    else:
-        digest.update(value if isinstance(value, bytes) else f"{value!r},".encode())
 
 
 @cache

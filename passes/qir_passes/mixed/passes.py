@@ -7,7 +7,7 @@ from typing import Literal
 from qir import Context, Pass, Strategy
 from qir.errors import PipelineError, PluginError
 from qir.ir import Graph, Stage
-from qir.pipeline import check_writable, options_of, spell_component
+from qir.pipeline import Size, check_writable, options_of, spell_component
 from qir_passes.mixed.fitting import best_within, smallest_accurate, unmet
 from qir_passes.mixed.limits import Limits
 from qir_passes.mixed.requantize import Requantize
@@ -34,8 +34,8 @@ class Mixed(Pass):
     by: str = option("budget", "how widths are chosen: budget, raise or drift", kind="strategy")
     max_drop: float | None = option(None, "the most points of top-1, or of agreement, to lose")
     min_sqnr: float | None = option(None, "the least SQNR against the source, in dB")
-    weight_bytes: int | None = option(None, "the most bytes of weights, as the target packs them")
-    arena_bytes: int | None = option(None, "the most bytes of arena")
+    weight_bytes: Size | None = option(None, "the most bytes of weights, as the target packs them")
+    arena_bytes: Size | None = option(None, "the most bytes of arena")
     low: int | None = option(None, "the fewest bits for weights: 4 for drift, and otherwise 2")
     high: int = option(8, "the most bits for weights that are still float")
     then: str = option("int8", "the pipeline that makes a program of the widths", kind="pipeline")

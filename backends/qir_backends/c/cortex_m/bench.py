@@ -12,8 +12,8 @@ import numpy as np
 
 from qir.errors import ToolError
 from qir.ir import Graph
+from qir_backends.c.component.entry_points import source_file
 from qir_backends.c.cortex_m.emulator import GCC, Core, Firmware, Run, Stream, missing_tools
-from qir_backends.c.header import source_file
 from qir_backends.c.program import Program, multiply_accumulates
 from qir_backends.c.target import CTarget
 from qir_backends.c.vectors import Vector, random_vector

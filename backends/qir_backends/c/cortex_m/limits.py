@@ -10,9 +10,9 @@ from qir_backends.c.program import Program
 _NAMED = 3  # layers in a message
 
 
-def check(program: Program, ram: int | None, flash: int | None, stack: int) -> None:
+def check(program: Program, ram: int | None, flash: int | None) -> None:
     """Raise `BudgetError`, naming the layers at fault, if a limit is exceeded."""
-    cost, faults = program.cost(), []
+    cost, stack, faults = program.cost(), program.stack_bytes, []
     layers = {k.layer.name: cost.layers[k.layer.name] for k in program.plan.kernels}
     if ram and cost.arena_bytes + stack > ram:
         held = {name: layer.arena_bytes + stack for name, layer in layers.items()}

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from qir.errors import PipelineError
 from qir.ir import Graph
+from qir.pipeline import Size
 from qir_backends.c.cortex_m import limits
 from qir_backends.c.cortex_m.bench import bench
 from qir_backends.c.cortex_m.emulator import M0, M4, M7, M33, M55, Core
@@ -21,12 +22,12 @@ from qir_backends.c.target import CTarget
 @dataclass(frozen=True)
 class CortexM(CTarget):
     core: ClassVar[Core]
-    stack_bytes: ClassVar[int] = 512  # set aside for the deepest call
+    stack_bytes = 512
 
-    ram: int | None = field(
+    ram: Size | None = field(
         default=None, metadata={"help": "the most bytes of RAM, for the arena and the stack"}
     )
-    flash: int | None = field(
+    flash: Size | None = field(
         default=None, metadata={"help": "the most bytes of flash, for constants and code"}
     )
 
@@ -40,7 +41,7 @@ class CortexM(CTarget):
 
     def check(self, graph: Graph) -> None:
         if self.ram or self.flash:
-            limits.check(Program.of(graph, self), self.ram, self.flash, self.stack_bytes)
+            limits.check(Program.of(graph, self), self.ram, self.flash)
 
     def bench(self, graph: Graph, threads: int) -> dict[str, Any]:
         self.check(graph)

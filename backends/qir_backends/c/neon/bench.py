@@ -8,7 +8,7 @@ from typing import Any
 
 from qir.errors import ToolError
 from qir.ir import Graph
-from qir_backends.c.header import source_file
+from qir_backends.c.component.entry_points import source_file
 from qir_backends.c.neon.emulator import COMPILER, count_instructions, missing_tools, run_tool
 from qir_backends.c.program import Program, multiply_accumulates
 from qir_backends.c.target import CTarget

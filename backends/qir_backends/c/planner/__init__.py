@@ -31,12 +31,12 @@ class Plan:
         """What is in use while each kernel runs."""
         return [placed.group.peak for placed in self.groups for _ in placed.group.steps]
 
-    def write_calls(self, code: Code, write_call: Callable[[int, str], None]) -> None:
-        """Write the loops that run the whole program. `write_call` gets a kernel's number, and the
-        arguments that follow the arena."""
+    def write_calls(self, code: Code, write_call: Callable[[int, int, str], None]) -> None:
+        """Write the loops that run the whole program. `write_call` gets a kernel's number, the
+        offset of its scratch space, and the arguments `begin, end`."""
 
         def call(step: int, scratch: int, begin: object, end: object) -> None:
-            write_call(step, f"arena + {scratch}, {begin}, {end}")
+            write_call(step, scratch, f"{begin}, {end}")
 
         for group, scratch, sweep in self.groups:
             if not sweep or (len(group.steps) == 1 and not sweep.upwards):

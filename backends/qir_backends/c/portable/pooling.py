@@ -28,7 +28,7 @@ def window_taps(code: Code, node: Node, window: Shape, at: Position) -> Iterator
         for i, (axis, start) in enumerate((("y", at.y), ("x", at.x))):
             loops.enter_context(code.loop(f"k{axis}", window[i]))
             terms = (start, op.strides[i]), (f"k{axis}", op.dilations[i])
-            code.line(f"const int i{axis} = {linear(*terms, offset=-op.pads[i])};")
+            code.line(f"const int i{axis} = (int){linear(*terms, offset=-op.pads[i])};")
             if op.pads[i] or op.pads[i + 2]:
                 inside.append(f"(unsigned)i{axis} < {source.shape[i]}")
         if inside:  # GCC 12 can vectorise conditional loads wrongly, so only inner loops may be
