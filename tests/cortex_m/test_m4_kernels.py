@@ -93,6 +93,18 @@ def test_the_largest_sums_do_not_overflow(emulate, weights, inputs, depth, inner
     assert type(getattr(kernel, "format", kernel)).__name__ == inner
 
 
+@pytest.mark.parametrize(
+    ("inputs", "zero"), [("i16", -5), ("u16", range(30000, 30005)), ("u15", 9)]
+)
+def test_depthwise_layers_of_halfwords(emulate, inputs, zero):
+    net = Network(0, (6, 3, 5), inputs, zero)
+    narrow = net.linear(net.x, 5, (3, 3), groups=5, **SAME)
+    wide = net.linear(net.x, 5, (6, 3), "i16", groups=5)
+    graph = net.finish(net.rescale(narrow), net.rescale(wide, shift=40))
+    program, _ = emulate(graph, CortexM4(), QUICK, extremes=True)
+    assert kernel_names(program).count("TapsDepthwise") == 2
+
+
 @pytest.mark.parametrize(("dtype", "zero"), [("u8", range(8)), ("i8", -5)])
 def test_pools(emulate, dtype, zero):
     net = Network(0, (16, 16, 8), dtype, zero)

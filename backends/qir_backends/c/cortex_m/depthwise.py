@@ -1,4 +1,4 @@
-"""Depthwise convolutions of bytes that end in one rescale, or in nothing."""
+"""Depthwise convolutions that end in one rescale, or in nothing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from qir.ir import Array
 from qir_backends.c.code import Code
-from qir_backends.c.cortex_m.assembly import MAX_OFFSET
+from qir_backends.c.cortex_m.assembly import MAX_OFFSET, Element
 from qir_backends.c.cortex_m.layers import (
     LinearKernel,
     call,
@@ -15,7 +15,7 @@ from qir_backends.c.cortex_m.layers import (
 )
 from qir_backends.c.cortex_m.scaling import Scaling
 from qir_backends.c.cortex_m.sliding_tile import SlidingTile
-from qir_backends.c.cortex_m.taps_tile import WIDTH, TapsTile
+from qir_backends.c.cortex_m.taps_tile import TapsTile
 from qir_backends.c.kernel import Declined, Tile, demand
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.position import Position, linear
@@ -34,7 +34,7 @@ class _Depthwise(LinearKernel):
 
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
-        demand(is_depthwise(self.head) and self.source.dtype.itemsize == 1 and not self.other)
+        demand(is_depthwise(self.head) and not self.other)
         self.elements = element_of(self.source), element_of(layer.output)
         self.tile = Tile(1, self.extent.x, self.extent.c)
 
@@ -76,6 +76,7 @@ class SlidingDepthwise(_Depthwise):
         super().__init__(layer, unroll)
         window, (_, width, channels) = self.window, self.source.grid
         stride = window.strides[1]
+        demand(self.source.dtype.itemsize == 1)
         demand(self.weights.shape[1:3] == (3, 3) and self.head.inputs[1].bounds.signed_bits <= 8)
         demand(stride <= 3 and window.dilations[1] == 1 and max(window.pads[1::2]) <= 2)
         demand(_COLUMNS_IN_REACH * channels * max(stride, self.elements[1].size) <= MAX_OFFSET)
@@ -95,17 +96,26 @@ class SlidingDepthwise(_Depthwise):
 class TapsDepthwise(_Depthwise):
     """Any window, a pixel at a time."""
 
+    sum_bits = 63
+
     def __init__(self, layer: Layer, unroll: int) -> None:
         super().__init__(layer, unroll)
         channels, taps = self.extent.c, self.weights[0].size
-        demand(WIDTH <= channels < 2**16 and taps <= _MOST_TAPS)
+        source, out = self.elements
+        demand(4 // source.size <= channels < 2**16 and taps <= _MOST_TAPS)
         self.pointer_bytes = 4 * taps
-        order = in_blocks(channels, WIDTH)
-        self.taps = TapsTile(taps, order, *self.elements, self.scaled(order))
+        if source == Element(2, signed=False):
+            self.sums = self.sums_of(-(2**15))
+        order = in_blocks(channels, 4 // source.size)
+        is_wide = source.size == 2 and out.size == 8 and layer.nodes == [self.head]
+        demand(is_wide or self.head.bounds.signed_bits <= 32)
+        self.taps = TapsTile(taps, order, source, out, None if is_wide else self.scaled(order))
 
     def compute_row(self, code: Code, rows: list[str], out: str) -> None:
         window, (_, width, channels) = self.window, self.source.grid
-        stream = code.constant(self.taps.stream(self.weights.reshape(channels, -1)))
+        stream = code.constant(
+            self.taps.stream(self.weights.reshape(channels, -1), -self.sums.offset)
+        )
         code.weight_bytes += 4 * self.taps.pairs * len(self.taps.order)
         code.line("const uint8_t **const taps = (void *)scratch;")
         with code.loop("i", self.extent.x):
@@ -113,7 +123,7 @@ class TapsDepthwise(_Depthwise):
                 terms = ("i", window.strides[1]), ("kx", window.dilations[1])
                 code.line(f"const int ix = {linear(*terms, offset=-window.pads[1])};")
                 for ky, row in enumerate(rows):
-                    pixel = f"{row} + ix * {channels}"
+                    pixel = f"{row} + ix * {channels * self.source.dtype.itemsize}"
                     if any(window.pads):
                         padding = f"(const uint8_t *){self.padding(code, 1)}"
                         pixel = f"{row} && (unsigned)ix < {width} ? {pixel} : {padding}"
