@@ -6,7 +6,7 @@ Each part of each tensor's own error is put into the source, alone, and followed
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,10 +20,11 @@ from qir.ir import Array, Floats, Graph, Ints, Node, Trait
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 128
 _WORK = 2e11  # multiply-accumulates for following all the errors: a few seconds
-_FEWEST_FOLLOWED = 12
+_FEWEST_FOLLOWED = 48
 _WORST = 10.0  # noise over signal: beyond it, an output is no more useless than it already was
 
 _Error: TypeAlias = tuple[Node, Kind]
+_Group: TypeAlias = tuple[_Error, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,62 +120,73 @@ def _at_fault(kind: Kind, block: list[Node]) -> tuple[Node, ...]:
 
 
 class _Effects:
-    """Sums, over batches, what each error does to the outputs."""
+    """Sums, over batches, what each error does to the outputs.
+
+    Following every error alone takes quadratic time. So in a deep network neighbours are followed
+    together, and the group that does most harm is halved again and again (adaptive group testing).
+    """
 
     def __init__(
         self, batch: Comparison, measured: Measurement, kinds: Collection[Kind], most: int
     ) -> None:
         self._batch, self._measured, self._kinds, self._most = batch, measured, kinds, most
-        self._skipped: set[_Error] | None = None
-        self._own: dict[_Error, float] = defaultdict(float)  # its power in its tensor
-        self._noise: dict[_Error, Floats] = defaultdict(lambda: np.zeros_like(measured.ratios))
-        self._carried: dict[_Error, float] = defaultdict(float)  # in the next state, relatively
+        self._errors: dict[_Error, Array] = {}  # of the present batch
+        self._own: dict[_Error, float] = defaultdict(float)  # the power of each, in its tensor
+        # For each group: its noise in each quantity, and last, what it puts into the next state.
+        self._totals: dict[_Group, Floats] = {}
 
     def add(self) -> None:
-        batch, measurer = self._batch, self._measured.measurer
-        if self._skipped is None:
-            # Following every error takes quadratic time, so a deep network has the largest only.
-            sizes = {
-                (node, kind): power(error) / (power(ideal) or 1)
-                for node, ideal in batch.ideal.items()
-                for kind, error in self._errors(node)
-            }
-            self._skipped = set(sorted(sizes, key=sizes.__getitem__, reverse=True)[self._most :])
-        for node in measurer.context.reporter.progress(batch.ideal, "tracing", len(batch.ideal)):
-            for kind, error in self._errors(node):
-                self._own[node, kind] += power(error)
-                if (node, kind) in self._skipped:
-                    continue
-                errors = batch.follow(node, error)
-                for name in sorted(errors.keys() - measurer.outputs.keys()):
-                    state = batch.theirs.reals(measurer.reference.outputs[name])
-                    self._carried[node, kind] += power(errors.pop(name)) / (power(state) or 1)
-                self._noise[node, kind] += measurer.quantities.noise(errors).sum(0) if errors else 0
+        self._errors = {
+            (node, kind): error.astype(np.float32)
+            for node in self._batch.ideal
+            for kind, error in self._batch.own_errors(node)
+            if kind in self._kinds and error.any()
+        }
+        fresh = tuple(key for key in self._errors if key not in self._own)
+        for key, error in self._errors.items():
+            self._own[key] += power(error)
+        for group, total in self._totals.items():
+            total += self._effect(group)
+        self._totals |= self._grouped(fresh) if fresh else {}
 
-    def _errors(self, node: Node) -> Iterator[tuple[Kind, Array]]:
-        found = self._batch.own_errors(node)
-        return ((kind, error) for kind, error in found if kind in self._kinds and error.any())
+    def _grouped(self, errors: _Group) -> dict[_Group, Floats]:
+        progress = self._measured.measurer.context.reporter.progress
+        if len(errors) <= self._most:
+            return {(x,): self._effect((x,)) for x in progress(errors, "tracing", len(errors))}
+        groups = {errors: np.ones(1)}
+        for _ in progress(range(self._most // 2), "tracing", self._most // 2):
+            worst = max((x for x in groups if len(x) > 1), key=lambda x: groups[x].sum())
+            del groups[worst]
+            halves = worst[: len(worst) // 2], worst[len(worst) // 2 :]
+            groups |= {half: self._effect(half) for half in halves}
+        return groups
+
+    def _effect(self, group: _Group) -> Floats:
+        batch, measurer = self._batch, self._measured.measurer
+        errors = batch.follow((key[0], self._errors[key]) for key in group if key in self._errors)
+        effect = np.zeros(len(measurer.quantities) + 1)
+        for name in sorted(errors.keys() - measurer.outputs.keys()):
+            state = batch.theirs.reals(measurer.reference.outputs[name])
+            effect[-1] += power(errors.pop(name)) / (power(state) or 1)
+        if errors:
+            effect[:-1] = measurer.quantities.relative(measurer.quantities.noise(errors).sum(0))
+        return effect
 
     def noises(self, tallies: dict[Node, Tally], samples: int) -> dict[_Error, Floats]:
         """Each error's part of each quantity's measured ratio of noise to signal."""
-        relative = self._measured.measurer.quantities.relative
-        sizes = {key: x / (tallies[key[0]].signal or x) for key, x in self._own.items() if x}
-        followed = {
-            key: np.minimum(relative(noise / samples), _WORST)
-            for key, noise in self._noise.items()
-            if key in sizes
-        }
-        if not followed:
+        effects = {}
+        for group, total in self._totals.items():
+            sizes = np.array([self._own[key] / (tallies[key[0]].signal or 1) for key in group])
+            shares = (sizes + 1e-300) / (sizes + 1e-300).sum()
+            each = np.outer(shares, np.minimum(total / samples, _WORST))
+            effects |= dict(zip(group, each, strict=True))
+        if not effects:
             return {}
-        # An error that was not followed is taken to reach the outputs as the others typically do.
-        gain = np.median([noise / sizes[key] for key, noise in followed.items()], 0)
-        noises = {key: followed.get(key, gain * size) for key, size in sizes.items()}
+        noises, carried = np.split(np.array(list(effects.values())), [-1], 1)
         measured = np.minimum(self._measured.ratios, _WORST)
         # One step shows what enters the state. What builds up there is shared out in proportion.
-        if carried := sum(self._carried.values()):
-            built_up = np.maximum(measured - sum(noises.values()), 0) / carried
-            noises = {key: noise + built_up * self._carried[key] for key, noise in noises.items()}
+        if carried.any():
+            noises += np.maximum(measured - noises.sum(0), 0) * carried / carried.sum()
         # Errors do not add up exactly, so they are scaled to what the whole program was seen to do.
-        total = np.sum(list(noises.values()), 0)
-        scale = np.divide(measured, total, np.zeros_like(measured), where=total > 0)
-        return {key: noise * scale for key, noise in noises.items()}
+        noises *= measured / np.where(noises.any(0), noises.sum(0), 1)
+        return dict(zip(effects, noises, strict=True))

@@ -5,7 +5,7 @@ inputs. The difference is the tensor's own error. It splits into clipping, round
 before them, which is rounded weights or integer arithmetic.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 
 import numpy as np
@@ -103,11 +103,14 @@ class Comparison:
         lo, hi = limits(node)
         return np.asarray(np.clip(exact, np.minimum(lo, inside), np.maximum(hi, inside)))
 
-    def follow(self, node: Node, error: Array) -> dict[str, Array]:
-        """The error of each output of the source, if `error` in a tensor were the only one."""
-        twin = self._twins[node]
-        nothing = np.zeros((len(error), *twin.node.shape), np.float32)
-        return self.theirs.follow(twin.node, twin.filled(error.astype(np.float32), nothing))
+    def follow(self, errors: Iterable[tuple[Node, Array]]) -> dict[str, Array]:
+        """The error of each output of the source, if these `errors` were the only ones."""
+        placed: dict[Node, Array] = {}
+        for node, error in errors:
+            twin = self._twins[node]
+            nothing = np.zeros((len(error), *twin.node.shape), np.float32)
+            placed[twin.node] = twin.filled(error, nothing) + placed.get(twin.node, 0)
+        return self.theirs.follow(placed)
 
 
 def power(x: Array) -> float:

@@ -43,7 +43,7 @@ USELESS = 6  # dB: the error is half as large as the signal
 _DECIBELS_PER_BIT = 4  # by which each bit under 8 lowers the goal, as it does the zoo's figures
 _AIM_OVER = 3  # dB: remedies are planned for more than the goal, since they are only estimates
 _LEAST_GAIN = 0.5  # dB, for another run of the pipeline to be worth making, or keeping
-_MOST_ROUNDS, _MOST_IN_VAIN = 8, 2
+_MOST_ROUNDS, _MOST_DEEP_ROUNDS, _MOST_IN_VAIN = 8, 3, 2
 
 Options = Mapping[str, Mapping[str, Any]]  # by layer
 
@@ -118,7 +118,7 @@ def repair(
         return first
     best = attempt = first
     goal, in_vain = goals.wanted, 0
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MOST_ROUNDS if _work(first.program) < _DEEP_OPERATIONS else _MOST_DEEP_ROUNDS):
         if not leeway.options or best.measured.worst_sqnr >= goal or in_vain == _MOST_IN_VAIN:
             break
         ratios, now = attempt.measured.ratios, replace(leeway, asked=attempt.options)

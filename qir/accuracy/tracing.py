@@ -42,21 +42,22 @@ class Tracer:
 
     def apply(self, node: Node, values: Mapping[Node, Array]) -> Array:
         """The values of `node`, given those of its operands where they differ from the batch's."""
-        return self._kernels[node](*(values.get(x, self.values[x]) for x in node.inputs))
+        return self._kernels[node](
+            *(values[x] if x in values else self.values[x] for x in node.inputs)
+        )
 
     def reals(self, node: Node) -> Array:
         return node.type.real(self.values[node])
 
-    def follow(self, site: Node, error: Array) -> dict[str, Array]:
-        """The error of each output that `error` at `site`, and no other error, reaches."""
-        reals = self.reals(site)
-        # An error that was found on other values must not make a power negative, before its root.
-        changed = {
-            site: as_values(site, np.maximum(reals + error, 0 if reals.min() >= 0 else -np.inf))
-        }
-        for node in self.layers:
+    def follow(self, errors: Mapping[Node, Array]) -> dict[str, Array]:
+        """The error of each output that `errors` in some tensors, and no others, reach."""
+        changed: dict[Node, Array] = {}
+        for node in (*self.graph.inputs, *self.layers):
             if any(x in changed for x in node.inputs):
                 changed[node] = self.apply(node, changed)
+            if node in errors:
+                reals = node.type.real(changed.get(node, self.values[node]))
+                changed[node] = as_values(node, reals + errors[node])
         with np.errstate(invalid="ignore"):
             return {
                 name: node.type.real(changed[node]) - self.reals(node)
