@@ -7,7 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from qir.api import build, compile, evaluate, layer_errors, load, parse, save, show, to_text
+    from qir.api import (
+        build,
+        compile,
+        evaluate,
+        layer_errors,
+        load,
+        parse,
+        save,
+        show,
+        to_text,
+        trainable,
+    )
     from qir.data import Dataset
     from qir.errors import QirError
     from qir.ir import Bounds, DType, Form, Graph, Node, Op, Role, Stage, TensorType, Trait, lowers
@@ -35,7 +46,7 @@ if TYPE_CHECKING:
 
 # The same names, to be imported on first use so that `qir --help` need not wait for NumPy.
 _HOMES = {
-    "api": "build compile evaluate layer_errors load parse save show to_text",
+    "api": "build compile evaluate layer_errors load parse save show to_text trainable",
     "data": "Dataset",
     "errors": "QirError",
     "ir": "Bounds DType Form Graph Node Op Role Stage TensorType Trait lowers",

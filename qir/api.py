@@ -13,9 +13,10 @@ from typing import Any
 from qir import accuracy, compiler
 from qir.compiler import Compilation, Settings
 from qir.data import open_data
-from qir.errors import PipelineError
+from qir.differentiable import differentiable
+from qir.errors import PipelineError, UnsupportedError
 from qir.files import check_writable, guarding_inputs, write_files
-from qir.ir import Graph
+from qir.ir import Graph, Stage
 from qir.pipeline.context import Context
 from qir.plugins.components import Pass
 from qir.plugins.registry import Registry
@@ -187,6 +188,37 @@ def layer_errors(
 def show(graph: Graph, target: str = "host", *, plugins: Plugins = ()) -> dict[str, Any]:
     """Layers, widths and sizes, as `qir show --json` prints them."""
     return asdict(summarize(compiler.checked(graph), _context(plugins, target).target))
+
+
+def trainable(
+    graph: Graph,
+    calib: Any = None,
+    *,
+    weights: int | None = None,
+    activations: int | None = None,
+    plugins: Plugins = (),
+) -> Any:
+    """A `torch.nn.Module` that computes `graph`, with its weights, biases and steps as parameters.
+
+    Given bits for `weights` or `activations`, from 1 up, a float graph first gets quantizers that
+    are calibrated on `calib`. `load` takes the module back.
+    """
+    if compiler.checked(graph).stage is Stage.INTEGER:
+        raise UnsupportedError("an integer program cannot be trained; start from its float model")
+    if weights is not None or activations is not None:
+        # Binary tensors start from a calibration for two bits. Their weights have no room to
+        # absorb a step for each channel.
+        widths = [
+            2 if bits == 1 else 8 if bits is None else bits for bits in (weights, activations)
+        ]
+        scheme = "calibrate(weights={}, activations={}, activation_steps=tensor)".format(*widths)
+        graph = compile(graph, f"{scheme},errorfeedback", calib, plugins=plugins)
+    backend = differentiable(graph, _context(plugins), device="cpu")
+    from qir.training import Trainable
+
+    return Trainable(
+        graph, backend, binary_weights=weights == 1, binary_activations=activations == 1
+    )
 
 
 def parse(text: str, *, plugins: Plugins = ()) -> Graph:

@@ -51,5 +51,8 @@ class Differentiable(Protocol):
         ...
 
 
-def differentiable(graph: Graph, context: Context, threads: int = 1) -> Differentiable:
-    return cast(Differentiable, context.build(graph, "torch", threads))
+def differentiable(
+    graph: Graph, context: Context, threads: int = 1, device: str = "auto"
+) -> Differentiable:
+    """`graph` in torch: by default on a GPU, if there is one."""
+    return cast(Differentiable, context.build(graph, f"torch(device={device})", threads))

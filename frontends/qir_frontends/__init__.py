@@ -16,5 +16,6 @@ def qir_frontends() -> list[type[Frontend]]:
     from qir_frontends.pytorch import TorchFrontend
     from qir_frontends.text import TextFrontend
     from qir_frontends.tflite import TfliteFrontend
+    from qir_frontends.trained import TrainedFrontend
 
-    return [TextFrontend, OnnxFrontend, TorchFrontend, TfliteFrontend]
+    return [TextFrontend, OnnxFrontend, TrainedFrontend, TorchFrontend, TfliteFrontend]
