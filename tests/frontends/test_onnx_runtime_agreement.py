@@ -90,6 +90,33 @@ def test_integer_casts_wrap(tmp_path, source):
     checked_import(m.save(tmp_path, *results), data, tolerance=0)
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_random_integer_expressions(tmp_path, seed):
+    m = Model(seed=seed)
+    dtype = NARROW[seed % 4]
+    values = [m.input("n", 32, dtype=dtype)]
+    for _ in range(6):
+        a, b = m.rng.choice(values[-2:]), m.rng.choice(values)
+        a, b, c = str(a), str(b), whole_range(m.rng, dtype, 32)
+        match m.rng.integers(6):
+            case 0:
+                y = m.Add(a, b)
+            case 1:
+                y = m.Sub(c, a)
+            case 2:
+                y = m.Mul(a, b)
+            case 3:
+                y = m.Div(a, dtype(m.rng.integers(2, 9)))
+            case 4:
+                y = m.Mod(a, dtype(m.rng.integers(50, 99)))
+            case _:
+                y = m.Cast(m.Cast(a, to=kind(NARROW[m.rng.integers(4)])), to=kind(dtype))
+        values.append(y)
+    path, x = m.save(tmp_path, values[-1]), whole_range(m.rng, dtype, 12, 32)
+    program = qir.compile(checked_import(path, x, tolerance=0), calib=x)
+    np.testing.assert_array_equal(qir.build(program)(x), runtime(path, {"x": x})[0])
+
+
 def test_integers_that_cannot_wrap_cost_nothing(tmp_path):
     m = Model()
     pixels = m.Sub(m.Cast(m.input("n", 4, dtype=np.uint8), to=TensorProto.INT16), np.int16(128))
@@ -105,6 +132,18 @@ def test_wrapping_survives_compilation(tmp_path):
     assert graph.stage is qir.Stage.FLOAT
     result = qir.build(qir.compile(graph, calib=x), "native")(x)
     np.testing.assert_allclose(result, runtime(path, {"x": x})[0], atol=0.3)
+
+
+def test_a_branch_that_is_not_taken_may_be_undefined(tmp_path):
+    m = Model()
+    x = m.input("n", 6)
+    results = [
+        m.Where(m.Greater(x, 0.0), m.Mul(m.Log(x), x), 0.0),
+        m.Where(m.Less(x, 0.0), x, m.Sqrt(x)),
+        m.Where(m.Equal(x, 0.0), 1.0, m.Div(m.Sin(x), x)),
+        m.Where(m.Greater(x, 1.0), 2.0, m.Exp(x)),
+    ]
+    checked_import(m.save(tmp_path, *results), np.float32([[-3, -0.5, 0, 1e-3, 2, 200]]))
 
 
 def test_an_integer_mean_drops_its_fraction(tmp_path):

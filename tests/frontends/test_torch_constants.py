@@ -174,6 +174,8 @@ def test_states_that_feed_each_other_compile(tmp_path, route):
     assert {node.name.partition(".")[0] for node in graph.state} == {"past", "mean", "late"}
     expected = stream_of(module, x)
     np.testing.assert_allclose(qir.build(graph)(x), expected, atol=1e-5)
+    if route == "module":
+        np.testing.assert_allclose(qir.build(qir.compile(graph, calib=x))(x), expected, atol=0.1)
 
 
 @pytest.mark.parametrize("step", [in_a_plain_tensor, in_a_number, growing])

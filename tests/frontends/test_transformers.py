@@ -197,8 +197,19 @@ def test_a_query_that_sees_no_key_gives_zeros():
     np.testing.assert_allclose(result, module(x, left_padded), atol=1e-5)
 
 
-def test_an_infinity_that_reaches_no_softmax_is_refused():
-    module = Net(lambda x: x.masked_fill(x > 1, -torch.inf).amax(1))
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf])
+def test_a_maximum_over_the_tokens_that_are_seen(fill):
+    module = Net(lambda x, mask: x.masked_fill(mask[..., None] == 0, fill).amax(1))
+    x, mask = features(), padding_mask()
+    graph = qir.load(module, (x[:1], mask[:1]))
+    data = {node.name: value.numpy() for node, value in zip(graph.inputs, (x, mask), strict=True)}
+    np.testing.assert_allclose(qir.build(graph)(x, mask), module(x, mask), atol=1e-5)
+    program = qir.compile(graph, calib=data)
+    np.testing.assert_allclose(qir.build(program)(x, mask), module(x, mask), atol=0.1)
+
+
+def test_an_infinity_that_hides_nothing_is_refused():
+    module = Net(lambda x: x.masked_fill(x > 1, -torch.inf).sum(1))
     with pytest.raises(UnsupportedError, match="infinite"):
         qir.load(module, features())
 

@@ -23,6 +23,13 @@ from qir_frontends.builder.values import (
 )
 
 
+def counted(*limits: Value) -> Const:
+    """The numbers from a start up to a stop, a step apart."""
+    start, stop, step = (fixed(x, "limits").array.reshape(()) for x in limits)
+    (count,) = checked_size([max(math.ceil((stop.item() - start.item()) / step.item()), 0)])
+    return Const((start + np.arange(count) * step).astype(start.dtype))
+
+
 def gather(b: Builder, x: Value, axis: int, indices: Value) -> Value:
     """As `numpy.take`. Indices that depend on the inputs make it an embedding."""
     if isinstance(indices, Const):

@@ -20,13 +20,18 @@ def span(node: Node, known: dict[Node, Span]) -> Span:
     while pending:
         if pending[-1] in known:
             pending.pop()
-        elif missing := [x for x in pending[-1].inputs if x not in known]:
+        elif missing := [x for x in _operands(pending[-1]) if x not in known]:
             pending += missing
         else:
             top = pending.pop()
-            ends = np.array(_candidates(top, [np.array(known[x]) for x in top.inputs]), float)
+            ends = np.array(_candidates(top, [np.array(known[x]) for x in _operands(top)]), float)
             known[top] = _ANY if np.isnan(ends).any() else (float(ends.min()), float(ends.max()))
     return known[node]
+
+
+def _operands(node: Node) -> tuple[Node, ...]:
+    """Those that the interval of `node` follows from. An integer has bounds of its own."""
+    return node.inputs if node.is_float and not node.is_constant else ()
 
 
 def _candidates(node: Node, operands: list[Array]) -> ArrayLike:

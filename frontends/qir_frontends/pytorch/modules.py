@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import logging
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -64,7 +65,7 @@ def one_sample(source: torch.nn.Module | ExportedProgram, examples: Any) -> Any:
         return None
     given, rng = _arguments(examples), torch.Generator().manual_seed(0)
     sizes = {x.shape[:1] if x.ndim > 1 else () for x in tree_leaves(given) if torch.is_tensor(x)}
-    if len(sizes) != 1 or (size := sizes.pop()) < (2,):
+    if len(sizes) != 1 or (size := math.prod(sizes.pop())) < 2:
         return None
 
     def random(x: torch.Tensor) -> torch.Tensor:
@@ -78,7 +79,7 @@ def one_sample(source: torch.nn.Module | ExportedProgram, examples: Any) -> Any:
 
     twin, batch = _for_inference(source), tree_map_only(torch.Tensor, random, given)
     with contextlib.suppress(Exception), torch.no_grad():  # it may insist on its batch size
-        alone = zip(*(results(slice(i, i + 1)) for i in range(size[0])), strict=True)
+        alone = zip(*(results(slice(i, i + 1)) for i in range(size)), strict=True)
         for whole, parts in zip(results(slice(None)), alone, strict=True):
             slack = 1e-4 * float(whole.float().nan_to_num().std())
             torch.testing.assert_close(

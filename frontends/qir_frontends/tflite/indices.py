@@ -10,7 +10,7 @@ from qir.errors import UnsupportedError
 from qir.ir import I32
 from qir_frontends.builder import Const, Tensor, Value, indexing, logic, movement, reductions
 from qir_frontends.builder.elementwise import mul, scaled
-from qir_frontends.builder.values import axis_indices, checked_size, fixed, integers
+from qir_frontends.builder.values import axis_indices, fixed, integers
 from qir_frontends.tflite.site import Rule, Site
 
 
@@ -56,12 +56,6 @@ def _cumulative_sum(site: Site, x: Value, axis: Value) -> Value:
     return reductions.cumulative_sum(site.b, x, *integers(axis, "axis"), **options)
 
 
-def _range(site: Site, *limits: Value) -> Value:
-    start, stop, step = (fixed(x, "limits").array.reshape(()) for x in limits)
-    checked_size([int(np.ceil((stop.item() - start.item()) / step.item()))])
-    return Const(np.arange(start, stop, step, start.dtype))
-
-
 def _any(site: Site, x: Value, axes: Value) -> Value:
     return reductions.reduce(site.b, "max", x, integers(axes, "axes"), site.option("keep_dims"))
 
@@ -90,7 +84,7 @@ INDEX_RULES: dict[str, Rule] = {
     "LOGICAL_OR": _plain(logic.logical_or),
     "NOT_EQUAL": _plain(logic.unequal),
     "ONE_HOT": _one_hot,
-    "RANGE": _range,
+    "RANGE": lambda site, *limits: indexing.counted(*limits),
     "REDUCE_ALL": lambda site, x, axes: logic.logical_not(
         site.b, _any(site, logic.logical_not(site.b, x), axes)
     ),

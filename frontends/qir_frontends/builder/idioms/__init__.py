@@ -14,10 +14,11 @@ from qir_frontends.builder.idioms.linear import (
 )
 from qir_frontends.builder.idioms.lookups import absorb_dense
 from qir_frontends.builder.idioms.loops import keep_last_step
-from qir_frontends.builder.idioms.masks import mask_softmaxes
+from qir_frontends.builder.idioms.masks import find_masks
 from qir_frontends.builder.idioms.norms import drop_peak, merge_norm, merge_softmax
 from qir_frontends.builder.idioms.pools import absorb_pool_padding
 from qir_frontends.builder.idioms.rounding import merge_rounding
+from qir_frontends.builder.idioms.selections import selection_rule
 from qir_frontends.builder.idioms.spectra import find_spectra
 from qir_frontends.builder.idioms.staircases import merge_staircases
 from qir_frontends.builder.idioms.weights import find_integer_weights
@@ -28,10 +29,10 @@ def recognise(graph: Graph) -> None:
     rewrite(graph, delay_broadcast)
     sweep = partial(rewrite, graph, repeat=False)
     sweep(merge_norm, merge_softmax, drop_peak)
-    mask_softmaxes(graph)
+    find_masks(graph)
     sweep(drop_straight_through, activation_rule(), merge_rounding)
     merge_staircases(graph)
-    sweep(merge_clips, skip_clip)
+    sweep(merge_clips, skip_clip, selection_rule())
     soften_gates(graph)
     sweep(attach_bias, absorb_dense, absorb_padding, merge_slices)
     rewrite(graph, absorb_pool_padding, keep_last_step)

@@ -1,6 +1,6 @@
 """Logits that are hidden from a softmax by a huge negative number become a `masked_softmax`.
 
-Left as arithmetic, that number would set the logits' step.
+Left as arithmetic, that number would set the logits' step. The same goes for a maximum.
 """
 
 import numpy as np
@@ -10,7 +10,9 @@ from qir.errors import UnsupportedError
 from qir.ir import collapsed, constant_reals
 from qir_frontends.builder.idioms.penalties import HIDDEN, UNMISTAKABLE, Masks, inverts, near_huge
 
-INFINITE = "it selects an infinite value, which is covered for hiding logits from a softmax only"
+INFINITE = (
+    "it selects an infinite value, which is covered for hiding from a softmax or maximum only"
+)
 
 _DEEPEST = 8  # sums, scalings and moves between a penalty and its softmax
 _LEAST_SCALE = 0.01  # a mild penalty that is scaled by less no longer hides
@@ -18,9 +20,11 @@ _LEAST_SCALE = 0.01  # a mild penalty that is scaled by less no longer hides
 _Split = tuple[Node | None, list[Node]]  # logits less their penalties (None for 0), and the masks
 
 
-def mask_softmaxes(graph: Graph) -> None:
+def find_masks(graph: Graph) -> None:
     unmasker = _Unmasker(graph)
-    rewrite(graph, rule(Layer(ops.Softmax, "logits"))(unmasker.mask_softmax), repeat=False)
+    softmax = rule(Layer(ops.Softmax, "logits"))(unmasker.mask_softmax)
+    maximum = rule(Layer(ops.Max, Layer(name="x")))(unmasker.mask_maximum)
+    rewrite(graph, softmax, maximum, repeat=False)
     graph.remove_dead()
     for node in graph.nodes:
         factors = (constant_reals(x) for x in node.inputs if x.is_constant)
@@ -45,6 +49,17 @@ class _Unmasker:
         if infinite:
             self._zero_hidden_rows(softmax)
         return softmax
+
+    def mask_maximum(self, graph: Graph, match: Match) -> Node | None:
+        """In pooling over tokens, the least of the elements hides one as well as a penalty does."""
+        maximum, (x, masks) = match.root, self._split(match["x"], _DEEPEST)
+        if not x or not masks or x.shape != match["x"].shape:
+            return None
+        with graph.parts_of(maximum):
+            depth = graph.add(maximum.op, graph.add(ops.Mul(), x, graph.constant(-1.0)))
+            above = graph.add(ops.Mul(), graph.add(ops.Add(), x, depth), self._masks.all_of(masks))
+            height = graph.add(maximum.op, above)
+        return graph.add(ops.Sub(), height, depth)
 
     def _split(self, node: Node, depth: int) -> _Split:
         graph, op = self._graph, node.op

@@ -60,13 +60,20 @@ def _narrowings(penalty: Node) -> list[tuple[Node, list[Node]]]:
     return found[::-1]
 
 
-def _is_truth(node: Node) -> bool:
+def is_truth(node: Node) -> bool:
     """Whether `node` is made of comparisons by logic, which keeps it at 0 or 1."""
-    while node.is_float and (node.has(Trait.MOVES) or isinstance(node.op, ops.Mul | ops.Sub)):
-        if not all(x.is_constant or _is_truth(x) for x in node.variables[1:]):
+    pending = [node]
+    for _ in range(_LONGEST):
+        if not pending:
+            return not node.is_constant and span(node, {}) == (0, 1)
+        if not (x := pending.pop()).is_float:
+            if x.type.dtype.bits > 1 and span(x, {}) != (0, 1):
+                return False
+        elif x.has(Trait.MOVES) or isinstance(x.op, ops.Mul | ops.Sub):
+            pending += x.variables
+        else:
             return False
-        node = node.variables[0]
-    return not node.is_float and span(node, {}) == (0, 1)
+    return False
 
 
 def _values(nodes: list[Node], source: Node, probes: Array) -> Array:
@@ -100,7 +107,7 @@ def _is_zero_or_one(source: Node, between: list[Node]) -> bool:
     """Whether `source` is a truth value, or an input that the model takes for one by subtracting
     it from 1 or by scaling it straight into a penalty."""
     if not isinstance(source.op, ops.Input):
-        return _is_truth(source) and span(source, {}) == (0, 1)
+        return is_truth(source)
     first = next(x for x in between if not x.has(Trait.MOVES) or x is between[-1])
     if span(source, {}) == (0, 1) or inverts(first):
         return True

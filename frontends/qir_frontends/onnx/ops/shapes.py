@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from qir.ir import Array, DType
-from qir_frontends.builder import Const, Tensor, Value, codes, logic, movement
+from qir_frontends.builder import Const, Tensor, Value, codes, indexing, logic, movement
 from qir_frontends.builder.values import checked_axis, checked_size, fixed, integers
 from qir_frontends.onnx.files import INTEGER_TYPES, check_numeric
 from qir_frontends.onnx.table import Site, rule
@@ -39,9 +39,7 @@ def _constant_of_shape(site: Site, shape: Value, *, value: Array | None = None) 
 
 @rule("Range")
 def _range(site: Site, *limits: Value, stash_type: int = 1) -> Value:
-    start, stop, step = (fixed(x, "limits").array.reshape(()) for x in limits)
-    (count,) = checked_size([max(math.ceil((stop.item() - start.item()) / step.item()), 0)])
-    return Const((start + np.arange(count) * step).astype(start.dtype))
+    return indexing.counted(*limits)
 
 
 @rule("Shape", keeps_codes=True)
