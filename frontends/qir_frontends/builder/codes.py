@@ -1,6 +1,6 @@
 """Quantized values as QDQ models hold them: the stored integers, apart from scale and zero point.
 
-A tensor of codes keeps its quantizer's node, so that dequantizing it again adds nothing.
+A tensor of such codes keeps its quantizer's node, so that dequantizing it again adds nothing.
 """
 
 from dataclasses import replace

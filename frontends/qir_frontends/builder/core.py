@@ -76,7 +76,7 @@ class Builder:
         self._parts: list[Node] = []
         self._input_orders = input_orders
         self._early: dict[Node, frozenset[Node]] = {}  # nodes that still lie as these inputs do
-        self._moved: dict[tuple[Node, Walk, Shape], Node] = {}
+        self._moved: dict[tuple[Node, Walk, Shape], Node] = {}  # so that each is moved once
 
     @contextmanager
     def layer(self, name: str, kind: str, *, is_result: bool = False) -> Iterator[None]:
@@ -210,6 +210,7 @@ class Builder:
         return self.constant(moved.moved(lambda array: array.reshape(_core(array.shape))))
 
     def _move_inputs(self, node: Node, order: Shape) -> None:
+        """Start again with the transpose on the inputs, so that preprocessing comes after it."""
         sources = self._early.get(node, frozenset())
         if node in sources:
             return

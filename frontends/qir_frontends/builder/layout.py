@@ -1,4 +1,4 @@
-"""Where a source tensor's elements lie in a node, so that reshapes and transposes cost nothing."""
+"""Strided views, as in NumPy: a source's reshapes and transposes change only the strides."""
 
 from __future__ import annotations
 

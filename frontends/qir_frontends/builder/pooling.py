@@ -62,7 +62,7 @@ def max_places(b: Builder, x: Value, window: Window, *, ceil: bool, numbers: Arr
     """Which element each window's first maximum is, as the entry of `numbers` at its place."""
     window = _rounded_up(window, x) if ceil else window
     flat, lengths = window.planar(), (1, *x.shape[2:])[-2:]
-    # Earlier places rank higher, and padding repeats a place within the window.
+    # Among equal maxima the earliest wins, by a falling rank. Padding takes a real place's rank.
     ranks = np.arange(numbers.size, 0, -1).reshape(1, *lengths, 1)
     taps = ops.MaxPool(tuple(flat.size), **window.attributes).patches(ranks, tuple(flat.size))
     taps = taps.reshape(*taps.shape[5 - x.rank : 3], -1)

@@ -105,7 +105,7 @@ class Assistant(TorchFunctionMode):
         return result
 
     def rehearse(self, args: Any, kwargs: Any) -> None:
-        """Run the module once, so that its next call takes the same branches on constants."""
+        """Run the module on real data, and record each branch that the inputs play no part in."""
         self._variable = _memories((args, kwargs))
         with torch.no_grad(), buffers_restored(self._module, self.assigned):
             self._module(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Activations that exporters spell out. Spellings are many, so they are told by their values."""
+"""Activations that exporters spell out, recognised by evaluating them at a set of test points."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -52,7 +52,7 @@ def _spelling(node: Node, source: Node) -> list[Node]:
 
 
 def _sampled(spelling: list[Node], source: Node) -> tuple[Array, Array, Array]:
-    """The thresholds; probes, on each side of those too; and what the spelling makes of them."""
+    """The spelling's thresholds; test points, some on each side of those; and its values there."""
     edges = np.concatenate([[], *_thresholds(spelling).values()])
     probes = np.concatenate([_PROBES, edges, *(np.nextafter(edges, s * np.inf) for s in (-1, 1))])
     return edges, probes, Evaluator(spelling, np.float64).run({source: probes}, spelling[-1:])[0]
@@ -106,7 +106,7 @@ def _thresholds(spelling: list[Node]) -> dict[Node, Array]:
 
 
 def _as_staircase(graph: Graph, node: Node, sources: Iterable[Node]) -> _Swap | None:
-    """A float that is overwritten on every side of its comparisons leaves a quantizer."""
+    """`y[y >= 0] = 1; y[y < 0] = -1` reads the float `y`, but is constant between thresholds."""
     for source in sources:
         spelling = _spelling(node, source)
         if not (steps := _thresholds(spelling)) or not source.is_float:

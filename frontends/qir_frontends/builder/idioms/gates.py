@@ -29,7 +29,7 @@ def _in_floats(graph: Graph, node: Node, op: ops.Threshold) -> Node:
     total = graph.constant(first)
     for k in range(count):
         at, strict = op.at[..., k], np.broadcast_to(op.strict, op.at.shape)[..., k]
-        # From the side on which a tie falls, `ceil(clip(distance, 0, 1))` is the exact step.
+        # `x > at` is `ceil(clip(x - at, 0, 1))`, and `x >= at` is 1 minus the same for `at > x`.
         side = np.where(strict, 1, -1)
         x = graph.add(ops.Sub(), node.inputs[0], graph.constant(at * op.sign))
         x = graph.add(ops.Clip(0, 1), graph.add(ops.Mul(), x, graph.constant(op.sign * side)))

@@ -1,4 +1,4 @@
-"""Quantizers spelled with comparisons: sums, products and selections of thresholds on one value."""
+"""Sums, products and selections of comparisons of one value are one multi-threshold quantizer."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def _steps(filters: Array, most: int) -> Array | None:
 
 
 def _is_unmistakable(levels: Array) -> bool:
-    """Constant, one-hot, identity and hand-set filters are few-bit too, but are not trained."""
+    """Whether these look trained: constant, one-hot and identity filters are small integers too."""
     varied = (levels.min(1) < 0) & (levels.max(1) > 0) & (np.count_nonzero(levels, 1) >= 4)
     distinct = np.unique(levels[varied], axis=0)
     return bool(distinct.size >= _EVIDENCE and 2 * varied.sum() > len(levels))

@@ -86,7 +86,7 @@ def _resize(
             x = resize.interpolate(b, x, axis, at, kernel)
     x = elementwise.scaled(b, x, inside, (1 - inside) * extrapolation_value)
     if isinstance(x, Tensor) and isinstance(source, Tensor) and source.coded and x.node.is_float:
-        kind = source.node.type  # interpolated codes stay on their grid
+        kind = source.node.type  # interpolated integers keep their scale and zero point
         node = b.emit(ops.Quantize(), x.node, dtype=kind.dtype, step=kind.step, zero=kind.zero)
         return replace(x, node=node, coded=True)
     return x
