@@ -26,6 +26,13 @@ PEERS = {
     "vww": Peer(22_289_967, 86_866_551, 6_423_535, 267_364, 103_680),
     "ad01": Peer(570_171, 1_758_940, 146_836, 276_312, 3_984),
 }
+# The bytes of TFLite-Micro's arena.
+STREAMING = {
+    "okay_nabu": 23_424,
+    "mnist_lstm_int8": 4_208,
+    "dtln_int8": 5_840,
+    "keyword_svdf": 15_152,
+}
 FEW_BIT = ("hwgq_cifar", "cnv_w1a1", "cnv_w2a2")
 FAVORS = ("size", "balance", "speed")
 
@@ -76,6 +83,24 @@ def few_bit_row(name, inputs, **preprocessing):
     return name, inputs, own["instructions"], own["per_mac"], own["flash_bytes"], own["ram_bytes"]
 
 
+def weighted_counts(graph, layers):
+    """The instructions of the layers that have weights, within loops too."""
+    total = sum(row["instructions"] for row in layers if row["per_mac"] and row["ops"] != "loop")
+    scans = {x.op.loop_of(x): x for x in graph.nodes if isinstance(x.op, qir.ops.Scan)}
+    for node in scans.values():
+        body = node.op.body
+        total += node.op.steps(node) * weighted_counts(body, CortexM4().bench(body, 1)["layers"])
+    return total
+
+
+def streaming_row(name):
+    graph = qir.load(MODELS["kws"].path.with_name(f"{name}.tflite"))
+    own = CortexM4().bench(graph, 1)
+    per_mac = weighted_counts(graph, own["layers"]) / own["macs"]
+    memory = own["flash_bytes"], own["arena_bytes"], own["state_bytes"], STREAMING[name]
+    return name, own["instructions"], f"{per_mac:.2f}", *memory
+
+
 def main():
     programs = [(name, program(name, "int8")) for name in PEERS]
     speed = ("model", "instructions", "CMSIS-NN", "ratio")
@@ -85,6 +110,8 @@ def main():
     for each in (programs, imported):
         table((*speed, "flash", "RAM", "TFLite-Micro"), (m55_row(*p) for p in each))
     table((*speed, "flash", "RAM", "library calls"), (m0_row(*p) for p in programs))
+    head = ("model", "instructions", "weights, per MAC", "flash", "arena", "state", "TFLite-Micro")
+    table(head, map(streaming_row, STREAMING))
     table(("model", *FAVORS), (favor_row(*p) for p in programs))
     inputs = {"bytes": {"scale": 1 / 255, "input_range": (0, 255)}, "reals": {}}
     table(
