@@ -219,7 +219,8 @@ class Compilation:
             leeway=leeway_of(source, self.steps, context),
             goal=self.goal,
             refuses=[(x.action, x.overrides) for x in self.steps]
-            == [(x.action, ()) for x in default],
+            == [(x.action, ()) for x in default]
+            and source.stage is Stage.FLOAT,
         )
 
     def scores(self) -> Scores | None:

@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from qir.accuracy.measurer import Measurer
+from qir.accuracy.misfed import misfed
 from qir.accuracy.quantities import FEWEST_SAMPLES
 from qir.accuracy.remedies import Advice, Leeway, Price, advise, spell_options
-from qir.accuracy.repair import USELESS, Attempt, Goal, default_goal, repair
-from qir.accuracy.running import inputs_for
+from qir.accuracy.repair import USELESS, Attempt, Goal, default_goal, is_small, repair
 from qir.accuracy.scores import OutputScore, Scores
 from qir.display import html_table
 from qir.errors import AccuracyError
-from qir.ir import Evaluator, Graph, Trait, ancestry, input_values
+from qir.ir import Graph, Trait
 from qir.pipeline.context import Context
 from qir.summary import estimate_cost, operations
 
-GOOD = 27  # dB: on a few samples, the least that is surely 25 on new ones
+_FAIR, _GOOD = 25, 27  # dB: on new samples; and on a few, to be sure of that
 _UNREPAIRED = 10  # dB less are expected of a pipeline that settles its own widths, as `mixed` does
-_FLAT = 1e-3  # of its power: a tensor that varies less than this barely varies
 _SHOWN_REPAIRS = 4
 
 
@@ -82,36 +81,31 @@ class Check:
     ) -> tuple[Attempt, Accuracy]:
         """`program`, which `make` gave in `context`, or its best repair."""
         first = Attempt(program, context, self.measurer.measure(program))
-        if self.goal is not None:
-            goals = Goal(self.goal, self.goal)
-        else:
-            goals = default_goal(self.measurer, program)
-            goals = goals if self.leeway.options else goals.lowered(_UNREPAIRED)
-        goal, is_sound = goals.enough, len(self.measurer.data) >= FEWEST_SAMPLES
-        if is_sound and (is_flat := self._is_flat()):
-            context.reporter.warn(
-                "the model's output barely varies over the calibration samples, so they are "
-                "probably not what it expects: check --scale, --mean and --std, and that the "
-                "samples differ"
+        goals, reporter = self._goals(program), context.reporter
+        if fault := misfed(self.measurer):
+            reporter.warn(
+                f"the model's output {fault}, so they are probably not what it expects: check "
+                "--scale, --mean and --std, and that the samples differ"
             )
-        is_sound = is_sound and not is_flat
-        leeway = self.leeway if goal > 0 else replace(self.leeway, options=frozenset())
-        best = repair(first, make, goals, leeway)
+        # Repairs for the wrong samples would be wasted, and in a large model they take long.
+        is_wasted = fault and self.goal is None and not is_small(program)
+        best = first if is_wasted else repair(first, make, goals, self.leeway)
         reached, cause = best.measured.worst_sqnr, None
-        if goal > 0 and reached < (goal if self.goal else min(goal, GOOD)):
-            cause = self._cause(best)
+        if reached < (goals.enough if self.goal is not None else min(goals.enough, _GOOD)):
+            cause = None if is_wasted else self._cause(best)
             complaint = f"{best.measured.worst} has an SQNR of only {reached:.1f} dB"
             complaint += f": {cause}" if cause else ""
-            if self.refuses and leeway.options and is_sound and reached < USELESS:
+            is_sure = not fault and len(self.measurer.data) >= FEWEST_SAMPLES
+            if self.refuses and is_sure and reached < USELESS:
                 raise AccuracyError(
                     f"the program is useless, as {complaint}. Cut the model before that layer with "
                     "--outputs, or give --goal 0 to have the program as it is"
                 )
-            context.reporter.warn(complaint)
-        elif self.goal is None and leeway.options and reached < min(GOOD - 2, goal + 9):
-            context.reporter.note(
-                f"an SQNR of {reached:.1f} dB is usual for such a program; --report shows where "
-                "the error arises, and --goal buys more"
+            reporter.warn(complaint)
+        elif self.goal is None and self.refuses and reached < _FAIR:
+            reporter.note(
+                f"an SQNR of {reached:.1f} dB is usual for so large a classifier; --report shows "
+                "where the error arises, and --goal buys more"
             )
         repairs = [
             Repair(x, dict(given), best.reasons.get(x, "new samples beyond the range"))
@@ -122,12 +116,18 @@ class Check:
             held_out=self.held_out,
             worst_sqnr=reached,
             outputs=best.measured.output_scores,
-            goal=goal,
+            goal=max(goals.enough, 0),
             first_guess=first.measured.worst_sqnr,
             repairs=repairs,
             cost=Price() if best is first else _growth(first.program, best.program),
             cause=cause,
         )
+
+    def _goals(self, program: Graph) -> Goal:
+        if self.goal is not None:
+            return Goal(*[self.goal or -np.inf] * 2)
+        goals = default_goal(self.measurer, program)
+        return goals if self.leeway.options else goals.lowered(_UNREPAIRED)
 
     def _cause(self, attempt: Attempt) -> Advice | None:
         """What harms the worst quantity most, with what the user could still do about it."""
@@ -140,22 +140,6 @@ class Check:
         cause = replace(cause, share=100 * cause.noise[worst] / max(whole, min(ratios[worst], 1)))
         leeway = Leeway(self.leeway.source, asked=attempt.options)
         return advise(attempt.program, [cause], ratios, leeway)[0]
-
-    def _is_flat(self) -> bool:
-        """Whether the outputs barely vary, and not merely because they have an offset."""
-        quantities, source = self.measurer.quantities, self.measurer.reference
-        if any(each.variance > _FLAT * each.power for each in quantities):
-            return False
-        layers = [node for node in source.live_nodes if node.has(Trait.WEIGHTED)]
-        if len(layers) < 2 or any(each.is_probability for each in quantities):
-            return all(x.is_probability or x.variance < _FLAT**3 * x.power for x in quantities)
-        features = layers[-1].inputs[0]
-        batch = self.measurer.steps.read(np.arange(FEWEST_SAMPLES)).x
-        given = input_values(source.inputs, inputs_for(source, batch))
-        x = features.type.real(
-            Evaluator(ancestry([features])).run(given, [features])[0], np.float64
-        )
-        return bool(x.var(0).sum() <= _FLAT * np.square(x).mean(0).sum())
 
 
 def _growth(before: Graph, after: Graph) -> Price:

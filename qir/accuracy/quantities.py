@@ -47,9 +47,13 @@ class Quantity:
     is_probability: bool
 
     @property
+    def is_constant(self) -> bool:
+        return self.variance <= _FLOAT_NOISE * self.power
+
+    @property
     def signal(self) -> float:
         """What its noise is measured against: the variance, unless it is constant."""
-        return self.variance if self.variance > _FLOAT_NOISE * self.power else self.power
+        return self.power if self.is_constant else self.variance
 
     def __str__(self) -> str:
         if self.columns is None:

@@ -78,6 +78,10 @@ def default_goal(measurer: Measurer, program: Graph) -> Goal:
     return goal
 
 
+def is_small(graph: Graph) -> bool:
+    return _work(graph) < _LARGE_OPERATIONS
+
+
 def _work(graph: Graph) -> int:
     return sum(map(operations, graph.live_nodes))
 
@@ -127,14 +131,10 @@ def repair(
         )
         if not bought or _gain(ratios, expected, goal + _AIM_OVER) < _LEAST_GAIN:
             break
+        rooms = {}
+        if is_small(first.program):  # a large one would buy the noise back with wide layers
+            rooms = spare_room(attempt.program, attempt.attribution, bought, expected, now)
         try:
-            # A large model would have to buy the noise back with wide layers.
-            is_small = _work(attempt.program) < _LARGE_OPERATIONS
-            rooms = (
-                spare_room(attempt.program, attempt.attribution, bought, expected, now)
-                if is_small
-                else {}
-            )
             attempt = _retried(first, attempt, bought, rooms, make)
         except (BudgetError, GraphError, UnsupportedError) as error:
             first.context.reporter.note(f"a repair was given up: {error}")

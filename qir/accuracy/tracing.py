@@ -57,7 +57,9 @@ class Tracer:
                 changed[node] = self.apply(node, changed)
             if node in errors:
                 reals = node.type.real(changed.get(node, self.values[node]))
-                changed[node] = as_values(node, reals + errors[node])
+                # An error found on other values must not make a power negative, before its root.
+                least = 0 if reals.min() >= 0 else -np.inf
+                changed[node] = as_values(node, np.maximum(reals + errors[node], least))
         with np.errstate(invalid="ignore"):
             return {
                 name: node.type.real(changed[node]) - self.reals(node)

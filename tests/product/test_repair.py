@@ -162,3 +162,10 @@ def test_a_streamed_program_is_measured_and_repaired_over_its_window(tmp_path):
     whole = qir.compile(source, "int8", calib=x, goal=45)
     streamed = qir.compile(source, "int8,stream", calib=x, eval=x, goal=45, report=page)
     assert streamed.state and streamed.accuracy == whole.accuracy and whole.accuracy.repairs
+
+
+def test_a_forgotten_scale_draws_a_warning(project, warnings):
+    qir.compile(qir.load("model.onnx", scale=1 / 255), "int8-fast", calib="samples.npz")
+    assert not any("--scale" in text or "scale=" in text for text in warnings())
+    qir.compile(qir.load("model.onnx"), "int8-fast", calib="samples.npz")
+    assert "saturated" in warnings()[-1]
