@@ -110,7 +110,9 @@ class Lowering:
         """
         x = self.value(x.source)
         if (term := x.proportional) and term[1].ndim == 0 and x.is_meaning_of(term[0]):
-            return term[0]
+            is_amplitude = self.spanning.get(x.source) is Span.AMPLITUDE
+            if not is_amplitude or term[0].bounds.signed_bits <= 32:
+                return term[0]
         if grid := _exact_grid(x):
             return self._keep(x, grid)
         return self.fixed(x, widest)

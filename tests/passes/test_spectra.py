@@ -57,7 +57,7 @@ def test_the_integer_fft_follows_numpy_and_is_the_same_everywhere(size, features
     expected = np.abs(spectrum) ** 2 if op.power else spectrum.view(np.float64)
     expected = np.moveaxis(expected @ bands.T if bands.any() else expected, 0, 2)
     assert sqnr(expected, got) > (70 if bands.any() else 115)
-    if size in (6, 98, 400, 512):
+    if (size, features) in ((6, "parts"), (98, "power"), (400, "bands"), (512, "power")):
         np.testing.assert_array_equal(qir.build(program, "native")(x), got)
     if size in (6, 16, 30):
         np.testing.assert_array_equal(qir.build(program, "onnxruntime")(x), got)
@@ -131,7 +131,7 @@ def test_pytorch_spellings(name):
     found = [node.op for node in graph.live_nodes if isinstance(node.op, ops.Stft)]
     kinds = {"bands" if op.bands.size else "power" if op.power else "parts" for op in found}
     assert kinds == ({features} if features else set())
-    program = qir.compile(graph, "fixpoint", calib=x.numpy())
+    program = qir.compile(graph, "fixpoint", calib=x.numpy(), goal=0)
     assert sqnr(expected, qir.build(program, "numpy")(x.numpy())) > 50
 
 

@@ -75,6 +75,7 @@ def _integers(node: Node, out: Lowering, value: Operand) -> tuple[Node, Floats, 
     term = value.single
     is_narrow = term and term[0].bounds.signed_bits <= 16 and not value.is_clipped
     widest = 32 if is_narrow else out.precision.widest_operand(node)
+    widest = out.widths(value.source, widest)[-1]
     if term and not (padded or value.is_clipped or out.is_wide(term[0], widest)):
         integers, coefficient, offset = *term, value.offset
     else:

@@ -11,7 +11,8 @@ from qir.ir import Node
 
 # A window's own rounding leaks every tone into every bin: with 24 bits, no more than float32's.
 _WINDOW_BITS = 24
-_BAND_BITS = 12  # of each band's greatest weight; the rest of 64 go to the range of the powers
+_BAND_BITS = 12  # of each band's greatest weight; the rest go to the range of the powers
+_SUM_BITS = 59  # so that an epsilon can still be added exactly
 
 
 @lowers(ops.Stft, to="integer")
@@ -29,7 +30,8 @@ def _stft(node: Node[ops.Stft], out: Lowering, signal: Operand) -> Node:
     if op.bands.size:
         units = op.bands.max(1, keepdims=True, initial=2.0**-100) / 2**_BAND_BITS
         bands = np.rint(op.bands / units)
-        excess = math.frexp(rule.amplitude(x.bounds) ** 2 * max(bands.sum(1).max(), 1))[1] - 61
+        excess = math.frexp(rule.amplitude(x.bounds) ** 2 * max(bands.sum(1).max(), 1))[1]
+        excess -= _SUM_BITS
         rule = replace(rule, bands=bands, power_shift=max(excess, 0))
         step = step * units[:, 0] * 2.0**rule.power_shift
     return out.graph.add_exact(rule, x, name=node.name, step=step)

@@ -135,7 +135,7 @@ class SiteRules:
     def _may_vary(self, x: Node, use: Use, final: bool) -> bool:
         """Whether the readers could take a step per channel."""
         survey, readers, entry = self._survey, self._readers[x], entry_of(x)
-        if use is Use.UNIFORM or not survey.has_channels(x):
+        if use is Use.UNIFORM or x in survey.spectral or not survey.has_channels(x):
             return False
         if final:
             return x not in survey.logits
