@@ -189,7 +189,9 @@ def _groups(signal: Floats, probable: Bools, sparse: Bools, samples: int) -> Int
         # In a few samples, some of many columns vary very little by chance.
         width = np.log10(_ONE_SCALE) + 16 / samples
         scales = np.log10(top / np.maximum(signal, top * 1e-100)) // width if top else 0
-        keys = np.where(probable, -2, np.where(sparse, 0, scales))
+        # Training leaves some features of an embedding dead, at 1e-9 or 1e-30 of the usual size.
+        dead = signal < _FLOAT_NOISE * np.median(signal[~probable])
+        keys = np.where(probable, -2, np.where(sparse | dead, 0, scales))
     return np.asarray(np.unique(keys, return_inverse=True)[1])
 
 

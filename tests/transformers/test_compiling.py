@@ -185,3 +185,12 @@ def test_gradients_of_the_integer_program_follow_the_float_ones():
         tensors = qir.build(each, "torch").forward(x, ["x", "y"])
         gradients += torch.autograd.grad(tensors["y"][:, 0].sum(), tensors["x"])
     assert sqnr(*(gradient.cpu().numpy() for gradient in gradients)) > 15
+
+
+def test_dead_features_of_an_embedding_are_no_failure():
+    n, gains = Network(), np.ones(48)
+    gains[[5, 17]] = 1e-8, 1e-32
+    y = n.add(ops.Normalize((1,)), n.dense(n.graph.input("x", (4, 16)), 48))
+    graph = n.finish(n.add(ops.Mul(), y, n.graph.constant(gains)))
+    accuracy = qir.compile(graph, calib=random_inputs(graph, 64)).accuracy
+    assert accuracy.worst_sqnr > 30 and not accuracy.repairs
