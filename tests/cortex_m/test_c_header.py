@@ -1,5 +1,7 @@
 """The header is enough to use a model, from C and from C++."""
 
+import platform
+import re
 import shutil
 import subprocess
 from typing import get_args
@@ -160,3 +162,15 @@ def test_the_files_pass_a_strict_review(tmp_path, target, compiler):
     flags = "-std=c99 -Wall -Wextra -Wconversion -Wcast-align -Wmissing-prototypes -fsyntax-only"
     command = [*compiler.split(), *flags.split(), *tmp_path.glob("*.c")]
     assert subprocess.run(command, capture_output=True, text=True).stderr[:2000] == ""
+
+
+@pytest.mark.parametrize("target", ["portable", "avx2"])
+def test_the_stack_that_the_header_asks_for_is_enough(tmp_path, target):
+    if target == "avx2" and platform.machine() != "x86_64":
+        pytest.skip("needs a compiler for x86")
+    for graph in (random_network(2), loops(0)):
+        source, header = qir.save(graph, tmp_path / "m.c", target=target)
+        subprocess.run(["cc", "-O2", "-fstack-usage", "-c", source], cwd=tmp_path, check=True)
+        frames = [int(line.split()[-2]) for line in (tmp_path / "m.su").read_text().splitlines()]
+        deepest = sum(sorted(frames)[-3:])  # an entry point, a loop and a layer
+        assert deepest <= int(re.search(r"M_STACK_BYTES (\d+)", header.read_text())[1])

@@ -77,6 +77,11 @@ class Kernel:
         """The `end` of a call that computes the whole layer."""
         return int(-(-getattr(self.extent, self.split) // getattr(self.tile, self.split)))
 
+    def describe(self) -> dict[str, str]:
+        """The start of the layer's row in a table of measurements."""
+        ops = " ".join(node.op.name for node in self.layer.nodes)
+        return {"name": self.layer.name, "ops": ops, "kernel": type(self).__name__}
+
     def write(self, code: Code) -> None:
         self._nest(code, self.order, self.tile)
 

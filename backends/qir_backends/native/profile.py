@@ -38,9 +38,7 @@ def profile(graph: Graph, target: CTarget, threads: int) -> dict[str, Any]:
     counts = [operations(kernel.layer.nodes[0]) for kernel in kernels]
     layers = [
         {
-            "name": kernel.layer.name,
-            "ops": " ".join(node.op.name for node in kernel.layer.nodes),
-            "kernel": type(kernel).__name__,
+            **kernel.describe(),
             "microseconds": round(own * 1e6, 2),
             "share": round(own / seconds.sum(), 4),
             "operations": count,

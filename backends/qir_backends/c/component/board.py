@@ -105,9 +105,7 @@ def _figures(program: Program, cycles: Array) -> dict[str, Any]:
     macs = [multiply_accumulates(kernel.layer.nodes[0]) for kernel in program.plan.kernels]
     layers = [
         {
-            "name": kernel.layer.name,
-            "ops": " ".join(node.op.name for node in kernel.layer.nodes),
-            "kernel": type(kernel).__name__,
+            **kernel.describe(),
             "cycles": own,
             "per_mac": round(own / count, 3) if count else None,
         }

@@ -81,9 +81,7 @@ def bench(graph: Graph, target: CTarget, core: Core) -> dict[str, Any]:
         names = [program.functions[step], *re.findall(r"\w+", " ".join(program.bodies[step].lines))]
         layers.append(
             {
-                "name": kernel.layer.name,
-                "ops": " ".join(node.op.name for node in kernel.layer.nodes),
-                "kernel": type(kernel).__name__,
+                **kernel.describe(),
                 "instructions": profile.by_step[step],
                 "per_mac": round(profile.by_step[step] / macs[step], 3) if macs[step] else None,
                 "flash_bytes": sum(sizes.pop(name, 0) for name in names),
