@@ -6,7 +6,15 @@ Each is registered as what its ops mean to the consumer "c", in the way that a p
 from typing import cast
 
 from qir_backends.c.kernel import Kernel, first_fit
-from qir_backends.c.portable import attention, linear, octaves, pooling, spectra, transformers  # noqa: F401
+from qir_backends.c.portable import (  # noqa: F401
+    attention,
+    linear,
+    norms,
+    octaves,
+    pooling,
+    spectra,
+    transformers,
+)
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.portable.movement import RowCopy
 from qir_backends.c.portable.statements import Statements

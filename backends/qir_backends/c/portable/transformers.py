@@ -1,4 +1,4 @@
-"""Norms, matrix products, embeddings and rankings.
+"""Matrix products, embeddings and rankings.
 
 Each inner loop runs along channels with no branch, in 32 bits wherever the ranges allow,
 which is what compilers vectorise.
@@ -19,19 +19,6 @@ from qir_backends.c.portable.weights import Coding
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 
-_ROOT_UP = """\
-/* The least integer whose square reaches x, which is at least 1. It finds a bit at a time. */
-static inline {type} qir_root_up_{type}({type} x, {type} bit)
-{{
-    {type} root = 0;
-    for (x -= 1; bit; bit >>= 2) {{
-        const {type} trial = root + bit, fits = 0 - ({type})(x >= trial);
-        x -= trial & fits;
-        root = (root >> 1) + (bit & fits);
-    }}
-    return root + 1;
-}}"""
-
 
 class Rows(ScalarKernel):
     """Computes all the channels of one position at a time."""
@@ -44,44 +31,6 @@ class Rows(ScalarKernel):
         self.head: Node = layer.head
         self.tile = Tile(1, 1, self.extent.c)
         self.split = "y" if self.extent.y > 1 else "x"
-
-
-@lowers(ops.IntNormalize, to="c")
-class Normalization(Rows):
-    head: Node[ops.IntNormalize]
-
-    def compute(self, code: Code, tile: Tile) -> None:
-        op, (source,), count = self.head.op, self.head.inputs, tile.c
-        x, least = f"(int32_t){self.value(code, source, self.at)}", source.bounds.least
-        if op.centered:
-            # Counted from the least value, the sum is not negative, so that `/` rounds it down.
-            type = _unsigned(count * (op.deviation(self.head) + 1))
-            total = code.variable(type, str(count // 2))
-            with code.loop("c", count):
-                code.line(f"{total} += (uint32_t)({x} - {literal(least)});")
-            mean = code.variable(
-                "const int32_t", f"(int32_t)({total} / {count}) + {literal(least)}"
-            )
-            x = f"({x} - {mean})"
-        square = op.deviation(self.head) ** 2
-        most = max(count * square + op.epsilon, op.floor)
-        type = _unsigned(most)
-        squares = code.variable(type, f"{op.epsilon}u")
-        with code.loop("c", count):
-            d = code.variable(f"const {_unsigned(square)}", f"({_unsigned(square)}){x}")
-            code.line(f"{squares} += {d} * {d};")
-        code.helper(_ROOT_UP.format(type=type))
-        code.line(f"{squares} = {squares} < {op.floor}u ? {op.floor}u : {squares};")
-        length = f"qir_root_up_{type}({squares}, {4 ** ((most.bit_length() - 1) // 2)}u)"
-        type = "int32_t" if op.bits + op.SHIFT <= 30 and most < 2**61 else "int64_t"
-        reciprocal = code.variable(f"const {type}", f"{1 << op.bits + op.SHIFT} / ({type}){length}")
-        with code.loop("c", count):
-            y = f"(int32_t)(({x} * {reciprocal} + {1 << op.SHIFT - 1}) >> {op.SHIFT})"
-            self.finish(code, self.at, y)
-
-
-def _unsigned(greatest: int) -> str:
-    return "uint32_t" if greatest < 2**32 else "uint64_t"
 
 
 @lowers(ops.MatMul, to="c")
