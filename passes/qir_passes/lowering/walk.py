@@ -2,7 +2,7 @@
 
 from qir.errors import UnsupportedError
 from qir.integer_forms import Affine, Lowering, Operand, Precision
-from qir.ir import Form, Graph, Node, Role, Trait, decompose
+from qir.ir import Form, Graph, Node, Role, Trait, ancestry, decompose
 from qir.ops import State
 from qir_passes.lowering import (  # noqa: F401
     arithmetic,
@@ -21,9 +21,12 @@ from qir_passes.lowering.state import next_state
 def lower_graph(source: Graph, precision: Precision) -> Lowering:
     """Build the integer program for `source`, which is left with its unknown ops decomposed."""
     if stuck := decompose(source, has_integer_form):
+        before = set(ancestry(x for x in source.live_nodes if x.has(Trait.WEIGHTED)))
+        come_last = before and before.isdisjoint(stuck)
         raise UnsupportedError(
             f"no integer form for {', '.join(map(str, stuck))}: give the op a decomposition or a "
-            'rule (`qir.lowers(Op, to="integer")`), or cut the graph before it with --outputs'
+            'rule (`qir.lowers(Op, to="integer")`)'
+            + (", or cut the graph before it with --outputs" if come_last else "")
         )
     out = Lowering(source, precision)
     for node in source.live_nodes:
