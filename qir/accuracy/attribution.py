@@ -15,8 +15,8 @@ import numpy as np
 from qir.accuracy.comparison import Comparison, Kind, power
 from qir.accuracy.fidelity import Fidelity, Tally
 from qir.accuracy.measurer import Measurement
-from qir.accuracy.pairing import is_stored
 from qir.ir import Array, Floats, Graph, Ints, Node, Trait
+from qir.ops import Quantize, Rescale
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 128
 _WORK = 2e11  # multiply-accumulates for following all the errors: a few seconds
@@ -115,7 +115,10 @@ def _telling(measured: Measurement, count: int) -> Ints:
 
 def _at_fault(kind: Kind, block: list[Node]) -> tuple[Node, ...]:
     weighted = [x for x in block if x.has(Trait.WEIGHTED)]
-    parts = [x for x in block[1:] if is_stored(x) and not x.is_float]
+    # A step of one marks a count or an exponent, which is exact.
+    parts = [
+        x for x in block[1:] if isinstance(x.op, Rescale | Quantize) and (x.type.step != 1).any()
+    ]
     return tuple({Kind.WEIGHTS: weighted + parts, Kind.ARITHMETIC: parts}.get(kind) or block[:1])
 
 

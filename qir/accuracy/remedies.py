@@ -19,8 +19,9 @@ OPTIONS = frozenset({"weights", "activations", "activation_steps", "headroom"})
 
 # Widths in between take the same bytes and kernels as the next. With 12 bits, sums still fit 32.
 _WIDTHS = {"weights": (8, 12, 16), "activations": (8, 12, 16, 24, 31)}
-# New samples pass the range that calibration saw, so a wider tensor spends some bits on more.
-_SPARE_BITS = {12: 1, 16: 2, 24: 3, 31: 3}
+# New samples pass the range that calibration saw. So 12 bits get twice the range, and from 16 up
+# the calibrator itself takes about three bits for that.
+_ROOMY_WIDTH, _WIDE_SPARE_BITS = 12, 3
 _SPARE_ROOMS, _SPARE_NOISE = (2.0, 4.0), 0.5  # given to others, for this share more noise
 _UNLIKE = 8  # steps per channel are tried where they would have this many times less power
 _SPARE_RANGE = 1.5  # beyond the farthest value that was clipped
@@ -130,9 +131,15 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
             has_steps = option == "activations" and node.type.step.ndim
             if has_steps and leeway.allows(node, "activation_steps"):  # or it might get just one
                 own["activation_steps"] = "channel"
-            spare = min(_SPARE_BITS.get(width, 0), (width - bits) // 3)
-            if option == "activations" and spare and leeway.allows(node, "headroom"):
-                own["headroom"], gained = 2**spare, min(gained, width - least - spare)
+            if option == "weights" or bits >= 16:
+                continue
+            if width > _ROOMY_WIDTH:
+                if leeway.earlier(node, "headroom") == 2:  # as 12 bits were given
+                    own["headroom"] = 1
+                gained = min(gained, max(width - least - _WIDE_SPARE_BITS, 1))
+            elif width - bits > 2 and leeway.allows(node, "headroom"):
+                own["headroom"] = max(2, leeway.earlier(node, "headroom", 1))
+                gained = min(gained, width - least - 1)
         yield Remedy(base.cause, options, base.left * 4.0**-gained, price)
 
 

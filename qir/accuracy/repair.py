@@ -41,7 +41,7 @@ _LARGE_CLASSIFIER, _DEEP_CLASSIFIER = Goal(22, 26), Goal(16, 20)
 _LARGE_OPERATIONS, _DEEP_OPERATIONS = 1e6, 3e7
 USELESS = 6  # dB: the error is half as large as the signal
 _DECIBELS_PER_BIT = 4  # by which each bit under 8 lowers the goal, as it does the zoo's figures
-_AIM_OVER = 3  # dB: remedies are planned for more than the goal, since they are only estimates
+_AIM_OVER, _LARGE_AIM_OVER = 3, 1.5  # dB past the goal, since what remedies gain is an estimate
 _LEAST_GAIN = 0.5  # dB, for another run of the pipeline to be worth making, or keeping
 _MOST_ROUNDS, _MOST_DEEP_ROUNDS, _MOST_IN_VAIN = 8, 3, 2
 
@@ -122,14 +122,13 @@ def repair(
         return first
     best = attempt = first
     goal, in_vain = goals.wanted, 0
+    aim = goal + (_AIM_OVER if is_small(first.program) else _LARGE_AIM_OVER)
     for _ in range(_MOST_ROUNDS if _work(first.program) < _DEEP_OPERATIONS else _MOST_DEEP_ROUNDS):
         if not leeway.options or best.measured.worst_sqnr >= goal or in_vain == _MOST_IN_VAIN:
             break
         ratios, now = attempt.measured.ratios, replace(leeway, asked=attempt.options)
-        bought, expected = cheapest(
-            attempt.program, attempt.attribution, ratios, goal + _AIM_OVER, now
-        )
-        if not bought or _gain(ratios, expected, goal + _AIM_OVER) < _LEAST_GAIN:
+        bought, expected = cheapest(attempt.program, attempt.attribution, ratios, aim, now)
+        if not bought or _gain(ratios, expected, aim) < _LEAST_GAIN:
             break
         rooms = {}
         if is_small(first.program):  # a large one would buy the noise back with wide layers
@@ -155,14 +154,17 @@ def _retried(
     rooms: Mapping[str, float],
     make: Callable[[Context], Graph],
 ) -> Attempt:
-    options = {layer: dict(given) for layer, given in last.options.items()}
+    fresh: dict[str, dict[str, Any]] = {layer: {"headroom": room} for layer, room in rooms.items()}
     reasons = dict(last.reasons)
     for remedy in bought:
         for layer, given in remedy.options.items():
-            own = options.setdefault(layer, {})
+            own = fresh.setdefault(layer, {})
             own |= {key: max(value, own.get(key, value)) for key, value in given.items()}
             reasons.setdefault(layer, str(remedy.cause))
-    options |= {layer: {"headroom": room} for layer, room in rooms.items()}
+    options = {
+        layer: {**last.options.get(layer, {}), **fresh.get(layer, {})}
+        for layer in (*reasons, *last.options, *fresh)
+    }
     overrides = _overrides(options) + first.context.overrides
     context = replace(first.context, overrides=overrides, findings={}, files={})
     program = make(context)
