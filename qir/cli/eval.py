@@ -16,7 +16,10 @@ def run(args: Namespace) -> None:
     context = replace(context, metric=compiler.metric_of(args.metric, context.registry))
     against, data = open_against(args, graph, context), open_data(args.data, graph)
     if against is None and not (data.labelled or context.metric):
-        raise DataError(f"{args.data} has no labels (y); add them, or compare with --against MODEL")
+        raise DataError(
+            f"{args.data} has no labels: give it y, or a subfolder for every class, or name the "
+            "classes with --classes; or compare with --against MODEL"
+        )
     scores = compiler.score(graph, data, context, against, args.backend)
     if not (lines := list(scores.describe(args.against))):
         raise DataError(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from qir.errors import DataError, unknown
-from qir.ir import Ints
+from qir.ir import Graph, Ints
 
 
 def files_in(root: Path) -> list[Path]:
@@ -22,11 +22,13 @@ def files_in(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def classes_of(root: Path, files: Sequence[Path], names: Sequence[str]) -> Ints | None:
+def classes_of(
+    root: Path, files: Sequence[Path], names: Sequence[str], graph: Graph
+) -> Ints | None:
     """The class of each file, if all lie in subfolders of `root`.
 
     A subfolder is the class of that name among `names`, or of that number. Without `names`, folders
-    that are no numbers count from 0 in sorted order.
+    that are no numbers count from 0 in sorted order, if there is one for each class of `graph`.
     """
     if any(root in (file, file.parent) for file in files):
         return None
@@ -36,9 +38,17 @@ def classes_of(root: Path, files: Sequence[Path], names: Sequence[str]) -> Ints 
         classes = {folder: class_number(folder, names, f"in {root}") for folder in set(own)}
     elif all(map(_is_number, folders)):
         classes = {folder: int(folder) for folder in folders}
-    else:
+    elif len(folders) in (_class_counts(graph) or {len(folders)}):
         classes = {folder: number for number, folder in enumerate(folders)}
+    else:  # a class that is missing would shift all those after it
+        return None
     return np.array([classes[folder] for folder in own], np.int64)
+
+
+def _class_counts(graph: Graph) -> set[int]:
+    """Of the outputs that are lists. One score can tell two classes apart."""
+    outputs = graph.data_outputs.values()
+    return {max(x.type.size, 2) for x in outputs if x.type.size == max(x.shape, default=1)}
 
 
 def class_number(text: str, names: Sequence[str], where: str) -> int:

@@ -7,16 +7,17 @@ from qir.data.folders import classes_of, files_in
 from qir.data.reading import Reading
 from qir.errors import DataError
 from qir.files import protect
-from qir.ir import Node
+from qir.ir import Graph
 
 PICTURES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SOUND = {".wav"}
 TABLES = {".csv", ".tsv"}
 
 
-def open_media(path: Path, node: Node, reading: Reading) -> Dataset:
+def open_media(path: Path, graph: Graph, reading: Reading) -> Dataset:
     """Only one kind of file is read, since others often lie beside it: an index of the recordings,
     or a plot of one."""
+    (node,) = graph.data_inputs
     found = files_in(path) if path.is_dir() else [path]
     is_image = len(node.shape) > 2 and sorted(node.shape)[-2] > 1
     for kind in (PICTURES, SOUND, TABLES) if is_image else (SOUND, TABLES, PICTURES):
@@ -28,7 +29,7 @@ def open_media(path: Path, node: Node, reading: Reading) -> Dataset:
         )
     for file in files:
         protect(file, "a file of the data")
-    y = classes_of(path, files, reading.classes)
+    y = classes_of(path, files, reading.classes, graph)
     # Each reader's library is imported only if it is needed.
     if kind is SOUND:
         from qir.data.sound import SoundDataset

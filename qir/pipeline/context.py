@@ -73,6 +73,7 @@ class Context:
     metric: Callable[..., float] | None = None
     loss: Callable[..., Any] | None = None
     history: tuple[Pass, ...] = ()  # the passes of this pipeline that have placed or changed steps
+    earlier: tuple[Pass, ...] = ()  # all the passes of this pipeline that have run
 
     def calibration(self, needed_by: str, graph: Graph) -> Dataset:
         """The calibration samples, or an error that says which pass needs them."""

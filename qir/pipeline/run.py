@@ -22,7 +22,7 @@ def run_pipeline(
     steps = plan(pipeline, context.registry, graph.stage)
     graph, hook = graph.copy(), context.registry.hook
     done: list[str] = []
-    context = replace(context, history=())
+    context = replace(context, history=(), earlier=())
     for step in steps:
         check_stage(step, graph.stage, f"{done[-1]} left it" if done else "the model is")
         _check_overrides(step, graph)
@@ -30,6 +30,7 @@ def run_pipeline(
         hook.qir_before_pass(action=action, graph=graph, context=own)
         started = time.perf_counter()
         before, graph = _quantization(graph), _run(step, graph, own)
+        context = replace(context, earlier=(*context.earlier, action))
         if (quantization := _quantization(graph)) != before:
             context = replace(context, history=(*context.history, action) if quantization else ())
         try:

@@ -289,3 +289,10 @@ def test_the_targets_flash_and_ram_are_limits():
 def test_budget_is_never_larger_than_raise(limit):
     sizes = [size(mixed(chain(6), f"by={by},{limit}", count=400)) for by in ("budget", "raise")]
     assert sizes[0] <= sizes[1]
+
+
+def test_saved_widths_keep_the_passes_before_mixed(tmp_path):
+    graph, path = convolutional(), tmp_path / "widths.toml"
+    calib = samples(graph, 40, 0)[0]
+    program = qir.compile(graph, f"equalize,mixed(weight_bytes=3000,save='{path}')", calib=calib)
+    assert qir.to_text(qir.compile(graph, path, calib=calib)) == qir.to_text(program)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import qir
 from qir.errors import DataError
@@ -109,3 +110,11 @@ def test_results_show_in_a_notebook_with_names_as_text():
     errors = qir.layer_errors(program, x, source)
     for result in (program.accuracy, qir.evaluate(program, x, source), errors):
         assert "&lt;b&gt;" in result._repr_html_() and "<b>" not in result._repr_html_()
+
+
+def test_folders_for_only_some_classes_are_no_labels(tmp_path):
+    graph = graph_of("x = input() : f32[1, 1, 3]  y = mul(x, 1)  output y")
+    for name, colour in (("green", "lime"), ("red", "red"), ("blue", "blue")):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (1, 1), colour).save(tmp_path / name / "a.png")
+        assert (qir.evaluate(graph, tmp_path).top1 is None) == (name != "blue")

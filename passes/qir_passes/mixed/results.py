@@ -42,4 +42,5 @@ def replay_config(trial: Trial, comment: str) -> str:
         "goal": 0,  # the overrides hold the repairs
         "target": None if target.name == "host" else spell_component(target),
     }
-    return format_config(trial.search.pipeline, trial.context.overrides, comment, **settings)
+    passes = ",".join([*map(spell_component, trial.context.earlier), trial.search.pipeline])
+    return format_config(passes, trial.context.overrides, comment, **settings)
