@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from qir.errors import UnsupportedError
-from qir.ir import Graph, Node, Stage
+from qir.ir import Graph, Ints, Node, Stage
 
 if TYPE_CHECKING:
     from qir.pipeline.context import Context
@@ -136,10 +138,19 @@ class Cost:
 @dataclass(frozen=True)
 class WeightLimit:
     """Weights that keep to this get a faster kernel: in each filter, flattened, every `run`
-    neighbours must have positive weights, and negative ones, that sum to at most `total`."""
+    neighbours must have positive weights, and negative ones, that sum to at most `total`.
+
+    If `alternating`, two runs share each stretch of twice that length, and take pairs in turn.
+    """
 
     run: int
     total: int
+    alternating: bool = False
+
+    def runs(self, count: int) -> Ints:
+        """Which run each of the first `count` elements of a filter belongs to."""
+        i = np.arange(count)
+        return i // (2 * self.run) * 2 + i // 2 % 2 if self.alternating else i // self.run
 
 
 @dataclass(frozen=True)
@@ -163,6 +174,11 @@ class Target(Component):
     def weight_limit(self, layer: Node) -> WeightLimit | None:
         """What rounding can do for the speed of a layer whose operands are already quantizers."""
         return None
+
+    def weight_wishes(self, layer: Node) -> Mapping[WeightLimit, float]:
+        """Limits that rounding may keep to where that costs little accuracy, from the loosest to
+        the tightest, each with the share of the layer's time that it saves."""
+        return {}
 
     def bench(self, graph: Graph, threads: int) -> dict[str, Any] | None:
         """Measure an integer program: JSON totals, and `layers`, a list of rows with a `name`.

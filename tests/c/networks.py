@@ -119,7 +119,9 @@ class Network:
         """A short table, with what `lower` puts around one for SiLU or GELU, and variations."""
         graph, channels = self.graph, self.pick(*CHANNELS)
         sums = self.conv(x, channels, (1, 1), self.pick("i8", "i6", "i5"))
-        fine = self.rescale(sums, dtype=DType.parse(self.pick("i15", "i15", "i12")), shift=15)
+        bits = self.pick(15, 15, 12, 18)
+        fine = self.rescale(sums, dtype=DType.integer(bits, signed=True), shift=15)
+        wide = DType.integer(max(bits + 1, 16), signed=True)
         half, shift = self.pick(4, 16, 17, 64, 127), self.pick(0, 3, 7, 8)
         entries = self.rng.integers(-(size := self.pick(3, 100, 9000)), size, 2 * half + 1)
         if self.pick(True, False):
@@ -128,8 +130,8 @@ class Network:
             entries[[0, 1, -2, -1]] = 0
         y = graph.add(ops.Table(entries, -half << shift, shift), fine, dtype=I16)
         if self.pick(True, True, False):
-            positive = graph.add(ops.Maximum(), fine, graph.constant(0, dtype=I16), dtype=I16)
-            y = graph.add(ops.Add(), y, positive, dtype=I16)
+            positive = graph.add(ops.Maximum(), fine, graph.constant(0, dtype=I16), dtype=wide)
+            y = graph.add(ops.Add(), y, positive, dtype=wide)
         ending = self.pick("short", "short", "short", "any", "none")
         if ending != "short":
             return self.rescale(y, fine) if ending == "any" else y

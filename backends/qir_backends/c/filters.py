@@ -9,6 +9,7 @@ from qir.ir import Array, Node
 from qir_backends.c.portable.linear import filters_of, is_depthwise
 
 FEW_CHANNELS = 8  # below this, a pixel fills too little of a register to be read on its own
+FEW_PIXELS = 16  # up to here, loading weights takes longer than multiplying with them
 
 
 class Filters:

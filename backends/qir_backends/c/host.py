@@ -8,7 +8,7 @@ from qir_backends.c.x86.target import Avx2, Avx512
 
 
 @dataclass(frozen=True)
-class Host(CTarget):
+class Host(Portable):
     """This machine: `native` runs the best kernels that its processor has. Sizes are those of
     the portable C, which is what a `.c` file holds."""
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from qir import Cost, Target
+from qir import Cost, Target, WeightLimit
 from qir.errors import UnsupportedError
-from qir.ir import Graph
+from qir.ir import Graph, Node
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.planner import Plan, plan
 from qir_backends.c.portable import portable_kernel
 from qir_backends.c.program import Program
 from qir_backends.c.schedule import Layer, Schedule
+from qir_backends.c.wishes import byte_wishes
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class Portable(CTarget):
     """Plain C99 for any processor, from a Cortex-M0+ up."""
 
     name = "portable"
+
+    def weight_wishes(self, layer: Node) -> Mapping[WeightLimit, float]:
+        return byte_wishes(layer)
+
     stack_bytes = 1024
 
 

@@ -14,7 +14,7 @@ from qir.ir import Array, Bools, Graph, Node, Op, Trait, constant_values
 
 
 @dataclass
-class _Space:
+class Space:
     members: list[Node] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
     is_fixed: bool = False
@@ -23,7 +23,7 @@ class _Space:
 def without_idle_channels(graph: Graph) -> Graph:
     kept: dict[Node, Bools] = {}
     # Last first: a filter that goes can leave a channel in front of it with no weight.
-    for space in reversed(_spaces(graph)):
+    for space in reversed(channel_spaces(graph)):
         if space.is_fixed:
             continue
         keep: Bools = np.logical_or.reduce(
@@ -57,15 +57,15 @@ def _keeps_channels(node: Node) -> bool:
     return isinstance(op, ops.Conv | ops.Reshape)
 
 
-def _spaces(graph: Graph) -> list[_Space]:
+def channel_spaces(graph: Graph) -> list[Space]:
     layers = [node for node in graph.nodes if not node.is_constant]
     per_channel = {node for node in layers if node.inputs and _keeps_channels(node)}
     joined = nx.utils.UnionFind(layers)
     for node in per_channel:
         joined.union(node, *node.variables)
-    spaces: dict[Node, _Space] = {}
+    spaces: dict[Node, Space] = {}
     for node in layers:
-        space = spaces.setdefault(joined[node], _Space())
+        space = spaces.setdefault(joined[node], Space())
         space.members.append(node)
         mixes = _mixes_channels(node)
         space.is_fixed |= graph.is_output(node) or not (mixes or node in per_channel)

@@ -7,12 +7,12 @@ channels: the quantizer's step is `filter step / input step`.
 import numpy as np
 
 from qir import Target, WeightLimit
-from qir.ir import Array, DType, Floats, Graph, Node, Role, constant_reals
+from qir.ir import Array, DType, Floats, Graph, Ints, Node, Role, constant_reals
 from qir.ops import Quantize
 from qir.quantization import original
 from qir_passes.accumulators import per_weight
 from qir_passes.quantization.batch_norm import bias_of
-from qir_passes.quantization.grids import SMALLEST_STEP, power_of_two
+from qir_passes.quantization.grids import SMALLEST_STEP, are_powers_of_two, power_of_two
 from qir_passes.quantization.scheme import Scheme
 
 _NEGLIGIBLE = 2.0**-17  # of the layer's strongest filter, both at their worst case
@@ -41,6 +41,11 @@ def shares_one_step(layer: Node) -> bool:
     """Whether the layer has one weight step for all its filters."""
     steps = filter_steps(layer)
     return len(steps) > 1 and bool(np.allclose(steps, steps[0], 1e-9, 0))
+
+
+def has_free_steps(layer: Node) -> bool:
+    """Whether each filter of `layer` may be given any step."""
+    return not (shares_one_step(layer) or are_powers_of_two(filter_steps(layer)))
 
 
 def set_filter_steps(graph: Graph, layer: Node, steps: Floats) -> None:
@@ -88,19 +93,22 @@ def quantize_weights(
         graph.update(quantizer, zero=_per_filter(np.rint(-lo / steps).astype(np.int64), layer))
 
 
-def run_sums(limit: WeightLimit, weights: Array) -> Array:
-    """For each run of each filter, the greater of its sums of positive and of negative weights."""
-    starts = np.arange(0, weights.shape[1], limit.run)
+def run_sums(runs: Ints, weights: Array) -> Array:
+    """For each filter and run, the greater of its sums of positive and of negative weights.
+    `runs` has the run of each element of a filter."""
+    order = np.argsort(runs, kind="stable")
+    starts, weights = np.flatnonzero(np.diff(runs[order], prepend=-1)), weights[:, order]
     sums = [np.add.reduceat(np.maximum(sign * weights, 0), starts, axis=1) for sign in (1, -1)]
     return np.asarray(np.maximum(*sums))
 
 
 def steps_within(limit: WeightLimit, weights: Array, steps: Floats) -> Floats:
     """`steps`, widened until rounding to nearest keeps to `limit`."""
-    steps = np.maximum(steps, run_sums(limit, weights).max(1) / limit.total)
+    runs = limit.runs(weights.shape[1])
+    steps = np.maximum(steps, run_sums(runs, weights).max(1) / limit.total)
     while True:
         # Near a tie, count the worse of the two roundings.
         whole = np.rint(weights / (steps[:, None] * (1 - 1e-5)))
-        if not (over := run_sums(limit, whole).max(1) > limit.total).any():
+        if not (over := run_sums(runs, whole).max(1) > limit.total).any():
             return np.asarray(steps)
         steps = np.where(over, steps * 1.01, steps)

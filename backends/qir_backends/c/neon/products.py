@@ -130,15 +130,15 @@ class PairedBytes(InParts):
 
     @property
     def order(self) -> Array:
-        """Which input each part has at [half of the vector, channel, element of its pair]. What
-        one 16-bit lane sums are neighbours, as in a `WeightLimit`."""
+        """Which input each part has at [half of the vector, channel, element of its pair]. One
+        16-bit lane sums a run of an alternating `WeightLimit`."""
         part, half, channel, element = np.indices((self.parts, 2, 4, 2))
         pair = channel ^ part
         if self.parts == 4 and self.together == 1:  # as they lie in memory
             return np.asarray(8 * half + 2 * pair + element)
         if self.parts == 1:
             return np.asarray(half + 2 * element)
-        return np.asarray(half + 2 * (pair & 1) + 4 * element + 8 * (pair >> 1)) % self.depth
+        return np.asarray((half + 4 * (pair & 1) + 2 * element + 8 * (pair >> 1)) % self.depth)
 
     def step_registers(self, pixels: int, registers: int) -> int:
         return pixels * self.together + _LOADED_TOGETHER + max(4 // self.together, 2) + 1

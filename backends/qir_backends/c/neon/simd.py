@@ -32,6 +32,7 @@ _MNEMONICS = {
     "mul_high": "sqdmulh",
     "mul_high_rounded": "sqrdmulh",
     "max": "smax",
+    "max_unsigned": "umax",
     "min": "smin",
     "min_unsigned": "umin",
     "greater": "cmgt",

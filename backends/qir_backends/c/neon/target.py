@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from qir.ir import Graph
+from qir import WeightLimit
+from qir.ir import Graph, Node
 from qir_backends.c.neon.bench import bench
 from qir_backends.c.neon.isa import DotProductIsa, NeonIsa
 from qir_backends.c.vector.target import VectorTarget
+from qir_backends.c.wishes import byte_wishes
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Neon(VectorTarget):
         """32-bit Arm can have the same extensions."""
         return platform.machine() in ("aarch64", "arm64") and super().runs_here
 
+    def weight_wishes(self, layer: Node) -> Mapping[WeightLimit, float]:
+        return byte_wishes(layer)
+
     def bench(self, graph: Graph, threads: int) -> dict[str, Any] | None:
         return None if self.runs_here else bench(graph, self, self.cpu)
 
@@ -38,3 +44,6 @@ class NeonDotProd(Neon):
     isa = DotProductIsa()
     extensions = ("ASIMDDP",)
     cpu = "cortex-a76"
+
+    def weight_wishes(self, layer: Node) -> Mapping[WeightLimit, float]:
+        return {}

@@ -6,7 +6,7 @@ import numpy as np
 
 from qir import ops
 from qir.ir import Array, Bounds, Graph, Node
-from qir_backends.c.filters import Filters
+from qir_backends.c.filters import FEW_PIXELS, Filters
 from qir_backends.c.vector.direct import direct_tiling
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.lookup import Lookups
@@ -14,7 +14,6 @@ from qir_backends.c.vector.products import SHORTEST_RUN, Product
 from qir_backends.c.vector.weighted import SECOND_LEVEL_BYTES
 from qir_backends.c.vector.winograd import winograd_plans
 
-_FEW_PIXELS = 16  # up to here, loading weights takes longer than multiplying with them
 _MOST_DEPTHWISE_TAPS = 81
 _CROWDING_BYTES = 6 * 2**20  # so much of one layer's weights would push others out of every cache
 
@@ -67,7 +66,7 @@ def _direct_product(filters: Filters, isa: Isa) -> Product | None:
     if node.bounds.signed_bits > 32 or weight_bits > 16 or spread >= 2**16:
         fits = weight_bits <= 32 and spread < 2**32 and not depthwise
         return isa.long_product() if fits else None
-    few = node.type.size // node.type.channels <= _FEW_PIXELS and not depthwise
+    few = node.type.size // node.type.channels <= FEW_PIXELS and not depthwise
     words = isa.word_product(filters, byte_weights=few and weight_bits <= 8)
     if not _is_of_bytes(node):
         return words

@@ -65,6 +65,7 @@ class Epilogue:
         self.wide = self.first if head_bits > 32 else None
         self.offsets: dict[Node, Array] = {self.first: free_offset} if self.first else {}
         self.emitters: dict[Node, Emitter] = {}
+        self.unclamped: dict[Node, tuple[Emitter, Rescaling]] = {}  # of each rescale
         demand(layer.result.type.dtype.storage.itemsize <= 4 and layer.result is not self.wide)
         for node in layer.chain:
             for x in node.inputs:
@@ -165,6 +166,7 @@ class Epilogue:
         if is_stored:
             self.result_bits = max(rule.shifted.signed_bits, rule.limits.signed_bits)
         total = rescales.sum_in_32_bits(rule, operands) if narrow else rescales.sum_in_64_bits(rule)
+        self.unclamped[node] = own or total, rule
         return in_turn(own or total, clamp(self.saturated(node, rule), rule.limits))
 
     def saturated(self, node: Node, rule: Rescaling) -> Bounds:

@@ -102,7 +102,7 @@ class VectorKernel(ScalarKernel):
                 self._store(simd, packed, group, tile, target)
                 continue
             y, x, c = group[0]
-            packed = self._padded(simd, packed, len(group), at.moved(y, x, c))
+            packed = self._with_padding(simd, packed, len(group), at.moved(y, x, c))
             place = y * output.row_bytes + (x // together * output.pitch + c) * 4
             simd.store(f"{target} + {place}", packed)
 
@@ -154,7 +154,7 @@ class VectorKernel(ScalarKernel):
             return simd.narrow_top_bytes(vectors, interleaved=interleaved)
         return simd.narrow(vectors, dtype, interleaved=interleaved, bits=epilogue.result_bits)
 
-    def _padded(self, simd: Simd, packed: str, pixels: int, at: Position) -> str:
+    def _with_padding(self, simd: Simd, packed: str, pixels: int, at: Position) -> str:
         """Give the zero point to the pixels of an interleaved group that lie past the row's end."""
         output = self.layer.output
         if pixels == output.interleave:

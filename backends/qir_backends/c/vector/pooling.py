@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from qir import ops
 from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.portable.pooling import window_taps
@@ -12,7 +14,7 @@ from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import Slot, VectorKernel
-from qir_backends.c.vector.simd import Simd
+from qir_backends.c.vector.simd import Memory, Operation, Simd
 
 
 class Pooling(VectorKernel):
@@ -34,23 +36,50 @@ class Pooling(VectorKernel):
         return {s._replace(x=x): v for x, pixel in enumerate(pixels) for s, v in pixel.items()}
 
     def _pixel(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
-        buffer, zero = self.layer.buffers[self.source], self.source.type.zero
-        selects = isinstance(self.head.op, ops.MaxPool | ops.Max)
-        totals = {slot: simd.copy(simd.splat(-(2**31) * selects)) for slot in self.slots(tile)}
+        if isinstance(self.head.op, ops.MaxPool | ops.Max):
+            totals, count = self._maxima(simd, tile, at), ""
+        else:
+            totals, count = self._sums(simd, tile, at)
+        for slot, total in totals.items() if self.source.type.zero.any() else ():
+            excess = simd.elements(self.source.type.zero, at.moved(*slot))
+            if count:
+                excess = simd.op("mul", excess, f"(V){{0}} + {count}")
+            simd.update("sub", total, excess)
+        return totals
+
+    def _sums(self, simd: Simd, tile: Tile, at: Position) -> tuple[dict[Slot, str], str]:
+        """Of the stored integers; and a variable that says how many each has."""
+        buffer = self.layer.buffers[self.source]
+        totals = {slot: simd.copy(simd.splat(0)) for slot in self.slots(tile)}
         count = simd.code.variable("int", "0")
         with self._taps(simd, at) as place:
             pixel = simd.opaque(f"(const uint8_t *){buffer.pointer(place)}")
             simd.code.line(f"{count}++;")
             for slot, total in totals.items():
                 lanes = simd.widened(f"{pixel} + {slot.c * buffer.dtype.itemsize}", buffer.dtype)
-                simd.update("max" if selects else "add", total, lanes)
+                simd.update("add", total, lanes)
         simd.code.line(f"(void){count};")
-        for slot, total in totals.items() if zero.any() else ():
-            excess = simd.elements(zero, at.moved(*slot))
-            if not selects:
-                excess = simd.op("mul", excess, f"(V){{0}} + {count}")
-            simd.update("sub", total, excess)
-        return totals
+        return totals, count
+
+    def _maxima(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, str]:
+        """Elements are compared as they are stored, and widened only at the end."""
+        buffer, code = self.layer.buffers[self.source], simd.code
+        dtype, offsets = buffer.dtype, range(0, tile.c * buffer.dtype.itemsize, self.isa.bytes)
+        least = simd.pattern(np.array([np.iinfo(dtype).min], dtype))
+        maxima = {offset: simd.copy(least) for offset in offsets}
+        operation: Operation = "max" if dtype.kind == "i" else "max_unsigned"
+        with self._taps(simd, at) as place:
+            pixel = simd.opaque(f"(const uint8_t *){buffer.pointer(place)}")
+            for offset, total in maxima.items():
+                loaded = Memory(f"{pixel} + {offset}", self.isa.bytes)
+                simd.update(operation, total, loaded, 8 * dtype.itemsize)
+        code.line(f"V {(kept := code.name())}[{len(maxima)}];")
+        for i, total in enumerate(maxima.values()):
+            simd.store(f"&{kept}[{i}]", total)
+        return {
+            slot: simd.widened(f"(const uint8_t *){kept} + {slot.c * dtype.itemsize}", dtype)
+            for slot in self.slots(tile)
+        }
 
     @contextmanager
     def _taps(self, simd: Simd, at: Position) -> Iterator[Position]:

@@ -31,6 +31,7 @@ Operation: TypeAlias = Literal[
     "mul_high_rounded",
     "mul_upper",
     "max",
+    "max_unsigned",
     "min",
     "min_unsigned",
     "greater",

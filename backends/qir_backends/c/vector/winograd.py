@@ -7,7 +7,7 @@ the inverse of its odd part and shifting out the rest gives the result, if it fi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from qir_backends.c.vector.kernel import Slot
 from qir_backends.c.vector.products import Product
 from qir_backends.c.vector.simd import Simd
 from qir_backends.c.vector.sums import Stream, sum_tile
-from qir_backends.c.vector.tiling import Tiling, Work, best_tiling, cut
+from qir_backends.c.vector.tiling import Tiling, Work, best_tiling, in_pieces
 from qir_backends.c.vector.weighted import SECOND_LEVEL_BYTES, Weighted
 
 
@@ -130,15 +130,6 @@ def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
     return plans
 
 
-def _in_pieces(code: Code, index: str, length: int, size: int) -> Iterator[int]:
-    """Open a loop over whole pieces and then one for the rest, and yield their sizes."""
-    start = 0
-    for count, piece in cut(length, size):
-        with code.loop(index, start + count * piece, start, piece):
-            yield piece
-        start += count * piece
-
-
 class Winograd(Weighted):
     """The last tile of each row and column steps back to fit, and repeats some results."""
 
@@ -172,7 +163,7 @@ class Winograd(Weighted):
         with code.loop("band", stop, first):
             self._transform_inputs(code)
             for channels in self._loops(code, "c"):
-                for tiles in _in_pieces(code, "first", self.tiles, self.waiting):
+                for tiles in in_pieces(code, "first", self.tiles, self.waiting):
                     self._multiply(code, tiles, channels)
                     self._transform_sums(code, tiles, channels)
 
@@ -267,7 +258,7 @@ class Winograd(Weighted):
                     "k" if len(chosen) == self.points else f"{code.constant(narrowed(chosen))}[k]"
                 )
                 code.line(f"const long p = {point};")
-                for count in _in_pieces(code, "t", tiles, self.together):
+                for count in in_pieces(code, "t", tiles, self.together):
                     # Each group of tiles fetches its part of the next point's weights.
                     rate = -(-registers * register_bytes // -(-tiles // self.together))
                     ahead = f"{weights} + {point_bytes} + t / {self.together} * {rate * steps}"

@@ -9,17 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from qir import ops
+from qir.integer_forms import I16
 from qir.ir import Array, Bounds, Node, collapsed, constant_values
 from qir_backends.c.code import round_up, wrapped
 from qir_backends.c.kernel import Declined, demand
 from qir_backends.c.position import Position
 from qir_backends.c.rescaling import Rescaling
 from qir_backends.c.schedule import Copy, Layer
+from qir_backends.c.vector.emitters import Emitter
 from qir_backends.c.vector.epilogue import BINARY, Epilogue, Pointer, varies_by_pixel
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.simd import Operation, Simd, Vector
@@ -51,9 +53,9 @@ class WordEpilogue(Epilogue):
         super().__init__(layer, isa, head_bits=head_bits, flips=flips, top_bytes=False)
         self.paired: dict[Node, PairEmitter] = {}
         for node in layer.chain:
-            worthwhile = isinstance(node.op, ops.Table) or self.paired.keys() & node.inputs
+            packed = {x for other in self.paired for x in (other, *other.inputs)}
             with suppress(Declined):
-                demand(worthwhile)
+                demand(isinstance(node.op, ops.Table) or packed.intersection(node.inputs))
                 self.paired[node] = self._pair_emitter(node)
         demand(self.paired)
 
@@ -78,10 +80,16 @@ class WordEpilogue(Epilogue):
                 return [x for pair in words(node) for x in simd.unpack_words(pair)][: len(places)]
             if node not in self.emitters:
                 return [self.load(simd, node, at.within(node.shape), pointer) for at in places]
+            return computed(node, self.emitters[node])
+
+        def computed(node: Node, emitter: Emitter) -> list[str]:
             operands = [lanes(x) for x in node.inputs]
-            keys = places if varies_by_pixel(node) else channels
-            emitter = cache(lambda key: self.emitters[node](simd, places[keys.index(key)]))
-            return [emitter(key)(*given) for key, *given in zip(keys, *operands, strict=True)]
+            keys: list[Any] = places if varies_by_pixel(node) else channels
+            function = cache(lambda key: emitter(simd, places[keys.index(key)]))
+            return [function(key)(*given) for key, *given in zip(keys, *operands, strict=True)]
+
+        def in_pairs(vectors: Sequence[Vector]) -> list[str]:
+            return [simd.pack_words(str(vectors[i]), str(vectors[j])) for i, j in halves]
 
         @cache
         def words(node: Node) -> list[str]:
@@ -89,7 +97,15 @@ class WordEpilogue(Epilogue):
                 return self.paired[node](simd, pairs, *map(words, node.inputs))
             if node.is_constant and collapsed(constant_values(node)).ndim <= 1:
                 return [_constant(simd, constant_values(node), pair) for pair in pairs]
-            return [simd.pack_words(str(lanes(node)[i]), str(lanes(node)[j])) for i, j in halves]
+            readers = (x for x in self.layer.chain if node in x.inputs)
+            if node in self.unclamped and all(x in self.paired for x in readers):
+                emitter, rule = self.unclamped[node]  # a clamp takes half as long after packing
+                known = Bounds(
+                    *(np.clip(x, I16.lo, I16.hi) for x in (rule.shifted.lo, rule.shifted.hi))
+                )
+                clamped = _in_steps(_clamp_steps(known, rule.limits))
+                return clamped(simd, pairs, in_pairs(computed(node, emitter)))
+            return in_pairs(lanes(node))
 
         result, storage = self.result, self.result.type.dtype.storage
         if result in self.paired and storage in (np.int8, np.uint8, np.int16):
@@ -101,8 +117,12 @@ class WordEpilogue(Epilogue):
         return node.bounds.exact() + Bounds(self.offsets[node], self.offsets[node])
 
     def _pair_emitter(self, node: Node) -> PairEmitter:
-        demand(all(self._held(x).signed_bits <= 16 for x in (node, *node.inputs)))
         op, offsets = node.op, [self.offsets[x] for x in node.inputs]
+        # Packing saturates, which does no harm to an operand that a table clamps anyway.
+        exact = (
+            [node] if isinstance(op, ops.Table) and not offsets[0].any() else [node, *node.inputs]
+        )
+        demand(all(self._held(x).signed_bits <= 16 for x in exact))
         match op:
             case Copy():
                 return _in_steps([])
@@ -145,7 +165,7 @@ def _in_steps(steps: list[Step]) -> PairEmitter:
 
 
 def _clamp_steps(known: Bounds, limits: Bounds) -> list[Step]:
-    lo, hi = (np.clip(end, -(2**15), 2**15 - 1) for end in (limits.lo, limits.hi))
+    lo, hi = (np.clip(end, I16.lo, I16.hi) for end in (limits.lo, limits.hi))
     raised = [Step("max", lo)] if (known.lo < limits.lo).any() else []
     return raised + ([Step("min", hi)] if (known.hi > limits.hi).any() else [])
 
@@ -182,7 +202,11 @@ def _shuffled_table(op: ops.Table, known: Bounds, offset: Array) -> PairEmitter:
         # Just short of the last entry the result is the same, which saves looking that one up.
         last, entries, rises = last - 1, entries[:-1], rises[:-1]
     ends = Bounds(np.asarray(start), np.asarray(start + last))
-    demand(len(entries) <= 256 and max(ends.signed_bits, known.signed_bits) <= 16)
+    demand(
+        len(entries) <= 256
+        and ends.signed_bits <= 16
+        and (known.signed_bits <= 16 or not offset.any())
+    )
     demand(abs(rises).max() < 2**15 or not shift)
     lifts_rises = abs(rises).max() < 2**shift  # or else each fraction must be shifted up
     columns = [entries, rises << (15 - shift) * lifts_rises] if shift else [entries]

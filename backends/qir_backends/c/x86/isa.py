@@ -38,6 +38,7 @@ class X86Isa(Isa):
     constraint: ClassVar[str]  # the letter by which inline assembly asks for a vector register
 
     byte_type = np.uint8
+    word_lanes = True
 
     @property
     def prelude(self) -> str:
@@ -49,7 +50,6 @@ class X86Isa(Isa):
 class Avx2Isa(X86Isa):
     bytes, registers, constraint = 32, 16, "x"
     features = "avx2"
-    word_lanes = True
 
     def simd(self, code: Code) -> Simd:
         return Avx2Simd(code, self)

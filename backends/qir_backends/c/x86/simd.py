@@ -29,6 +29,7 @@ _MNEMONICS = {  # with a place for the lanes' suffix
     "mul_high_rounded": "vpmulhrsw",
     "mul_upper": "vpmulhw",
     "max": "vpmaxs{}",
+    "max_unsigned": "vpmaxu{}",
     "min": "vpmins{}",
     "min_unsigned": "vpminu{}",
     "greater": "vpcmpgt{}",

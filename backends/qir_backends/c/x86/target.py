@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from qir import WeightLimit, ops
+from qir import WeightLimit
 from qir.ir import Node
 from qir_backends.c.vector.target import VectorTarget
+from qir_backends.c.wishes import PAIRS, byte_wishes, multiplies_bytes
 from qir_backends.c.x86.isa import Avx2Isa, Avx512Isa, X86Isa
 
 
@@ -30,16 +32,11 @@ class Avx2(X86):
 
     def weight_limit(self, layer: Node) -> WeightLimit | None:
         """`vpmaddubsw` is exact if two neighbouring products always fit 16 bits."""
-        x, weights, op = *layer.inputs[:2], layer.op
-        of_bytes = x.type.dtype.bits == weights.type.dtype.bits == 8
-        in_pairs = weights.shape[-1] % 2 == 0 and getattr(op, "groups", 1) == 1
-        by_winograd = isinstance(op, ops.Conv) and (*weights.shape[1:3], *op.strides) == (
-            3,
-            3,
-            1,
-            1,
-        )
-        return WeightLimit(2, 128) if of_bytes and in_pairs and not by_winograd else None
+        in_pairs = layer.inputs[1].shape[-1] % 2 == 0
+        return PAIRS if in_pairs and multiplies_bytes(layer) else None
+
+    def weight_wishes(self, layer: Node) -> Mapping[WeightLimit, float]:
+        return byte_wishes(layer)
 
 
 @dataclass(frozen=True)

@@ -2,32 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from qir import Context, Target
+from qir import Context
 from qir.data import Dataset
 from qir.errors import PipelineError
 from qir.ir import Array, Floats, Graph, Ints, Node, Trait, ancestry
 from qir.quantization import Refinement, set_weights
-from qir_passes.quantization.grids import are_powers_of_two, least_ratio, value_limits
+from qir_passes.quantization.grids import least_ratio, value_limits
 from qir_passes.quantization.refinement.least_squares import polished, pose, round_with_feedback
+from qir_passes.quantization.refinement.limits import Budget, Limits
 from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows, output_rows
 from qir_passes.quantization.refinement.sweep import Sweep
 from qir_passes.quantization.scheme import option
 from qir_passes.quantization.weights import (
     absorbed_weights,
     filter_steps,
+    has_free_steps,
     input_steps,
     set_filter_steps,
-    shares_one_step,
 )
 
 _MOST_POLISHED = 1 << 17  # weights of a layer; polishing reads them all for each element
 _MOST_ELEMENTS = 8192  # of a filter; past this, the data has far too few rows to fit it
 _PART_ELEMENTS = 1536  # that are fitted together; their matrices take 20 MB each
-_RUN = 8  # parts are cut at multiples of this, so that no run of a `WeightLimit` spans two
+_RUN = 8  # parts are cut at multiples of so many channels
 _GRAM_PRODUCTS = 2**31  # for each unit of `rows`, the most work that one layer's matrix may take
 
 
@@ -74,6 +76,7 @@ class ErrorFeedback(Refinement):
         inner = set(ancestry(layer.inputs[0] for layer in layers))
 
         sweep = Sweep(graph, data, context.reporter, self.alone)
+        limits = Limits(graph, context.target)
 
         def adjust(layer: Node, x: Array, wanted: Array) -> None:
             if layer.inputs[1].type.size > _MOST_ELEMENTS * layer.type.channels:
@@ -81,8 +84,8 @@ class ErrorFeedback(Refinement):
             rows = chosen_rows(layer, len(x), self._row_count(layer))
             parts, results = _parts(layer, x, rows), output_rows(layer, wanted, rows)
             novelty = min(2 * data.subset(sweep.samples).novel.mean(), 1)  # a few do no harm
-            whole, steps = self._rounded(layer, parts, results, novelty, context.target)
-            if self.keep_variance and layer in inner and _has_free_steps(layer):
+            whole, steps = self._rounded(layer, parts, results, novelty, limits)
+            if self.keep_variance and layer in inner and has_free_steps(layer):
                 sums = sum(part.inputs @ whole[:, part.elements] for part in parts)
                 steps = steps * _variance_ratio(results, np.asarray(sums), steps) ** 0.5
             set_filter_steps(graph, layer, steps)
@@ -100,7 +103,7 @@ class ErrorFeedback(Refinement):
         return max(effort * min(max(size, fewest), _GRAM_PRODUCTS // size**2), 2 * size)
 
     def _rounded(
-        self, layer: Node, parts: list[_Part], results: Array, novelty: float, target: Target
+        self, layer: Node, parts: list[_Part], results: Array, novelty: float, limits: Limits
     ) -> tuple[Array, Floats]:
         """The integers, [groups, elements, filters], and each filter's step. Centres the inputs.
 
@@ -114,7 +117,7 @@ class ErrorFeedback(Refinement):
         live = np.abs(filters).max(1) > filter_steps(layer) / 2
         lo, hi = (end.ravel() * live for end in value_limits(quantizer))
         tried = self._steps_to_try(layer, filters, live)
-        limit = target.weight_limit(layer) if dtype.signed else None
+        budget: Budget | None = None
 
         def side_by_side(per_filter: Array) -> Array:
             each = np.broadcast_to(per_filter, tried.shape).astype(np.float32)
@@ -123,19 +126,25 @@ class ErrorFeedback(Refinement):
         result = np.empty_like(weights)
         for elements, inputs in parts:
             problem, own = pose(inputs, errors, novelty), weights[:, elements]
+            if elements is parts[0].elements and limits.concern(layer):
+                steady = np.empty(filters.shape[1], bool)
+                for part in parts:
+                    steady[part.elements] = np.ptp(part.inputs[0], 0) < 0.5
+                if chosen := limits.choose(layer, problem, errors, steady):
+                    budget, tried = chosen[0], chosen[1][None]
             whole, losses = round_with_feedback(
                 problem._replace(predictable=np.tile(problem.predictable, len(tried))),
                 np.tile(own, len(tried)),
                 side_by_side(tried),
                 (side_by_side(lo), side_by_side(hi)),
-                limit,
+                partial(budget.spend, elements) if budget else None,
             )
             best = losses.reshape(groups, len(tried), -1).argmin(1)
             whole = whole.reshape(groups, len(elements), len(tried), -1)
             whole = np.take_along_axis(whole, best[:, None, None], 2)[:, :, 0]
             tried = tried[best.ravel(), np.arange(len(filters))][None]
             step = side_by_side(tried)
-            if dtype.bits < 8 and not limit and filters.size <= _MOST_POLISHED:
+            if dtype.bits < 8 and not budget and filters.size <= _MOST_POLISHED:
                 whole = polished(problem, whole, own, step, (side_by_side(lo), side_by_side(hi)))
             result[:, elements] = whole
             if len(parts) > 1:
@@ -145,17 +154,13 @@ class ErrorFeedback(Refinement):
     def _steps_to_try(self, layer: Node, filters: Array, live: Array) -> Floats:
         """[candidates, filters]. Large layers get fewer, above all where bits are plentiful."""
         dtype, current = layer.inputs[1].type.dtype, filter_steps(layer)
-        if not (_has_free_steps(layer) and dtype.signed):
+        if not (has_free_steps(layer) and dtype.signed):
             return current[None]
         affordable = self.candidates * (2**17 if dtype.bits >= 8 else 2**21) // filters.size
         count = max(min(self.candidates, affordable), 1)
         widest = np.maximum(current, np.abs(filters).max(1) / -dtype.lo)
         ratios = np.geomspace(1, least_ratio(dtype.bits), count)[1:, None]
         return np.vstack([current, np.where(live, widest * ratios, current)])
-
-
-def _has_free_steps(layer: Node) -> bool:
-    return not (shares_one_step(layer) or are_powers_of_two(filter_steps(layer)))
 
 
 def _parts(layer: Node, x: Array, rows: Ints) -> list[_Part]:

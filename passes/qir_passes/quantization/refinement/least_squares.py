@@ -6,12 +6,12 @@ can be rounded one at a time, each making up for those before it. Every array he
 of a convolution on its first axis.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from qir import WeightLimit
-from qir.ir import Array, Ints, Shape
+from qir.ir import Array, Ints
 from qir_passes.quantization.grids import rounded
 
 _BLOCK = 64  # elements that are rounded between two matrix products
@@ -87,11 +87,12 @@ def round_with_feedback(
     weights: Array,
     steps: Array,
     ends: tuple[Array, Array],
-    limit: WeightLimit | None = None,
+    spend: Callable[[int, Array], None] | None = None,
 ) -> tuple[Array, Array]:
     """Integers for `weights`, [groups, elements, filters], and each filter's squared error.
 
-    `steps` and the `ends` of the integers' range are [groups, filters].
+    `steps` and the `ends` of the integers' range are [groups, filters]. `spend` may clamp each
+    element's integers further, in place.
     """
     order, factor, predictable = problem
     pivots = np.einsum("gii->gi", factor)
@@ -100,14 +101,13 @@ def round_with_feedback(
     shifted = predictable / (pivots[..., None] * steps[:, None])
     whole, moved = np.empty_like(exact), np.empty_like(exact)
     errors = np.zeros(steps.shape)
-    budget = _Budget(limit, order, steps.shape) if limit else None
     for stop in range(len(order), 0, -_BLOCK):
         here = slice(max(stop - _BLOCK, 0), stop)
         within, cost = np.ascontiguousarray(feedback[:, here, here]), pivots[:, here] ** 2
         # In the block's own terms, the error is that of `within @ whole` against `wanted`.
         wanted = shifted[:, here] + within @ exact[:, here]
         wanted -= feedback[:, here, stop:] @ moved[:, stop:]
-        whole[:, here] = _nearest(wanted, within, ends, budget)
+        whole[:, here] = _nearest(wanted, within, ends, order[here], spend)
         moved[:, here] = whole[:, here] - exact[:, here]
         errors += (cost[:, None] @ np.square(within @ whole[:, here] - wanted))[:, 0]
     return whole.take(np.argsort(order), 1), errors * steps.astype(float) ** 2
@@ -129,24 +129,12 @@ def polished(
     return whole.take(np.argsort(order), 1)
 
 
-class _Budget:
-    """What each run of a `WeightLimit` may still spend on negative weights and on positive ones."""
-
-    def __init__(self, limit: WeightLimit, order: Ints, shape: Shape) -> None:
-        self._runs = iter(order[::-1] // limit.run)
-        self._up = np.full((order.max() // limit.run + 1, *shape), limit.total, np.float32)
-        self._down = -self._up
-
-    def spend(self, column: Array) -> None:
-        """Clamp the next weight of each filter, in place, to what its run has left."""
-        run = next(self._runs)
-        rounded(column, self._down[run], self._up[run])
-        self._down[run] -= np.minimum(column, 0)
-        self._up[run] -= np.maximum(column, 0)
-
-
 def _nearest(
-    wanted: Array, feedback: Array, ends: tuple[Array, Array], budget: _Budget | None
+    wanted: Array,
+    feedback: Array,
+    ends: tuple[Array, Array],
+    elements: Ints,
+    spend: Callable[[int, Array], None] | None,
 ) -> Array:
     """Round from the last element to the first, each to what best makes up for the others."""
     whole = wanted.copy()
@@ -154,6 +142,6 @@ def _nearest(
         column = whole[:, k]
         column -= (feedback[:, k, None, k + 1 :] @ whole[:, k + 1 :])[:, 0]
         rounded(column, *ends)
-        if budget:
-            budget.spend(column)
+        if spend:
+            spend(elements[k], column)
     return whole
