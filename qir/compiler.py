@@ -214,7 +214,7 @@ class Compilation:
         source = self.source
         default = plan(Config(), context.registry, source.stage, context.target)
         return Check(
-            Measurer(source, samples, context, "numpy", labelled=False),
+            Measurer(source, samples, context, None if source.state else "numpy", labelled=False),
             held_out=context.calib is not self.context.calib,
             leeway=leeway_of(source, self.steps, context),
             goal=self.goal,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,8 @@ class Measurer:
     @cached_property
     def steps(self) -> Dataset:
         """The data, with any state in which the reference meets each sample."""
-        return with_state(self.data, self.reference, self.context.build)
+        build = partial(fastest_runner, context=self.context, samples=len(self.data))
+        return with_state(self.data, self.reference, build)
 
     @cached_property
     def class_scores(self) -> str | None:

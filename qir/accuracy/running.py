@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qir.accuracy.tracing import numpy_calls
 from qir.data import Batch, Dataset
 from qir.data.fitting import fitted
 from qir.data.stored import scratch_array
@@ -18,6 +19,7 @@ from qir.summary import operations
 
 _BATCH_ELEMENTS = 1 << 21
 _WORTH_BUILDING = 5e9  # below this many operations, NumPy is done before a C compiler would be
+_CALL_OPERATIONS = 25_000  # that NumPy does in the time that calling one layer takes
 
 
 def batches(data: Dataset, graph: Graph, reporter: Reporter, doing: str) -> Iterable[Batch]:
@@ -31,6 +33,8 @@ def fastest_runner(graph: Graph, context: Context, samples: int) -> Runner:
     """The backend that gets through `samples` soonest, of those that keep every integer exact."""
     name = {Stage.INTEGER: "native", Stage.FLOAT: "onnxruntime"}.get(graph.stage)
     work = samples * sum(map(operations, graph.live_nodes))
+    if graph.state:  # steps cannot share a call
+        work += samples * numpy_calls(graph) * _CALL_OPERATIONS
     if name and name in context.registry.classes("backend") and work > _WORTH_BUILDING:
         # Every target gives the same integers, and this machine's own is the quickest.
         context = replace(context, target=context.registry.create("target", "host"))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from qir.ir import Array, Graph, Node, constant_values, input_values, kernel_of
+from qir.ops import Scan
 from qir.summary import layers_of, operations
 
 # What NumPy's work is worth in multiply-accumulates: for each element, and for each call.
@@ -17,6 +18,14 @@ def sample_work(graph: Graph) -> int:
     return sum(operations(node) + _ELEMENT_WORK * node.type.size for node in layers_of(graph))
 
 
+def numpy_calls(graph: Graph) -> int:
+    """How many layers one batch goes through, counting each step of a loop."""
+    return sum(
+        node.op.steps(node) * numpy_calls(node.op.body) if isinstance(node.op, Scan) else 1
+        for node in layers_of(graph)
+    )
+
+
 class Tracer:
     """Holds every tensor of `graph` for one batch, so that only what follows an error is run."""
 
@@ -27,12 +36,13 @@ class Tracer:
         self._constants = {
             x: np.asarray(constant_values(x))[None] for x in operands if x.is_constant
         }
+        self._calls = numpy_calls(graph)
         self.values: dict[Node, Array] = {}
         self.batch_size = max(1, HELD_ELEMENTS // sum(x.type.size for x in self.layers or operands))
 
     def trace_work(self, samples: int) -> float:
         """That of following one error, which on average starts half way."""
-        calls = len(self.layers) * -(-samples // self.batch_size)
+        calls = self._calls * -(-samples // self.batch_size)
         return (samples * sample_work(self.graph) + calls * _CALL_WORK) / 2 + 1
 
     def feed(self, x: Mapping[str, Array]) -> None:
