@@ -70,6 +70,7 @@ _OPTIONS = {
     ),
     "UNIDIRECTIONAL_SEQUENCE_RNN": (31, f"time_major:b1 {_FUSED} {_HYBRID}"),
     "VAR_HANDLE": (111, "container:text shared_name:text"),
+    "WHILE": (93, "cond_subgraph_index:i4 body_subgraph_index:i4"),
     # Without state.
     "ADD": (11, f"{_FUSED} pot_scale_int16:b1=1"),
     "ARG_MAX": (40, "output_type:i1"),

@@ -8,7 +8,7 @@ import pytest
 import qir
 from qir.errors import ModelError, UnsupportedError
 from qir.ir import Stage
-from qir_frontends.tflite.importer import OPERATORS
+from qir_frontends.tflite.walker import OPERATORS
 from tests.support.tflite_models import TfliteModel, micro_outputs
 
 ZOO_MODELS = {

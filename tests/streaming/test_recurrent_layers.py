@@ -131,6 +131,6 @@ def test_pytorch_layers_match_pytorch(kind, options):
             return torch.cat([y.flatten(1), (last[1] if kind == "LSTM" else last)[-1]], 1)
 
     net, x = Net().eval(), torch.randn(6, 5, 3)
-    graph = qir.load(net, x[:1])
+    graph = qir.load(net, x[:2])
     for backend in ("numpy", "torch"):
         np.testing.assert_allclose(qir.build(graph, backend)(x), net(x).detach(), 1e-4, 1e-5)

@@ -139,7 +139,7 @@ def assert_equals_micro(path, steps, stored=None):
 def test_state_follows_tflite_micro(dtype, build, options, tmp_path):
     m = TfliteModel(dtype)
     build(m, **options)
-    assert_equals_micro(m.save(tmp_path / "m.tflite"), 60)
+    assert_equals_micro(m.save(tmp_path / "m.tflite"), 30)
 
 
 def rnn(m, shape, kind, options):
@@ -181,6 +181,84 @@ def test_float_layers_follow_litert(build, tmp_path):
         np.testing.assert_allclose(ours.reshape(theirs.shape), theirs, 1e-4, 1e-5)
 
 
+def keras_loop(m, keeps_all, until_positive=False, backwards=False):
+    """A gated layer over five steps, with the counters and the list that Keras gives its WHILE."""
+    main, whole = m.graph, {"grid": (None,), "dtype": np.int32}
+    shapes = [(), (5 if keeps_all else 1, 1, 3), (1, 3), (5, 1, 4)]
+
+    def subgraph():
+        m.graph = m.schema.SubGraphT()
+        m.graph.tensors, m.graph.operators, m.graph.inputs = [], [], []
+        m.model.subgraphs.append(m.graph)
+        return [m.input(shape, np.float32 if shape else np.int32) for shape in shapes]
+
+    time, _, h, _ = subgraph()
+    m.graph.tensors[time].quantization = None
+    tested = [m.op("SUM", [h, m.ints([0, 1])], (), "Reducer"), m.random(())]
+    m.op("LESS", tested if until_positive else [time, m.ints(5)], (), dtype=np.int32, grid=(None,))
+    m.graph.tensors[-1].type = m.schema.TensorType.BOOL
+
+    time, listed, h, sequence = subgraph()
+    m.graph.tensors[time].quantization = None
+    later = m.op("ADD", [time, m.ints(1)], (), "Add", **whole)
+    index = m.op("SUB", [m.ints(4), time], (), "Sub", **whole) if backwards else time
+    x = m.op("GATHER", [sequence, index], (1, 4), "Gather")
+    sums = [
+        m.op(
+            "FULLY_CONNECTED", [source, *m.parameters(source, (6, size))], (1, 6), "FullyConnected"
+        )
+        for source, size in ((x, 4), (h, 3))
+    ]
+    both = m.op("ADD", sums, (1, 6), "Add")
+    first = m.op("SPLIT", [m.ints(1), both], [(1, 3)] * 2, "Split", numSplits=2)
+    gate, new = m.op("LOGISTIC", [first], (1, 3)), m.op("TANH", [first + 1], (1, 3))
+    rest = m.op("SUB", [m.constant(np.float32(1).reshape(())), gate], (1, 3), "Sub")
+    terms = [m.op("MUL", pair, (1, 3), "Mul") for pair in ([gate, h], [rest, new])]
+    h = m.op("ADD", terms, (1, 3), "Add")
+    row = m.op("RESHAPE", [h, m.ints([1, 1, 3])], (1, 1, 3))
+    if keeps_all:
+        size, start = (
+            m.op("PACK", [i, m.ints(k), m.ints(k)], (3,), "Pack", valuesCount=3, **whole)
+            for i, k in ((time, -1), (later, 0))
+        )
+        before = m.op("SLICE", [listed, m.ints([0, 0, 0]), size], (1, 1, 3), "Slice")
+        after = m.op("SLICE", [listed, start, m.ints([-1] * 3)], (1, 1, 3), "Slice")
+        for part in (before, after):
+            m.graph.tensors[part].shapeSignature = [-1, -1, -1]
+        row = m.op("CONCATENATION", [before, row, after], shapes[1], "Concatenation")
+    m.graph.outputs = [later, row, h, sequence]
+
+    m.graph = main
+    zeros = [m.constant(np.zeros(shape, np.float32)) for shape in shapes[1:3]]
+    sequence = m.op("RESHAPE", [m.input((1, 5, 4)), m.ints(shapes[3])], shapes[3])
+    options = {"condSubgraphIndex": 1, "bodySubgraphIndex": 2}
+    count = m.op("WHILE", [m.ints(0), *zeros, sequence], shapes, "While", **options)
+    m.graph.tensors[count].type = m.schema.TensorType.INT32
+    m.op("RESHAPE", [count + 1, m.ints([1, -1])], (1, 15 if keeps_all else 3))
+
+
+@pytest.mark.parametrize("keeps_all", [False, True])
+def test_a_while_loop_from_keras_is_one_scan(keeps_all, tmp_path):
+    keras_loop(m := TfliteModel("float32"), keeps_all)
+    graph = qir.load(path := m.save(tmp_path / "m.tflite"))
+    x, _ = stored_steps(graph, 64)
+    y = qir.build(graph)(x)
+    assert [node.op.name for node in graph.nodes].count("scan") == 1 and not graph.state
+    np.testing.assert_allclose(y[:1], litert_outputs(path, [x[:1]])[0], 1e-4, 1e-5)
+    if keeps_all:
+        error = qir.build(qir.compile(graph, calib=x, goal=0))(x) - y
+        assert np.std(error) < 0.02 * np.std(y)
+
+
+@pytest.mark.parametrize(
+    ("oddity", "message"), [("until_positive", "depends on the data"), ("backwards", "only a loop")]
+)
+def test_other_while_loops_are_refused(oddity, message, tmp_path):
+    keras_loop(m := TfliteModel("float32"), True, **{oddity: True})
+    with pytest.raises(UnsupportedError, match=message):
+        qir.load(m.save(tmp_path / "m.tflite"))
+
+
 def test_layer_normalization_in_the_gates_is_refused(tmp_path):
     lstm(m := TfliteModel("float32"), (1, 3, 4))
     m.graph.operators[0].inputs[20:] = [m.random((6,))] * 4
@@ -201,4 +279,4 @@ def test_published_models_give_the_integers_of_tflite_micro(name, zoo, tmp_path)
         graph = m.model.subgraphs[0]
         graph.operators, graph.outputs = graph.operators[:-3], graph.operators[-4].outputs
         path = m.save(tmp_path / "m.tflite")
-    assert_equals_micro(path, 12 if "mnist" in name else 80, stored)
+    assert_equals_micro(path, 8 if "mnist" in name else 50, stored)

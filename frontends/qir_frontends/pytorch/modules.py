@@ -101,6 +101,11 @@ def _export(module: torch.nn.Module, examples: Any) -> ExportedProgram:
     if examples is None:
         raise ModelError("a module needs example inputs: qir.load(module, torch.randn(1, ...))")
     args, kwargs = _arguments(examples)
+    is_recurrent = any(isinstance(x, torch.nn.RNNBase) and x.batch_first for x in module.modules())
+    if is_recurrent and len(args) == 1 and not kwargs and args[0].ndim > 2 and len(args[0]) > 1:
+        # Such a layer's states have the batch second, where only a batch of one can be followed.
+        with contextlib.suppress(ModelError):  # unless the module insists on its batch size
+            return _export(module, args[0][:1])
     try:
         twin = _for_inference(module)
         assistant = Assistant(twin)

@@ -56,6 +56,12 @@ def place_feedback(
             feedback.sums.add(node)
         elif len(node.variables) == 2 and isinstance(node.op, Mul):
             feedback.products.add(node)
+    # A cell may compute all its gates at once, and then slice them apart.
+    pending = [x for node in looped if node.has(Trait.ELEMENTWISE) for x in node.variables]
+    while pending:
+        if (node := pending.pop()).has(Trait.MOVES) and node not in feedback.products:
+            feedback.products.add(node)
+            pending += node.variables
 
     fed_back = [x for x in state if x in looped]
     magnitudes = _magnitudes(fed_back, data)
@@ -68,7 +74,8 @@ def place_feedback(
         operand = _quantizer(graph, gate.inputs[0], _GATE_INPUTS[type(gate.op)])
         graph.mark(operand, f"{gate.origin}.operand")  # clipped, it stands for no source value
         graph.update(gate, inputs=[operand])
-        graph.replace(gate, _quantizer(graph, gate, _GATES))
+        for opened in (gate, *filter(_is_complement, graph.readers(gate))):
+            graph.replace(opened, _quantizer(graph, opened, _GATES))
     for x in fed_back:
         narrow = fixed_point(HEADROOM * magnitudes[x], I16.bits)
         grid = fixed_point(LEAST_HEADROOM * magnitudes[x], STATE_BITS) if grows[x] else narrow
@@ -90,6 +97,11 @@ def typed_body(node: Node[Scan]) -> Graph:
             kind = operand.type
             body.update(x, dtype=kind.dtype, step=kind.step, zero=kind.zero)
     return body
+
+
+def _is_complement(node: Node) -> bool:
+    """Whether `node` is one less its operand."""
+    return node.has(Trait.AFFINE) and all(map(np.array_equal, node.op.affine(node), (-1, 1)))
 
 
 def _reads_wide(reader: Node) -> bool:

@@ -25,5 +25,5 @@ def absorb_pool_padding(graph: Graph, match: Match) -> Node | None:
     pooled = graph.add(wider, x, name=f"{match.root.name}.pool")
     if pad.value == -np.inf or (isinstance(x.op, ops.Clip) and x.op.lo >= pad.value):
         return pooled
-    floor = np.where(inside < pool.counts(match["pad"].shape), pad.value, -np.inf)
+    floor = np.where(inside < pool.counts(match["pad"].shape), pad.value, np.finfo(np.float32).min)
     return graph.add(ops.Maximum(), pooled, graph.constant(floor, f"{match.root.name}.floor"))
