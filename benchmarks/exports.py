@@ -17,7 +17,7 @@ from benchmarks.metrics import sqnr, top1
 from benchmarks.models import FEW_BIT, MODELS, NINE
 from qir.ops import Linear
 from tests.support.qonnx_executor import qonnx_outputs
-from tests.support.tflite_models import micro_outputs, without_final_softmax
+from tests.support.tflite_models import micro_outputs
 
 EXACT_SAMPLES = 8
 SLOW_SAMPLES = 100  # for qonnx's executor
@@ -73,15 +73,8 @@ def tflite_row(model, folder):
     program = qir.compile(qir.load(path))
     (source,), (result,) = program.inputs, program.outputs.values()
     trace = qir.build(program, "numpy").trace({source.name: x})
-
-    def error(path, node):
-        (expected,) = micro_outputs(path, [trace[source.name]])
-        return np.abs(trace[node.name].astype(int) - expected[:, 0]).max()
-
-    if model.name == "ad01":  # which has no softmax
-        return len(x), error(path, result), ""
-    shorter, logits = without_final_softmax(path, folder / "logits.tflite")
-    return len(x), error(shorter, program[logits]), error(path, result)
+    (expected,) = micro_outputs(path, [trace[source.name]])
+    return len(x), np.abs(trace[result.name].astype(int) - expected[:, 0]).max()
 
 
 TABLES = (
@@ -95,7 +88,7 @@ TABLES = (
     (
         [name for name, model in MODELS.items() if model.tflite("int8")],
         tflite_row,
-        "Samples | Largest difference before softmax | After it",
+        "Samples | Largest difference",
     ),
 )
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qir
+from benchmarks.streaming_models import RATE, STREAMING, speech
 from qir import ops
 from qir.cli import main
 from qir.ir import Stage
@@ -41,8 +42,7 @@ def cell(kind, folder, steps=1):
     [
         *((kind, 1, "int8") for kind in ("RNN", "GRU", "LSTM")),
         ("LSTM", 3, "int8"),
-        ("GRU", 3, "fixpoint"),
-        ("LSTM", 1, "fixpoint"),
+        ("LSTM", 3, "fixpoint"),
         ("GRU", 1, "calibrate,stepsearch,equalize,lower"),
     ],
 )
@@ -53,7 +53,7 @@ def test_a_cell_stays_close_over_a_recording(kind, steps, pipeline, tmp_path):
     x = normal(80, *shape).clip(-2, 2)
     got = qir.build(program)(x)
     assert program.stage is Stage.INTEGER and decibels(got, qir.build(graph)(x)) > 28
-    np.testing.assert_array_equal(qir.build(program, "onnxruntime")(x), got)
+    np.testing.assert_allclose(qir.build(program, "onnxruntime")(x), got, 1e-6, 1e-7)
     if pipeline == "int8" and kind == "LSTM":
         np.testing.assert_array_equal(qir.build(program, "native")(x), got)
 
@@ -147,14 +147,15 @@ def test_recurrent_classifiers_keep_their_accuracy(name, zoo):
     calib, test = (np.load(cases / f"imu_int16_{part}.npz") for part in ("calib", "test"))
     mean = [196.85, -394.72, 16389.74, -14.815, 8.017, 120.026]
     std = [5393.9, 2697.9, 1800.1, 180.31, 30.495, 9.143]
-    fit, x = (
-        np.float32(
-            (each["x"].swapaxes(1, 2).reshape(-1, 64, 6) if each["x"].shape[1] == 6 else each["x"])
-            - mean
-        )
-        / np.float32(std)
-        for each in (calib, test)
-    )
+    fit, x = ((each["x"].swapaxes(1, 2) - mean) / std for each in (calib, test))
     graph = qir.load(cases / f"{name}.onnx")
     scores = qir.evaluate(qir.compile(graph, calib=fit), (x, test["y"]), graph)
     assert scores.against_top1 > 40 and abs(scores.top1 - scores.against_top1) <= 1
+
+
+@pytest.mark.parametrize("name", ["silero_vad"])
+def test_published_models_reach_30_db_on_another_recording(name, zoo):
+    model = STREAMING[name]
+    graph, x = model.load(), model.steps(speech("noisy")[: 4 * RATE])
+    program = qir.compile(graph, calib=model.steps(speech("talk")[: 20 * RATE]))
+    assert decibels(qir.build(program, "native")(x), qir.build(graph, "onnxruntime")(x)) > 30

@@ -120,16 +120,6 @@ def micro_outputs(path, inputs, count=1):
     return [np.stack(batch) for batch in zip(*results, strict=True)]
 
 
-def without_final_softmax(source, path):
-    """Write a copy of a model whose output is the operand of its last operator."""
-    copy = TfliteModel(np.int8)
-    copy.model = copy.schema.ModelT.InitFromPackedBuf(source.read_bytes(), 0)
-    graph = copy.model.subgraphs[0]
-    graph.outputs = graph.operators.pop().inputs
-    copy.model.signatureDefs = None
-    return copy.save(path), graph.tensors[graph.outputs[0]].name.decode()
-
-
 def litert_outputs(path, *calls, delegate=False):
     """LiteRT's last outputs, from its own kernels or XNNPACK's. A call is an array per input."""
     runtime = pytest.importorskip("ai_edge_litert.interpreter")
