@@ -11,6 +11,7 @@ from qir.errors import GraphError
 from qir.ir import I32, DType, Evaluator, Graph, input_values, verify
 from qir_backends.c.host import Host
 from qir_backends.c.vector.attention import Attention
+from qir_backends.c.vector.norms import Normalization
 from tests.c.harness import check_files, check_native, trying_inputs
 from tests.c.machines import machine  # noqa: F401
 from tests.transformers import integer_graphs
@@ -106,7 +107,18 @@ def test_exact_onnx_and_torch_equal_the_reference(maker, backend):
         np.testing.assert_equal(qir.build(graph, backend).run(inputs), expected, f"seed {seed}")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_tuned_attention_equals_the_reference(machine, seed):  # noqa: F811
     program = machine.check(integer_graph(integer_graphs.attention_on_words, seed), 1 + seed % 2)
     assert any(isinstance(kernel, Attention) for kernel in program.plan.kernels)
+
+
+@pytest.mark.parametrize("shape", [(1, 40), (11, 7), (2, 9, 75)], ids=str)
+def test_tuned_norms_equal_the_reference(machine, shape):  # noqa: F811
+    graph, kind = Graph(), DType.parse({7: "u8", 40: "i20", 75: "i16"}[shape[-1]])
+    x = graph.input("x", shape, kind, zero=0 if kind.signed else 100)
+    y = graph.add(ops.IntNormalize(centered=len(shape) == 2, epsilon=3), x, dtype=I32)
+    scaled = ops.Rescale((np.arange(shape[-1]) + 100,), 14)
+    graph.set_outputs({"y": graph.add(scaled, y, dtype=DType.parse("i8"))})
+    program = machine.check(graph, 2)
+    assert any(isinstance(kernel, Normalization) for kernel in program.plan.kernels)

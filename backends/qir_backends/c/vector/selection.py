@@ -22,6 +22,7 @@ from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import VectorKernel
 from qir_backends.c.vector.lookup import Lookup, Lookups, ThresholdedLookup
 from qir_backends.c.vector.movement import Concatenation
+from qir_backends.c.vector.norms import Normalization
 from qir_backends.c.vector.pooling import Pooling
 from qir_backends.c.vector.products import Product
 from qir_backends.c.vector.weighted import Weighted
@@ -89,7 +90,7 @@ def choose_kernels(schedule: Schedule, isa: Isa) -> list[Kernel]:
 
 def _other_kernel(layer: Layer, isa: Isa) -> Kernel | None:
     if layer.head:
-        kinds = Pooling, Attention, Concatenation
+        kinds = Pooling, Attention, Normalization, Concatenation
         return first_fit(layer, *(partial(kind, isa=isa) for kind in kinds))
     if conversion := first_fit(layer, RowConversion):
         return conversion
