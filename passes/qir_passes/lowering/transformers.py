@@ -7,9 +7,11 @@ import numpy as np
 from qir import lowers, ops
 from qir.errors import UnsupportedError
 from qir.integer_forms import Affine, Grid, Lowering, Operand, add_softmax, fixed_point
-from qir.ir import I32, DType, Node, collapsed
+from qir.ir import I32, DType, Node, Role, collapsed
 
-_LEAST_NORM_BITS = 10  # of a norm's reciprocal at full scale, and of its typical result
+# The fewest bits of a norm's typical result; and of its reciprocal, if every channel were at full
+# scale, which with the margin of a calibrated range is several bits from any real row.
+_RESULT_BITS, _RECIPROCAL_BITS = 10, 5
 _MULTIPLIER_BITS = 14  # of attention's; the gaps that it multiplies then resolve 2**-12 octaves
 _VANISHING_GAP = 20  # exp(-20) is less than the last bit of any softmax
 
@@ -54,8 +56,12 @@ def _normalize(node: Node[ops.Normalize], out: Lowering, operand: Operand) -> Af
     squares = count / float(x.type.step) ** 2  # what a mean square of 1 sums to
     epsilon, floor = (round(min(value * squares, 2.0**60)) for value in (op.epsilon, op.floor))
     longest = math.sqrt(max(count * x.bounds.magnitude**2, epsilon, floor, 1))
-    needed = max(math.log2(longest) - ops.IntNormalize.SHIFT, math.log2(count) / 2)
-    bits = min(max(math.ceil(needed) + _LEAST_NORM_BITS, 15), 30)
+    spare = _RECIPROCAL_BITS if operand.source.role is Role.PLACED else _RESULT_BITS
+    needed = (
+        math.log2(longest) - ops.IntNormalize.SHIFT + spare,
+        math.log2(count) / 2 + _RESULT_BITS,
+    )
+    bits = min(max(*map(math.ceil, needed), 15), 30)
     rule = ops.IntNormalize(op.centered, epsilon, max(floor, 1), bits)
     dtype = DType.integer(bits + 2, signed=True)
     y = graph.add(rule, x, name=node.name, dtype=dtype, step=math.sqrt(count) / 2**bits)
