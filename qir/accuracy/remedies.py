@@ -1,4 +1,4 @@
-"""What would cure a cause of error, what that costs, and which cures to buy."""
+"""What would cure a cause of error, and what that costs."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from qir.accuracy.attribution import Attribution, Cause
+from qir.accuracy.attribution import Cause
 from qir.accuracy.comparison import Kind
 from qir.accuracy.quantities import sqnr
-from qir.ir import Floats, Graph, Node, Role, Trait
+from qir.ir import Floats, Form, Graph, Node, Role, Trait
 from qir.pipeline.context import Override
-from qir.summary import estimate_cost, operations
+from qir.summary import operations
 
 OPTIONS = frozenset({"weights", "activations", "activation_steps", "headroom"})
 
@@ -22,13 +22,9 @@ _WIDTHS = {"weights": (8, 12, 16), "activations": (8, 12, 16, 24, 31)}
 # New samples pass the range that calibration saw. So 12 bits get twice the range, and from 16 up
 # the calibrator itself takes about three bits for that.
 _ROOMY_WIDTH, _WIDE_SPARE_BITS = 12, 3
-_SPARE_ROOMS, _SPARE_NOISE = (2.0, 4.0), 0.5  # given to others, for this share more noise
 _UNLIKE = 8  # steps per channel are tried where they would have this many times less power
 _SPARE_RANGE = 1.5  # beyond the farthest value that was clipped
 _STILL_CLIPPED = 0.05  # the share of clipping's error that more range is taken to leave
-_FREE = 1e-3  # the price of what costs nothing, so that the greatest gain comes first
-_WORTHWHILE = 0.02  # the least share of the error that one remedy must remove
-_BARGAIN_PRICE, _BARGAIN_DECIBELS = 0.1, 10  # what may be spent on going how far past the aim
 
 
 @dataclass(frozen=True)
@@ -108,39 +104,62 @@ def remedies(cause: Cause, program: Graph, leeway: Leeway) -> list[Remedy]:
 
 def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
     """`base`, with the narrowest of the nodes at fault at each greater width."""
-    present = {}
-    for node in base.cause.nodes:
-        option = "weights" if node.has(Trait.WEIGHTED) else "activations"
-        bits = _held(node).type.dtype.bits
-        # What has been asked for before, and has not changed, is not the quantizer's to change.
-        is_open = leeway.allows(node, option) and leeway.earlier(node, option, 0) <= bits
-        if is_open and leeway.fewest_bits <= bits < _WIDTHS[option][-1] - 1:
-            present[node] = option, bits
-    least = min((bits for _, bits in present.values()), default=64)
-    for width in (width for width in _WIDTHS["activations"] if width > least):
+    nodes = [x for node in base.cause.nodes for x in _joined(node, program, leeway)]
+    least = min(map(_bits, nodes), default=64)
+    # Operands of a concatenation that are wider already set the width for the others.
+    floor = max(_bits(x) for x in _concatenated(base.cause.nodes[0], program))
+    for width in (width for width in _WIDTHS["activations"] if width > least and width >= floor):
         options, price = {layer: dict(given) for layer, given in base.options.items()}, Price()
-        gained = width - least
-        for node, (option, bits) in present.items():
-            if bits >= width:
-                continue
-            if width not in _WIDTHS[option]:
+        spare = 0
+        for node in (x for x in dict.fromkeys(nodes) if _bits(x) < width):
+            if node.has(Trait.WEIGHTED) and width not in _WIDTHS["weights"]:
                 return
-            own = options.setdefault(leeway.layer(node), {})
-            own[option] = width if option == "weights" else max(width, _widest_copy(node, program))
-            price += _price(node, width, program)
-            has_steps = option == "activations" and node.type.step.ndim
-            if has_steps and leeway.allows(node, "activation_steps"):  # or it might get just one
-                own["activation_steps"] = "channel"
-            if option == "weights" or bits >= 16:
-                continue
-            if width > _ROOMY_WIDTH:
-                if leeway.earlier(node, "headroom") == 2:  # as 12 bits were given
-                    own["headroom"] = 1
-                gained = min(gained, max(width - least - _WIDE_SPARE_BITS, 1))
-            elif width - bits > 2 and leeway.allows(node, "headroom"):
-                own["headroom"] = max(2, leeway.earlier(node, "headroom", 1))
-                gained = min(gained, width - least - 1)
-        yield Remedy(base.cause, options, base.left * 4.0**-gained, price)
+            given, unused = _widened(node, width, program, leeway)
+            options.setdefault(leeway.layer(node), {}).update(given)
+            price, spare = price + _price(node, width, program), max(spare, unused)
+        yield Remedy(base.cause, options, base.left * 4.0 ** -max(width - least - spare, 1), price)
+
+
+def _joined(node: Node, program: Graph, leeway: Leeway) -> list[Node]:
+    """`node` and what must widen with it, or nothing if one of them may not."""
+    option = "weights" if node.has(Trait.WEIGHTED) else "activations"
+    nodes = _concatenated(node, program)
+    for x in nodes:
+        # What has been asked for before, and has not changed, is not the quantizer's to change.
+        is_open = leeway.allows(x, option) and leeway.earlier(x, option, 0) <= _bits(x)
+        if not (is_open and leeway.fewest_bits <= _bits(x) < _WIDTHS[option][-1] - 1):
+            return []
+    return nodes
+
+
+def _concatenated(node: Node, program: Graph) -> list[Node]:
+    """The stored tensors whose integers meet those of `node`. The weights that read them absorb
+    their steps, so the weights for a much finer one would round to nothing."""
+    if node.has(Trait.WEIGHTED):
+        return [node]
+    found, pending = {node: None}, [node]
+    while pending:
+        x = pending.pop()
+        linked = [reader for reader in program.readers(x) if reader.op.form is Form.SELECT]
+        linked += x.variables if x.op.form is Form.SELECT else ()
+        pending += (fresh := [each for each in dict.fromkeys(linked) if each not in found])
+        found |= dict.fromkeys(fresh)
+    return [x for x in found if x is node or x.op.form is not Form.SELECT]
+
+
+def _widened(node: Node, width: int, program: Graph, leeway: Leeway) -> tuple[dict[str, Any], int]:
+    """The options that give `node` a width, and how many of the new bits go to its range."""
+    if node.has(Trait.WEIGHTED):
+        return {"weights": width}, 0
+    options: dict[str, Any] = {"activations": max(width, _widest_copy(node, program))}
+    if node.type.step.ndim and leeway.allows(node, "activation_steps"):  # or it might get just one
+        options["activation_steps"] = "channel"
+    room = leeway.earlier(node, "headroom", 1)
+    if width > _ROOMY_WIDTH >= _bits(node):
+        return options | ({"headroom": 1} if room == 2 else {}), _WIDE_SPARE_BITS
+    if width == _ROOMY_WIDTH > _bits(node) + 2 and leeway.allows(node, "headroom"):
+        return options | {"headroom": max(2, room)}, 1
+    return options, 0
 
 
 def _widest_copy(node: Node, program: Graph) -> int:
@@ -157,6 +176,10 @@ def _held(node: Node) -> Node:
     return node.inputs[1] if node.has(Trait.WEIGHTED) else node
 
 
+def _bits(node: Node) -> int:
+    return _held(node).type.dtype.bits
+
+
 def _price(node: Node, width: int, program: Graph) -> Price:
     kind = _held(node).type
     slows = kind.dtype.bits <= 8 < width or kind.dtype.bits <= 16 < width
@@ -170,70 +193,6 @@ def _price(node: Node, width: int, program: Graph) -> Price:
     stored = [max(8, 1 << (bits - 1).bit_length()) for bits in (width, kind.dtype.bits)]
     grown = kind.size * (stored[0] - (stored[1] if kind.dtype.bits > 4 else kind.dtype.bits)) // 8
     return Price(0, grown, slows * sum(operations(x) for x in readers if x.has(Trait.WEIGHTED)))
-
-
-def cheapest(
-    program: Graph, found: Attribution, ratios: Floats, aim: float, leeway: Leeway
-) -> tuple[list[Remedy], Floats]:
-    """Remedies that should bring every quantity to `aim` dB, or as near as they can, and the
-    `ratios` of noise to signal that they should leave. The best value for money is bought first."""
-    sizes = estimate_cost(program)
-    whole = sizes.flash_bytes + sizes.arena_bytes, sum(map(operations, program.live_nodes))
-
-    def relative(price: Price) -> float:
-        grown = price.weight_bytes + price.tensor_bytes
-        return _FREE + grown / max(whole[0], 1) + price.operations / max(whole[1], 1)
-
-    ladders = {cause: remedies(cause, program, leeway) for cause in found.causes}
-    bought = {cause: Remedy(cause, {}, 1, Price()) for cause in ladders}
-    # Attribution stops at a noise that makes an output useless, so the sum must too.
-    ratios = np.minimum(ratios, np.maximum(sum(cause.noise for cause in ladders), 1))
-    least_share = min(_WORTHWHILE, 0.5 / max(len(ladders), 1))
-    while (reached := sqnr(1, float(ratios.max()))) < aim + _BARGAIN_DECIBELS:
-        failing = ratios >= min(10 ** (-aim / 10), ratios.max())
-        offers = []
-        for cause, ladder in ladders.items():
-            for remedy in (each for each in ladder if each.left < bought[cause].left):
-                removed = cause.noise * (bought[cause].left - remedy.left)
-                share = float((removed[failing] / ratios[failing]).max())
-                cost = max(relative(remedy.price) - relative(bought[cause].price), 0) + _FREE
-                is_bargain = share > 0.5 and cost < _BARGAIN_PRICE
-                if share > least_share if reached < aim else is_bargain:
-                    offers.append((share / cost, remedy, removed))
-                    break
-        if not offers:
-            break
-        _, remedy, removed = max(offers, key=lambda offer: offer[0])
-        bought[remedy.cause], ratios = remedy, np.maximum(ratios - removed, 0)
-    return [remedy for remedy in bought.values() if remedy.options], ratios
-
-
-def spare_room(
-    program: Graph, found: Attribution, bought: Sequence[Remedy], ratios: Floats, leeway: Leeway
-) -> dict[str, float]:
-    """Headroom, by layer, for the tensors whose rounding hardly counts beside `ratios`.
-
-    A few dozen samples do not show the rare one that passes a range by far, and in a model that
-    needed repair that one can outweigh all the rounding.
-    """
-    taken = {layer for remedy in bought for layer in remedy.options} | leeway.asked.keys()
-    causes = [
-        cause
-        for cause in found.causes
-        if cause.kind is Kind.ROUNDING and leeway.layer(cause.tensor) not in taken
-        if leeway.fewest_bits <= cause.tensor.type.dtype.bits <= 16
-        # An override for the operand of a table would hold for its result too.
-        if not any(x.has(Trait.ACTIVATION) for x in program.readers(cause.tensor))
-        if leeway.allows(cause.tensor, "headroom")
-    ]
-    rooms, budget = {}, np.full_like(ratios, _SPARE_NOISE * ratios.max())
-    for room in _SPARE_ROOMS:
-        for cause in sorted(causes, key=lambda cause: cause.share):
-            layer = leeway.layer(cause.tensor)
-            added = cause.noise * (room**2 - rooms.get(layer, 1) ** 2)
-            if (added <= budget).all():
-                rooms[layer], budget = room, budget - added
-    return rooms
 
 
 @dataclass(frozen=True)

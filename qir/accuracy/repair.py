@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qir.accuracy.attribution import Attribution, attribute
+from qir.accuracy.buying import cheapest, spare_room
 from qir.accuracy.measurer import Measurement, Measurer
-from qir.accuracy.remedies import Leeway, Remedy, cheapest, spare_room
+from qir.accuracy.remedies import Leeway, Remedy
 from qir.errors import BudgetError, GraphError, UnsupportedError
 from qir.ir import Floats, Graph, Trait
 from qir.pipeline.context import Context, Override

@@ -162,3 +162,13 @@ def test_a_callers_loss_is_trained_on():
     x, y = samples(graph, 64, 0)
     found = statistics(graph, "", (x, y), loss=lambda outputs, labels: 0 * outputs[0, labels[0]])
     assert set(found.values()) == {0}
+
+
+def test_harm_weighs_movement_by_the_noise_of_rounding(module, imported, tmp_path):
+    moved = {name: module.get_parameter(name).detach().numpy() for name in MOVES}
+    np.savez(tmp_path / "moved.npz", **{name: w + 0.01 for name, w in moved.items()})
+    options = f"statistic=harm,checkpoints='{tmp_path / 'moved.npz'}'"
+    found = statistics(imported, options, samples(imported, 8, 0))
+    for name, w in moved.items():
+        peaks = np.abs(w).reshape(len(w), -1).max(1)
+        assert found[layer_of(imported, name)] == pytest.approx(1e-4 * np.mean(peaks**2), 1e-3)
