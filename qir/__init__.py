@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from qir.errors import QirError
     from qir.ir import Bounds, DType, Form, Graph, Node, Op, Role, Stage, TensorType, Trait, lowers
     from qir.patterns import Layer, Match, Rule, rewrite, rule
-    from qir.pipeline.context import Context, Override, Reporter
-    from qir.plugins.components import (
+    from qir.pipeline.components import (
         Backend,
         Component,
         Cost,
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
         Target,
         WeightLimit,
     )
+    from qir.pipeline.context import Context, Override, Reporter
     from qir.plugins.hookspecs import hookimpl
     from qir.quantization import Calibrator, Refinement
     from qir.runner import Runner
@@ -52,7 +52,7 @@ _HOMES = {
     "ir": "Bounds DType Form Graph Node Op Role Stage TensorType Trait lowers",
     "patterns": "Layer Match Rule rewrite rule",
     "pipeline.context": "Context Override Reporter",
-    "plugins.components": "Backend Component Cost Frontend LayerCost LoadOptions Pass SourceOp "
+    "pipeline.components": "Backend Component Cost Frontend LayerCost LoadOptions Pass SourceOp "
     "Metric Target WeightLimit",
     "plugins.hookspecs": "hookimpl",
     "quantization": "Calibrator Refinement",

@@ -17,8 +17,8 @@ from qir.differentiable import differentiable
 from qir.errors import PipelineError, UnsupportedError
 from qir.files import check_writable, guarding_inputs, write_files
 from qir.ir import Graph, Stage
+from qir.pipeline.components import Pass
 from qir.pipeline.context import Context
-from qir.plugins.components import Pass
 from qir.plugins.registry import Registry
 from qir.progress import ProgressReporter
 from qir.runner import Runner

@@ -19,11 +19,11 @@ from qir.files import MODEL, is_stream, protect
 from qir.ir import Graph, Stage
 from qir.ir.verify import verify
 from qir.options import options_of
+from qir.pipeline.components import Backend, LoadOptions, Pass
 from qir.pipeline.config import Config, read_config
 from qir.pipeline.context import Context
 from qir.pipeline.plan import Step, plan
 from qir.pipeline.run import run_pipeline
-from qir.plugins.components import Backend, LoadOptions, Pass
 from qir.plugins.registry import Registry
 from qir.preprocessing import Preprocessing, set_input_range
 from qir.state import state_pairs, suggestion, tie, with_state

@@ -11,8 +11,8 @@ import numpy as np
 
 from qir.errors import PipelineError
 from qir.ir import Graph
+from qir.pipeline.components import Component
 from qir.pipeline.context import Context
-from qir.plugins.components import Component
 
 Widths: TypeAlias = Mapping[str, int]  # bits, by layer name
 

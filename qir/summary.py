@@ -10,7 +10,7 @@ from qir.errors import UnsupportedError
 from qir.ir import Form, Graph, Node, Stage
 from qir.ops import Linear, Scan
 from qir.patterns import letters
-from qir.plugins.components import Cost, LayerCost, Target
+from qir.pipeline.components import Cost, LayerCost, Target
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from qir.accuracy.tasks import Task, classes_of, task_of
 from qir.data import Dataset
 from qir.errors import DataError
 from qir.ir import Array, Floats, Graph
+from qir.pipeline.components import Metric
 from qir.pipeline.context import Context
-from qir.plugins.components import Metric
 from qir.state import with_state
 
 

@@ -14,8 +14,8 @@ from qir.display import printable
 from qir.errors import OutputError, PipelineError, unknown
 from qir.files import allow_rewriting_model, check_writable, is_same_file, write_files
 from qir.ir import Graph
+from qir.pipeline.components import Backend
 from qir.pipeline.plan import spell_component
-from qir.plugins.components import Backend
 from qir.plugins.registry import Registry
 from qir.summary import Summary, summarize
 

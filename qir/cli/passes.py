@@ -11,9 +11,9 @@ from qir.cli.session import registry_of
 from qir.errors import PipelineError, unknown
 from qir.ir import Op
 from qir.options import Option, describe, options_of
+from qir.pipeline.components import Pass
 from qir.pipeline.config import read_config
 from qir.pipeline.syntax import spell
-from qir.plugins.components import Pass
 from qir.plugins.registry import HOOKS, Registry
 
 _WIDTH = 100

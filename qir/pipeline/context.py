@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from qir.data import Dataset
 from qir.errors import DataError, UnsupportedError
 from qir.ir import Graph, Node
 from qir.patterns import matches
-from qir.plugins.components import Pass, Target
-from qir.plugins.registry import Registry
+from qir.pipeline.components import Pass, Target
 from qir.runner import Runner
 
 T = TypeVar("T")
@@ -55,11 +54,27 @@ class Reporter:
         logging.getLogger("qir").warning("%s", text)
 
 
+class Catalog(Protocol):
+    """What the plugins provide, and the ways to use that by name."""
+
+    hook: Any  # pluggy's relay
+
+    def classes(self, kind: str) -> Mapping[str, Any]: ...
+
+    def find(self, kind: str, name: str) -> Any: ...
+
+    def create(self, kind: str, text: str) -> Any: ...
+
+    def run(self, graph: Graph, pipeline: str, context: Context) -> Graph: ...
+
+    def outside_provider(self, item: Any) -> object: ...
+
+
 @dataclass(frozen=True)
 class Context:
     """What a pass can use besides its graph. Vary it with `dataclasses.replace`."""
 
-    registry: Registry
+    registry: Catalog
     target: Target
     calib: Dataset | None = None
     eval: Dataset | None = None
@@ -99,9 +114,7 @@ class Context:
 
     def run(self, graph: Graph, pipeline: str) -> Graph:
         """The result of another pipeline on a copy of `graph`."""
-        from qir.pipeline.run import run_pipeline
-
-        return run_pipeline(graph, pipeline, self)
+        return self.registry.run(graph, pipeline, self)
 
     def layer_options(self, graph: Graph) -> dict[Node, dict[str, Any]]:
         """The overridden options of each layer that has any. Later overrides win."""

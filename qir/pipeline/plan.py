@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from qir.errors import PipelineError, QirError, unknown
 from qir.ir import Stage
 from qir.options import Option, coerce, options_of, require_all
+from qir.pipeline.components import Component, Pass, Target
 from qir.pipeline.config import Config, LayerRule, read_config
-from qir.pipeline.context import Override
+from qir.pipeline.context import Catalog, Override
 from qir.pipeline.syntax import Argument, Call, Span, parse_calls, spell
-from qir.plugins.components import Component, Pass, Target
 from qir.source import Mistake
-
-if TYPE_CHECKING:
-    from qir.plugins.registry import Registry
 
 DEFAULTS = {Stage.FLOAT: "int8", Stage.QUANTIZED: "fold,fixpoint", Stage.INTEGER: ""}
 
@@ -38,7 +35,7 @@ Pipeline: TypeAlias = str | Config | Pass | Sequence[str | Pass | Step]
 
 
 def plan(
-    pipeline: Pipeline, registry: Registry, stage: Stage, target: Target | None = None
+    pipeline: Pipeline, registry: Catalog, stage: Stage, target: Target | None = None
 ) -> list[Step]:
     """The steps of `pipeline`, which must be in an order that a graph at `stage` can go through."""
     planner = _Planner(registry)
@@ -77,7 +74,7 @@ def check_stage(step: Step, stage: Stage, cause: str) -> None:
         )
 
 
-def create(kind: str, span: Span, registry: Registry) -> Any:
+def create(kind: str, span: Span, registry: Catalog) -> Any:
     """The one component of a `kind` that `span` names."""
     calls = parse_calls(span)
     if len(calls) != 1:
@@ -85,7 +82,7 @@ def create(kind: str, span: Span, registry: Registry) -> Any:
     return _Planner(registry).component(kind, calls[0])
 
 
-def offered_options(steps: Iterable[Step], registry: Registry) -> dict[str, Option]:
+def offered_options(steps: Iterable[Step], registry: Catalog) -> dict[str, Option]:
     """The options of `steps`, and of the pipelines that they search over."""
     offered = {}
     for step in steps:
@@ -107,7 +104,7 @@ def spell_component(component: Component) -> str:
 
 
 class _Planner:
-    def __init__(self, registry: Registry, within: tuple[Path, ...] = ()) -> None:
+    def __init__(self, registry: Catalog, within: tuple[Path, ...] = ()) -> None:
         self._registry = registry
         self._within = within  # the presets that are being expanded
 

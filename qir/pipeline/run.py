@@ -8,9 +8,9 @@ from qir.errors import GraphError, PluginError, QirError, unknown
 from qir.ir import Graph, Op, Role, TensorType
 from qir.ir.verify import verify
 from qir.patterns import letters
+from qir.pipeline.components import Pass
 from qir.pipeline.context import Context
 from qir.pipeline.plan import Pipeline, Step, check_stage, plan
-from qir.plugins.components import Pass
 
 Observer = Callable[[Pass, Graph, float], None]  # a pass, its result and its seconds
 

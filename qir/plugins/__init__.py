@@ -1,1 +1,1 @@
-"""What plugins provide, the hooks for it, and the registry that finds them."""
+"""The hooks, and the registry that finds plugins and asks them what they provide."""

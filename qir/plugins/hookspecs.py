@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from qir.ir import Graph, Op
+    from qir.pipeline.components import Backend, Component, Frontend, Pass, SourceOp, Target
     from qir.pipeline.context import Context
-    from qir.plugins.components import Backend, Component, Frontend, Pass, SourceOp, Target
 
 hookspec = pluggy.HookspecMarker("qir")
 hookimpl = pluggy.HookimplMarker("qir")

@@ -12,10 +12,14 @@ from typing import Any
 import pluggy
 
 from qir.errors import PipelineError, PluginError, PluginWarning, unknown
-from qir.ir import Op
+from qir.ir import Graph, Op
 from qir.ops import BUILT_IN
+from qir.pipeline.components import Backend, Component, Frontend, Metric, Pass, SourceOp, Target
+from qir.pipeline.context import Context
+from qir.pipeline.plan import create
+from qir.pipeline.run import run_pipeline
+from qir.pipeline.syntax import Span
 from qir.plugins import hookspecs
-from qir.plugins.components import Backend, Component, Frontend, Metric, Pass, SourceOp, Target
 from qir.plugins.discovery import Provider, installed, load_file
 from qir.plugins.hookspecs import hookimpl
 
@@ -98,10 +102,10 @@ class Registry:
 
     def create(self, kind: str, text: str) -> Any:
         """The component that `text`, as `name` or `name(option=value)`, stands for."""
-        from qir.pipeline.plan import create
-        from qir.pipeline.syntax import Span
-
         return create(kind, Span.of(text, f"the {kind}"), self)
+
+    def run(self, graph: Graph, pipeline: str, context: Context) -> Graph:
+        return run_pipeline(graph, pipeline, context)
 
     def provider(self, item: Any) -> Provider:
         return self._providers.get(item, Provider("a hook wrapper"))

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from qir.ir import Floats
-from qir.plugins.components import Component
+from qir.pipeline.components import Component
 
 
 @dataclass(frozen=True)

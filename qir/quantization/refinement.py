@@ -6,8 +6,8 @@ from typing import ClassVar
 from qir.data import Dataset
 from qir.errors import PipelineError
 from qir.ir import Graph, Stage
+from qir.pipeline.components import Pass
 from qir.pipeline.context import Context
-from qir.plugins.components import Pass
 from qir.quantization.marks import float_network, has_placed_weights, is_placed
 from qir.quantization.sampling import some_samples
 from qir.state import loop_data, loops, set_body

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from qir import Context, Pass
 from qir.integer_forms import Precision, Ranges
 from qir.ir import Graph, Stage
+from qir_passes.lowering import loops  # noqa: F401  (it registers its rule)
 from qir_passes.lowering.limits import note_limits
 from qir_passes.lowering.walk import lower_graph
 
