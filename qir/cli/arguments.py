@@ -28,8 +28,8 @@ class _Paths(Action):
     """One path or, if the option is repeated, a list of them."""
 
     def __call__(
-        self, parser: ArgumentParser, args: Namespace, value: Any, *_: Any, **__: Any
-    ) -> None:  # type: ignore[override]
+        self, parser: ArgumentParser, args: Namespace, value: Any, option_string: str | None = None
+    ) -> None:
         earlier = getattr(args, self.dest)
         paths = earlier if isinstance(earlier, list) else [earlier]
         setattr(args, self.dest, value if earlier is None else [*paths, value])

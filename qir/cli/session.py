@@ -39,7 +39,7 @@ def open_against(args: Namespace, graph: Graph, context: Context) -> Graph | Non
     """The model of `--against`, cut where `graph` was."""
     if args.against is None:
         return None
-    kept = {key: graph.meta.get(key) for key in ("outputs", "constants", "state")}
+    kept: dict[str, Any] = {key: graph.meta.get(key) for key in ("outputs", "constants", "state")}
     settings = Settings(**kept)
     other = compiler.load(args.against, context.registry, settings, dims=args.dims)
     if not Preprocessing.recorded(other):

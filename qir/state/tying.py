@@ -1,5 +1,6 @@
 """Makes state of the inputs that a model's callers feed back from its outputs."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from typing import Any
@@ -11,7 +12,7 @@ from qir.ir import Graph, Node, Stage, Trait, ancestry, collapsed, frozen
 from qir.ops import Input, Quantize, Reshape, State
 from qir.state.splitting import split
 
-_ALIKE_NAMES = 0.6  # as `difflib` measures it: "h" and "hn" are, "input" and "output" are not
+_ALIKE = 0.6  # names, as `difflib` measures them: "h" and "hn" are
 
 
 def state_pairs(given: Any) -> dict[str, str]:
@@ -104,8 +105,10 @@ def suggestion(graph: Graph) -> str | None:
         sources = set(ancestry([y]))
         for x in inputs:
             likeness = SequenceMatcher(None, x.name.lower(), name.lower()).ratio()
+            stems = [re.sub(r"(in|out)put|[^a-z]", "", each.lower()) for each in (x.name, name)]
+            is_named = all(stems) and SequenceMatcher(None, stems[0], stems[1]).ratio() > _ALIKE
             # The first of each is usually the data, which may keep its shape as in a denoiser.
-            is_likely = likeness > _ALIKE_NAMES or (position and x is not inputs[0])
+            is_likely = is_named or (position and x is not inputs[0])
             if is_likely and x in sources and _core(x) == _core(y):
                 found.append((-likeness, x.name, name))
     pairs: dict[str, str] = {}

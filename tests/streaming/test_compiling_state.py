@@ -110,7 +110,7 @@ def test_a_state_that_grows_saturates_and_keeps_its_small_values():
 
 
 def test_a_float_state_needs_recordings():
-    with pytest.raises(qir.QirError, match="'total' has no known range; give recordings"):
+    with pytest.raises(qir.QirError, match="'total' has no known range; give sample inputs"):
         qir.compile(graph_of(LEAKY_SUM), "fixpoint")
 
 

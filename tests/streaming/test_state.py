@@ -108,10 +108,9 @@ def test_likely_pairs_are_suggested(tmp_path):
     graph = qir.load(packed_model(tmp_path))
     assert suggestion(graph).endswith("--state cache=cache_out")
     assert suggestion(tie(graph, {"cache": "cache_out"})) is None
-    assert (
-        suggestion(graph_of("a = input() : f32[2] b = input() : f32[2] y = add(a, b) output y"))
-        is None
-    )
+    two = "input_1 = input() : f32[2]  {0} = input() : f32[2]  {1} = add(input_1, {0})  output {1}"
+    assert suggestion(graph_of(two.format("input_2", "output_1"))) is None
+    assert suggestion(graph_of(two.format("h", "hn"))).endswith("--state h=hn")
 
 
 def test_a_cell_whose_only_result_is_its_state_keeps_that_output():

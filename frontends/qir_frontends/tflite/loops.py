@@ -74,7 +74,8 @@ class Loop:
         """All that the counters give in each step, and their own last values."""
         names = dict(zip(self._first, self._condition.inputs, strict=True))
         now: dict[TensorInfo, Value] = {x: self._first[x] for x in (*self._counters, *self._fixed)}
-        test, counts = _following(self._condition, map(names.__getitem__, now)), []
+        test = _following(self._condition, map(names.__getitem__, now))
+        counts: list[dict[TensorInfo, Value]] = []
         while len(counts) <= MAX_STEPS:
             known = self._run(self._b, test, {names[x]: value for x, value in now.items()})
             if not isinstance(going := known.get(self._condition.outputs[0]), Const):

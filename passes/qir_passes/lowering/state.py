@@ -20,7 +20,7 @@ def _state(node: Node[State], out: Lowering) -> Node:
         reach = max(map(abs, node.op.range or [LEAST_HEADROOM * seen or 1.0]))
         op, grid = node.op, fixed_point(reach, STATE_BITS)
     else:
-        raise UnsupportedError(f"{node} has no known range; give recordings with --calib")
+        raise UnsupportedError(f"{node} has no known range; give sample inputs with --calib")
     op = replace(op, range=None)
     return out.graph.add(op, name=node.name, dtype=grid.dtype, step=grid.step, zero=grid.zero)
 
