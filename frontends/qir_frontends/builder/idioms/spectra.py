@@ -90,7 +90,7 @@ def _squared(node: Node) -> Node | None:
     return node.inputs[0] if node.is_float and (is_power or is_product) else None
 
 
-@rule(Layer(where=_squared))
+@rule(Layer(ops.Mul | ops.Power, where=_squared))
 def _square_of_root(graph: Graph, match: Match) -> Node | None:
     """`abs(z) ** 2` takes a root only to undo it."""
     root = match.root.inputs[0]
@@ -213,15 +213,16 @@ def _layer_as_fft(graph: Graph, match: Match) -> Node | None:
     ]
     count = sum(layer.type.channels for layer in siblings)
     # A window may be shorter than the transform, which then pads it to a power of two.
-    sizes = {taps, 1 << (taps - 1).bit_length()}
-    sizes = {n for n in sizes if ops.fft_radices(n) and count * taps > _FFT_COST * n * math.log2(n)}
+    sizes = {n for n in (taps, 1 << (taps - 1).bit_length()) if _fft_pays(n, count * taps)}
     if not sizes or not _is_narrow_band(match.root):
         return None
     filters = np.concatenate([constant_reals(y.inputs[1]).reshape(-1, taps) for y in siblings])
     if not (found := next(filter(None, (_as_fourier(filters, n) for n in sorted(sizes))), None)):
         return None
-
     window, features, signs = found
+    if not _fft_pays(len(window), len(np.unique(features)) * taps):  # filters repeat, or are dead
+        return None
+
     length, hop, pads = x.shape[-1], len(window), (0, 0)
     if isinstance(op, ops.Conv):
         length, hop, pads = x.shape[1], op.strides[1], (op.pads[1], op.pads[3])
@@ -237,6 +238,11 @@ def _layer_as_fft(graph: Graph, match: Match) -> Node | None:
             y = graph.add(ops.Mul(), y, graph.constant(signs[own]), name=f"{layer.name}.signed")
         graph.substitute(layer, _with_bias(graph, _shaped(graph, y, layer.shape), layer))
     return match.root
+
+
+def _fft_pays(size: int, products: int) -> bool:
+    """Whether there is an FFT of `size` that is faster than a layer with so many `products`."""
+    return bool(ops.fft_radices(size)) and products > _FFT_COST * size * math.log2(size)
 
 
 def _is_narrow_band(layer: Node) -> bool:
