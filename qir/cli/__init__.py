@@ -1,5 +1,6 @@
 """The `qir` command. Nothing heavy is imported until the arguments have been read."""
 
+import atexit
 import errno
 import gc
 import os
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0, with 2 for bad input, with 130 on Ctrl-C, and with 1 for a bug."""
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(20_000)  # imports and graphs make many objects, and nearly all of them last
+    atexit.register(gc.freeze)  # so Python need not search them for garbage as it exits
     try:
         with warnings.catch_warnings(), guarding_inputs():
             warnings.simplefilter("default", PluginWarning)

@@ -208,7 +208,8 @@ class Node(Generic[OpType]):
 
     def has(self, traits: Trait) -> bool:
         """Whether the node has any of `traits`."""
-        return bool(self.op.traits_of(self).value & traits.value)
+        # Passes ask this of every node, and an enum's own `&` takes ten times as long.
+        return bool(self.op.traits_of(self)._value_ & traits._value_)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -225,7 +226,7 @@ class Node(Generic[OpType]):
     @property
     def variables(self) -> tuple[Node, ...]:
         """The operands that depend on the graph's inputs."""
-        return tuple(operand for operand in self.inputs if not operand.is_constant)
+        return tuple([operand for operand in self.inputs if not operand.is_constant])
 
     @property
     def bounds(self) -> Bounds:

@@ -99,7 +99,7 @@ class TensorType:
     zero: Ints = field(default_factory=lambda: _ZERO)
 
     def __post_init__(self) -> None:
-        shape = tuple(int(length) for length in self.shape)
+        shape = tuple(map(int, self.shape))
         object.__setattr__(self, "shape", shape)
         if len(shape) > MAX_RANK or min(shape, default=1) < 1 or self.size > MAX_ELEMENTS:
             raise GraphError(

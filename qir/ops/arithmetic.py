@@ -1,6 +1,7 @@
 """Arithmetic on two tensors, which broadcast from the last axis."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -11,10 +12,12 @@ from qir.ir.arrays import aligned, collapsed
 from qir.ir.evaluate import constant_reals
 from qir.ir.node import require
 
+_broadcast_shapes = lru_cache(1024)(np.broadcast_shapes)  # which makes an array of each shape
+
 
 def broadcast_type(*operands: TensorType) -> TensorType:
     try:
-        return TensorType(F32, np.broadcast_shapes(*(x.shape for x in operands)))
+        return TensorType(F32, _broadcast_shapes(*(x.shape for x in operands)))
     except ValueError:
         raise GraphError(f"{' and '.join(map(str, operands))} do not broadcast") from None
 
@@ -45,7 +48,8 @@ class Binary(Op):
     function: ClassVar[np.ufunc]
 
     def traits_of(self, node: Node) -> Trait:
-        unary = len(node.variables) == 1 and node.variables[0].shape == node.shape
+        a, b = node.inputs
+        unary = a.is_constant != b.is_constant and (b if a.is_constant else a).shape == node.shape
         return self.traits | self.traits_with_constant if unary else self.traits
 
     def letter_of(self, node: Node) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import cycle
 
 from qir.errors import GraphError
-from qir.ir import Graph, Node
+from qir.ir import Graph, Node, Op
 from qir.patterns.spelling import matches
 from qir.patterns.subgraphs import Layer, Match
 
@@ -68,8 +69,13 @@ class _Driver:
             if isinstance(pattern, str):
                 matches(graph, pattern, lambda layers: self._apply(rule, Match(layers)))
         subgraphs = [pattern for pattern in rule.patterns if isinstance(pattern, Layer)]
+
+        @cache
+        def rooted_at(op: type[Op]) -> list[Layer]:
+            return [pattern for pattern in subgraphs if pattern.may_admit(op)]
+
         for node in graph.nodes if subgraphs else ():
-            for pattern in subgraphs:
+            for pattern in rooted_at(type(node.op)):
                 if node in graph and pattern.admits(node):
                     any(self._apply(rule, match) for match in pattern.matches_at(graph, node))
 

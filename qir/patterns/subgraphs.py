@@ -47,6 +47,10 @@ class Layer:
         self.kind, self.operands, self.name = kind, operands, name
         self.where, self.shared = where, shared
 
+    def may_admit(self, op: type[Op]) -> bool:
+        """Whether a node with an op of this class can fit. Traits can differ from node to node."""
+        return isinstance(self.kind, Trait) or issubclass(op, self.kind)
+
     def admits(self, node: Node) -> bool:
         """Whether `node` fits, its operands aside."""
         kind = self.kind
@@ -80,8 +84,10 @@ def _pairings(pattern: Layer | str, node: Node) -> Iterator[_Pairs]:
     for inputs in (node.inputs, node.inputs[::-1]) if swaps else (node.inputs,):
         ways: list[_Pairs] = [[]]
         for part, operand in zip(pattern.operands, inputs, strict=False):
-            ways = [way + more for way in ways for more in _pairings(part, operand)]
-        yield from ([*way, (pattern, node)] for way in ways)
+            if not (ways := [way + more for way in ways for more in _pairings(part, operand)]):
+                break
+        for way in ways:
+            yield [*way, (pattern, node)]
 
 
 def _is_seen_outside(graph: Graph, node: Node, layers: Mapping[Node, None]) -> bool:

@@ -54,6 +54,8 @@ def _number(array: Array) -> Array:
 
 def spread(x: Tensor, operand: Const) -> Const:
     """A constant that broadcasts to `x`, as one that broadcasts to its node."""
+    if operand.dtype is None:
+        return Const(x.spread(operand.stored), operand.name)
     stored, step, zero = (x.spread(a) for a in (operand.stored, operand.step, operand.zero))
     stored = np.broadcast_to(stored, np.broadcast_shapes(stored.shape, step.shape, zero.shape))
     return Const(stored, operand.name, operand.dtype, step, zero)

@@ -88,7 +88,8 @@ def on_images(b: Builder, value: Value, window: Window, layer: Callable[[Node], 
 
 
 def _parameters(b: Builder, weights: Const, bias: Value | None) -> list[Node]:
-    if any(math.prod(np.shape(a)[1 - weights.rank :]) > 1 for a in (weights.step, weights.zero)):
+    within_filter = (np.shape(a)[1 - weights.rank :] for a in (weights.step, weights.zero))
+    if weights.dtype and any(math.prod(shape) > 1 for shape in within_filter):
         # Steps that vary within a filter, as in blocks, cannot be taken out of its sum.
         weights = Const(weights.array, weights.name)
     nodes = [b.constant(weights, "weight")]

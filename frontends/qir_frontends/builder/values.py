@@ -52,6 +52,8 @@ class Const:
 
     def moved(self, move: Callable[[Array], Array]) -> Const:
         """The constant after `move`, which only picks and rearranges elements."""
+        if self.dtype is None:
+            return Const(np.asarray(move(self.stored)), self.name)
         step, zero = (
             collapsed(move(np.broadcast_to(a, self.shape))) if np.size(a) > 1 else np.ravel(a)[0]
             for a in (self.step, self.zero)

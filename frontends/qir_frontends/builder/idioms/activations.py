@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from qir import Layer, Match, Rule, Trait, ops, rule
+from qir import Layer, Match, Rule, ops, rule
 from qir.ir import Array, Evaluator, Graph, Node, Op
 from qir_frontends.builder.idioms.matching import TOLERANCE, close, scaling
 from qir_frontends.builder.idioms.staircases import Stairs
@@ -21,7 +21,7 @@ _Swap = tuple[Node, Node]  # a node, and the new one that takes its place
 
 def _is_uniform(node: Node) -> bool:
     """Whether `node` treats every element of its variables alike."""
-    if not isinstance(node.op, ops.Pointwise | ops.Binary | ops.Threshold) or node.is_constant:
+    if node.is_constant:
         return False
     if isinstance(node.op, ops.Threshold):
         return node.op.at.ndim == 1 and node.op.sign.size == node.type.step.size == 1
@@ -82,7 +82,7 @@ def activation_rule() -> Rule:
     """A rule for one sweep: it learns on its way what each node is a function of."""
     sources: dict[Node, Node] = {}  # the nearest value that each node depends on alone
 
-    @rule(Layer(Trait.ELEMENTWISE, where=_is_uniform))
+    @rule(Layer(ops.Pointwise | ops.Binary | ops.Threshold, where=_is_uniform))
     def merge_activation(graph: Graph, match: Match) -> Node | None:
         node, (first, *others) = match.root, match.root.variables
         common = set(_lineage(others[0] if others else first, sources))

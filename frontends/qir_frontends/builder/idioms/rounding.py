@@ -159,7 +159,7 @@ def _as_threshold(graph: Graph, before: _Side, after: _Side, rounding: Rounding)
     return graph.add(op, before.node, dtype=dtype, step=after.scale, zero=zero)
 
 
-@rule(Layer(where=lambda node: type(node.op) in _ROUNDINGS))
+@rule(Layer(ops.Pointwise, where=lambda node: type(node.op) in _ROUNDINGS))
 def merge_rounding(graph: Graph, match: Match) -> Node | None:
     node, rounding = match.root, _ROUNDINGS[type(match.root.op)]
     befores, afters = list(_before(node)), list(_after(graph, node))
