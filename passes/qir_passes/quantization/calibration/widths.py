@@ -25,7 +25,16 @@ def with_fewest_steps(site: Site, ends: Floats, variance: Floats, gain: Floats) 
             return whole
         return np.asarray(np.clip(ends * _COLUMN_HEADROOM, *whole))
     shared, own = gain.sum() * np.ptp(whole) ** 2, (gain * (ends[1] - ends[0]) ** 2).sum()
-    return whole if shared <= _ONE_STEP_NOISE * own else ends
+    if shared <= _ONE_STEP_NOISE * own:
+        return whole
+    return np.asarray(np.clip(ends * _room(ends, gain), *whole)) if site.bits >= 16 else ends
+
+
+def _room(ends: Floats, gain: Floats) -> Floats:
+    """More range for the channels whose rounding hardly counts, as for a band of a spectrum that
+    happened to be quiet. Their noise rises half way, in dB, to that of the noisiest."""
+    noise = gain * (ends[1] - ends[0]) ** 2
+    return np.asarray(np.divide(noise.max(), noise, np.ones_like(noise), where=noise > 0) ** 0.25)
 
 
 def is_too_narrow(site: Site, ends: Floats, statistics: Statistics, gain: Floats) -> bool:
