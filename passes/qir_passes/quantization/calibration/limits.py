@@ -3,7 +3,7 @@
 import numpy as np
 
 from qir.ir import Array, Graph, Node
-from qir.ops import Abs, Clip, Exp, Gelu, HardSwish, Input, MaxPool, Softplus
+from qir.ops import Abs, Clip, Exp, Gelu, HardSwish, Input, MaxPool, Silu, Softplus
 from qir.quantization import original
 
 MASKED = -5000  # masks are -10,000 or less
@@ -46,6 +46,8 @@ def _possible(node: Node) -> tuple[float, float]:
     match node.op:
         case Clip(lo=lo, hi=hi) | Input(range=(lo, hi)):
             return lo, hi
+        case Silu():
+            return -0.279, np.inf
         case Gelu():
             return -0.171, np.inf
         case HardSwish():
