@@ -128,6 +128,19 @@ def test_a_transform_before_a_logarithm_is_wide():
     assert layers(program)["transform"].inputs[1].type.dtype.bits >= 15 and decibels > 28
 
 
+def test_a_spectrum_keeps_its_quiet_bands_for_a_logarithm():
+    net = Net(6)
+    x = np.exp(2.5 * normal(net)) * np.geomspace(1, 1e-6, 6)
+    assert worst_column(net.done(net.op(ops.Log(), net.x)), [x])[0] > 28
+
+
+def test_instants_of_a_padded_signal_share_a_step():
+    net = Net(1, 20)
+    series = net.op(ops.Reshape((1, 24, 1)), net.op(ops.Pad((0, 2), (0, 2)), net.x))
+    found = widths(net.done(net.conv(series, 2)), normal(net) * np.geomspace(1, 1e-3, 20))
+    assert [kind.step.size for kind in found.values()] == [1, 1]
+
+
 def test_widest_caps_every_width():
     net = Net(4)
     graph = net.done(mlp(net, net.op(ops.Log(), net.op(ops.Mul(), net.x, SCALES))))

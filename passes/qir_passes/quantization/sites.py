@@ -18,6 +18,7 @@ WIDE_BITS = 12  # from here up, one step for the tensor seldom loses anything th
 # values this many times larger, and squares for the square of that.
 _SCORE_HEADROOM = 16
 _ENTRY_HEADROOM = 2  # for a wide input, since no later layer can restore what it clips
+_LOG_HEADROOM = 8  # and no more, since a logarithm suffers less from clipping than from a zero
 _SPECTRAL_BITS = 24  # of a float signal whose quietest bins go into a logarithm: all that it has
 
 
@@ -48,6 +49,7 @@ class Site:
     before_weights: bool  # no layer with weights lies between it and the inputs
     logits: Node | None  # the operand of the softmax that it moves or adds into
     line: Node | None  # the delay line whose step it shares
+    is_logged: bool  # an input of a logarithm, whose error counts relative to its size
 
 
 class SiteRules:
@@ -83,6 +85,9 @@ class SiteRules:
             room = _SCORE_HEADROOM ** (2 if is_score else x in survey.scoring)
             room *= _ENTRY_HEADROOM if entry and use is Use.TRANSIENT else 1
             scheme = replace(scheme, headroom=scheme.headroom * room)
+        is_logged = bool(entry) and x in survey.logged and x not in survey.spectral
+        if is_logged and not scheme.calibrator:
+            scheme = replace(scheme, calibrator="minmax", headroom=scheme.headroom * _LOG_HEADROOM)
         is_pinned = is_operand or bits < 8 or not scheme.fuse or (given or FINE_BITS) < FINE_BITS
         is_wide = bits >= WIDE_BITS and not (use is Use.STORED and self._is_branch(x))
         return Site(
@@ -98,6 +103,7 @@ class SiteRules:
             before_weights=survey.depth[x] == 0,
             logits=survey.logits.get(x),
             line=line,
+            is_logged=is_logged,
         )
 
     def _bits(self, x: Node, use: Use, final: bool, given: int | None) -> int:
@@ -143,7 +149,14 @@ class SiteRules:
             return False
         if (use is Use.FINE or entry) and any(needs_one_step(r) for r in readers if r.is_float):
             return False
-        return not any(map(_mixes_channels, readers))
+        # A flat input's axis may prove to be time only after it has been scaled or padded.
+        pending = list(readers)
+        while pending:
+            if _mixes_channels(reader := pending.pop()):
+                return False
+            if reader.has(Trait.MOVES | Trait.AFFINE) and entry and x.type.size == x.type.channels:
+                pending += self._readers[reader]
+        return True
 
     def _steps_of_line(self, line: Node) -> Steps:
         """All of a delay line has a step per channel, or none of it has."""

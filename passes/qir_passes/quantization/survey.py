@@ -63,8 +63,8 @@ class Survey:
         self.stream: set[Node] = set()  # what adds up, or moves, into a norm: the residual stream
         # What enters a layer that writes to that stream. Unlike a norm's result, nothing bounds it,
         # so outliers live here: a few tokens or channels far larger than the rest.
+        self.logged: set[Node] = set()  # what of that goes into a logarithm
         self.branches: set[Node] = set()
-        self._logged: set[Node] = set()
         self._plain = plain
         for node in reversed(self.layers):
             self._look_ahead(node, graph.readers(node))
@@ -107,10 +107,10 @@ class Survey:
                 self.branches.add(node)
             if self.reads_unrounded(r, node):
                 self.unrounded.add(node)
-                if isinstance(r.op, Log) or r in self._logged:
-                    self._logged.add(node)
+                if isinstance(r.op, Log) or r in self.logged:
+                    self.logged.add(node)
             is_linear = r.has(Trait.AFFINE | Trait.MOVES | Trait.WEIGHTED)
-            if (_is_square(r) and r in self._logged) or (is_linear and r in self.spectral):
+            if (_is_square(r) and r in self.logged) or (is_linear and r in self.spectral):
                 self.spectral.add(node)
             is_score = _is_square(r) or isinstance(r.op, Abs)
             if r in self.tail and (is_score or (r in self.scoring and _keeps_octaves(r))):

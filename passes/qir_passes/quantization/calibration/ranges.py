@@ -23,6 +23,7 @@ from qir_passes.quantization.sites import Site
 
 _SAMPLED_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice or for a mask
 _WIDTHS = (16, 32)  # that a tensor is widened to: a device stores nothing in between more cheaply
+_TRADED_BITS = 12  # a tensor is wide because its noise matters, so `balance` may not spend the rest
 _UNLIKE = 4  # a column that varies this many times less than the others is a quantity of its own
 
 
@@ -93,7 +94,8 @@ class Ranges:
         mixing, span = self._weight_bits, ends[1] - ends[0]
         readers = {r: mixing[r] for r in self._graph.readers(site.node) if r in mixing}
         if site.scheme.balance and readers and span.size > 1 and span.any():
-            ends *= widening(span, statistics.variance, site.bits, readers, self._gains, gain)
+            bits = min(site.bits, _TRADED_BITS) if site.bits >= _WIDTHS[0] else site.bits
+            ends *= widening(span, statistics.variance, bits, readers, self._gains, gain)
             ends = np.clip(ends, *self._useful(site))
         return site, ends
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from qir.ir import Floats
 from qir_passes.quantization.calibration.statistics import Statistics
+from qir_passes.quantization.grids import SMALLEST_STEP
 from qir_passes.quantization.sites import WIDE_BITS, Site
 
 AMPLE_BITS = 7  # with fewer, it pays to clip values that were seen
@@ -20,14 +21,16 @@ _HEAVY_TAIL = 0.5  # Hill's estimate, from which the variance is infinite
 def with_fewest_steps(site: Site, ends: Floats, variance: Floats, gain: Floats) -> Floats:
     """The range of the whole tensor, unless its channels are too unlike to share a step."""
     whole = np.array([[ends.min()], [ends.max()]])
-    if site.in_tail and site.bits >= WIDE_BITS:  # there are no weights to absorb steps
+    if site.is_logged:
+        gain = 1 / np.maximum(ends[1] - ends[0], SMALLEST_STEP) ** 2
+    elif site.in_tail and site.bits >= WIDE_BITS:  # there are no weights to absorb steps
         if _decibels(site, whole, variance, gain) >= _WIDE_DECIBELS:
             return whole
         return np.asarray(np.clip(ends * _COLUMN_HEADROOM, *whole))
     shared, own = gain.sum() * np.ptp(whole) ** 2, (gain * (ends[1] - ends[0]) ** 2).sum()
     if shared <= _ONE_STEP_NOISE * own:
         return whole
-    return np.asarray(np.clip(ends * _room(ends, gain), *whole)) if site.bits >= 16 else ends
+    return np.asarray(np.clip(ends * _room(ends, gain), *whole)) if site.bits == 16 else ends
 
 
 def _room(ends: Floats, gain: Floats) -> Floats:
