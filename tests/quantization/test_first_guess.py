@@ -141,6 +141,13 @@ def test_instants_of_a_padded_signal_share_a_step():
     assert [kind.step.size for kind in found.values()] == [1, 1]
 
 
+def test_the_parts_of_a_concatenation_widen_together():
+    net = Net(3)
+    joined = net.op(ops.Concat(0), net.x, net.graph.input("offset", (3,)))
+    graph = net.done(net.op(ops.Dense(), joined, net.weights(2, 6)))
+    assert worst_column(graph, [normal(net), normal(net) + 100])[0] > 28
+
+
 def test_widest_caps_every_width():
     net = Net(4)
     graph = net.done(mlp(net, net.op(ops.Log(), net.op(ops.Mul(), net.x, SCALES))))

@@ -1,5 +1,6 @@
 """Gives each placed activation quantizer its type, step and zero point."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -67,8 +68,16 @@ class Ranges:
     ) -> None:
         self._graph, self._gains, self._weight_bits = graph, gains, weight_bits
         self._histograms = self._watcher.histograms(b for b in map(self._binning, sites) if b.bins)
-        for family in _tied(graph, sites):
-            fitted = [self._fitted(site) for site in family]
+        joined, alone = joined_by_moves(graph), {site: self._fitted(site) for site in sites}
+        parts = defaultdict(list)
+        for site in sites:
+            if not (site.in_tail or site.line):
+                parts[joined[site.node]].append(site)
+        for family in parts.values():
+            if len(family) > 1 and max(alone[site][0].bits for site in family) > 8:
+                alone |= zip(family, self._evened([alone[site] for site in family]), strict=True)
+        for family in _tied(joined, sites):
+            fitted = [alone[site] for site in family]
             widest = max((site for site, _ in fitted), key=lambda site: site.bits)
             lows, highs = np.stack(np.broadcast_arrays(*(ends for _, ends in fitted)), 1)
             scheme = widest.scheme
@@ -82,8 +91,7 @@ class Ranges:
         x = original(site.node)
         statistics, gain = self._of(x), self._gains[site.node]
         for bits in (site.bits, *(bits for bits in _WIDTHS if site.bits < bits <= site.widest)):
-            if bits > site.bits:
-                site = replace(site, bits=bits, scheme=replace(site.scheme, calibrator=None))
+            site = _widened(site, bits) if bits > site.bits else site
             ends = self._calibrated(site)
             if declared := _declared_range(site):
                 ends = np.array([[min(declared[0], ends.min())], [max(declared[1], ends.max())]])
@@ -98,6 +106,23 @@ class Ranges:
             ends *= widening(span, statistics.variance, bits, readers, self._gains, gain)
             ends = np.clip(ends, *self._useful(site))
         return site, ends
+
+    def _evened(self, parts: list[tuple[Site, Floats]]) -> list[tuple[Site, Floats]]:
+        """The parts of a concatenation at one width and with like noise. The weights that absorb
+        their steps would round to nothing for a part that is far finer than another."""
+        bits = max(site.bits for site, _ in parts)
+        parts = [
+            self._fitted(_widened(site, bits)) if site.bits < bits <= site.widest else (site, ends)
+            for site, ends in parts
+        ]
+        noise = [
+            np.mean(self._gains[site.node] * ((ends[1] - ends[0]) / 2.0**site.bits) ** 2)
+            for site, ends in parts
+        ]
+        return [
+            (site, ends * np.sqrt(max(noise) / own) if own and site.bits >= 16 else ends)
+            for (site, ends), own in zip(parts, noise, strict=True)
+        ]
 
     def _calibrated(self, site: Site) -> Floats:
         calibrator, useful = self._calibrator(site), self._useful(site)
@@ -172,13 +197,16 @@ def judged(graph: Graph, site: Site) -> Node:
     return x
 
 
+def _widened(site: Site, bits: int) -> Site:
+    return replace(site, bits=bits, scheme=replace(site.scheme, calibrator=None))
+
+
 def _declared_range(site: Site) -> tuple[float, float] | None:
     return site.entry.op.range if site.entry and isinstance(site.entry.op, Input) else None
 
 
-def _tied(graph: Graph, sites: Sequence[Site]) -> list[list[Site]]:
+def _tied(joined: Mapping[Node, Node], sites: Sequence[Site]) -> list[list[Site]]:
     """The sites, in groups that share a grid."""
-    joined = joined_by_moves(graph)
     families: dict[Node | Site, list[Site]] = {}
     for site in sites:
         key = joined[site.node] if site.scheme.ties_concatenations else site.line or site
