@@ -7,9 +7,8 @@ from typing import get_args
 import qir
 from benchmarks.metrics import sqnr
 from benchmarks.models import MODELS, Model
-from benchmarks.peers.quantizers import float_outputs
 from benchmarks.tables import print_header, print_row
-from qir_passes.quantization.refinement.contribution import Source
+from qir_passes.quantization.contribution import Source
 
 MODELS_SHOWN = ("resnet8", "kws", "vww")
 TEST_SAMPLES = 800
@@ -43,18 +42,23 @@ TECHNIQUES = {
     "**`calibrate,errorfeedback`**": "calibrate({}),errorfeedback",
     "`calibrate,stepsearch,errorfeedback`": "calibrate({}),stepsearch,errorfeedback",
 }
-# Contributions weigh channels against each other, so they matter most where channels share steps.
-_SHARED = f"calibrate({{}},{_MINMAX},weight_steps=tensor)"
-SOURCES = {
-    f"`{source}`": f"{_SHARED},stepsearch(contribution={source})" for source in get_args(Source)
+# Where a contribution can weigh the error. In `stepsearch` it matters only for shared steps.
+OBJECTIVES = {
+    "Ranges, W4A4": f"calibrate({WIDTHS['W4A4']},contribution={{}}),errorfeedback",
+    "Feedback, W4A8": f"calibrate({WIDTHS['W4A8']}),errorfeedback(contribution={{}})",
+    "Feedback, W4A4": f"calibrate({WIDTHS['W4A4']}),errorfeedback(contribution={{}})",
+    "`stepsearch`, W4A4": f"calibrate({WIDTHS['W4A4']},{_MINMAX},weight_steps=tensor),"
+    "stepsearch(contribution={})",
 }
 
 
-def integer_sqnr(model: Model, pipeline: str) -> float:
+def integer_sqnr(model: Model, pipeline: str, logits: bool) -> float:
     """On the first test samples. ONNX Runtime gives the same integers, with no C to build."""
-    program = qir.compile(qir.load(model.path), f"{pipeline},lower,prune", calib=model.calib.x)
-    outputs = qir.build(program, "onnxruntime")(model.test.x[:TEST_SAMPLES])
-    return sqnr(float_outputs(model)[:TEST_SAMPLES], outputs)
+    source, x = qir.load(model.path), model.test.x[:TEST_SAMPLES]
+    (y,) = source.outputs.values()
+    source = source.cut([y.inputs[0].name]) if logits and y.op.name == "softmax" else source
+    program = qir.compile(source, f"{pipeline},lower,prune", calib=model.calib.x, goal=0)
+    return sqnr(*(qir.build(graph, "onnxruntime")(x) for graph in (source, program)))
 
 
 def main() -> None:
@@ -64,13 +68,15 @@ def main() -> None:
     arguments = parser.parse_args()
     models = [MODELS[name] for name in arguments.models]
     print(f"Mean SQNR in dB over {', '.join(arguments.models)}.\n")
-    print_header("Contribution" if arguments.sources else "Technique", *WIDTHS)
-    for title, pipeline in (SOURCES if arguments.sources else TECHNIQUES).items():
-        cells = []
-        for widths in WIDTHS.values():
-            noise = [integer_sqnr(model, pipeline.format(widths)) for model in models]
-            cells.append(f"{statistics.mean(noise):.1f}")
-        print_row(title, *cells)
+    if arguments.sources:
+        print_header("Contribution", *OBJECTIVES)
+        rows = {f"`{x}`": [p.format(x) for p in OBJECTIVES.values()] for x in get_args(Source)}
+    else:
+        print_header("Technique", *WIDTHS)
+        rows = {title: list(map(p.format, WIDTHS.values())) for title, p in TECHNIQUES.items()}
+    for title, pipelines in rows.items():
+        noise = ([integer_sqnr(x, p, arguments.sources) for x in models] for p in pipelines)
+        print_row(title, *(f"{statistics.mean(each):.1f}" for each in noise))
 
 
 if __name__ == "__main__":

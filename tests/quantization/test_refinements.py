@@ -13,8 +13,8 @@ from qir.ir.evaluate import constant_reals, constant_values
 from qir.plugins.components import Target, WeightLimit
 from qir.quantization import original
 from qir.testing import assert_same_results
+from qir_passes.quantization.contribution import Source
 from qir_passes.quantization.grids import least_ratio
-from qir_passes.quantization.refinement.contribution import Source
 from tests.quantization.networks import Net, layers, quality, residual_net, samples
 
 CANDIDATES = 5
@@ -88,7 +88,7 @@ def found_contributions(graph, x, source):
     return found
 
 
-@pytest.mark.parametrize("source", get_args(Source))
+@pytest.mark.parametrize("source", sorted(set(get_args(Source)) - {"fisher"}))
 def test_contributions_follow_their_definitions(source):
     net = Net(4, 4, 2)
     features = net.relu(net.conv(net.x, 5, "conv"))
@@ -111,6 +111,33 @@ def test_contributions_follow_their_definitions(source):
     np.testing.assert_allclose(
         found_contributions(graph, x, source)["conv"], totals / totals.sum(), 1e-4
     )
+
+
+def test_fisher_is_the_power_of_a_channels_noise_at_the_output():
+    net = Net(3)
+    hidden, weights = net.dense(net.x, 4, "hidden"), np.array([[1, 2, 3, 0.5]])
+    graph = net.done(net.op(ops.Dense(), net.relu(hidden), weights))
+    x = samples(graph, 20)
+    power = (qir.build(graph.cut(["hidden"]))(x) > 0).sum(0) * weights[0] ** 2
+    found = found_contributions(graph, x, "fisher")["hidden"]
+    np.testing.assert_allclose(found, power / power.sum(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "is_idle"),
+    [
+        ("stepsearch(steps=weights, contribution=activation)", True),
+        ("calibrate(activations=4),stepsearch(contribution=activation)", False),
+        ("calibrate(calibrator=minmax, balance=false, contribution=activation)", True),
+        ("calibrate(weights=4, contribution=activation)", False),
+        ("calibrate,errorfeedback(contribution=activation)", False),
+    ],
+)
+def test_a_contribution_has_an_effect_or_says_that_it_has_none(pipeline, is_idle, caplog):
+    x = samples(graph := residual_net(), 16)
+    plain = pipeline.replace("=activation", "=uniform")
+    texts = {qir.to_text(qir.compile(graph, each, calib=x)) for each in (pipeline, plain)}
+    assert (len(texts) == 1) == ("has no effect" in caplog.text) == is_idle
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from qir import Context
-from qir.ir import Graph, Node, Stage, Trait, decompose
+from qir.data import Dataset
+from qir.ir import Floats, Graph, Node, Stage, Trait, decompose
 from qir.ops import BUILT_IN
 from qir.quantization import (
     calibration_of,
@@ -23,6 +24,7 @@ from qir_passes.quantization.attention import fuse_attention
 from qir_passes.quantization.batch_norm import fold_batch_norms, has_float_weights
 from qir_passes.quantization.bias import cancel_mean_error
 from qir_passes.quantization.calibration.ranges import Ranges, judged
+from qir_passes.quantization.contribution import channel_weights
 from qir_passes.quantization.embeddings import has_float_table, keep_indices_whole, quantize_table
 from qir_passes.quantization.placement import Placement
 from qir_passes.quantization.scheme import Scheme, option
@@ -93,12 +95,37 @@ class Calibrate(Scheme):
         gains = noise_gains(graph, {s.node: ranges.scales(s) for s in placement.sites if s.in_tail})
         schemes = {x: self._of_layer(x, placement.survey, options.get(x, {})) for x in layers}
         mixing = {x: schemes[x].weights for x in layers if getattr(x.op, "groups", 1) == 1}
-        ranges.calibrate(graph, placement.sites, gains, mixing)
+        weighed = [site.node for site in placement.sites if not site.in_tail] + list(mixing)
+        judged_gains = gains | self._measured(reference, weighed, gains, some, context)
+        ranges.calibrate(graph, placement.sites, judged_gains, mixing)
         for layer, scheme in schemes.items():
             quantize_weights(graph, layer, scheme, gains[layer], context.target)
             if scheme.correct_bias:
                 x = layer.inputs[0]
                 cancel_mean_error(graph, layer, ranges.mean(x), ranges.offset(x))
+
+    def _measured(
+        self,
+        reference: Graph,
+        nodes: list[Node],
+        gains: dict[Node, Floats],
+        data: Dataset,
+        context: Context,
+    ) -> dict[Node, Floats]:
+        """The gains of `nodes`, shared out among their channels by `contribution`."""
+        if self.contribution == "uniform":
+            return {}
+        if self.calibrator not in (None, "holdout", "weighted") and not (
+            self.balance and self.activation_steps == "channel"
+        ):
+            context.reporter.warn(
+                f"contribution has no effect on the {self.calibrator} calibrator, unless steps per "
+                "channel are balanced"
+            )
+        tensors = [reference.named[original(node).name] for node in nodes]
+        weights = channel_weights(reference, tensors, self.contribution, data, context)
+        measured = {x: gains[x].mean() * weights[original(x).name] for x in nodes}
+        return measured | {original(x): gain for x, gain in measured.items()}
 
     def _of_layer(self, layer: Node, survey: Survey, options: dict[str, Any]) -> Scheme:
         # A transform's rounded weights would leak loud bins into quiet ones, before a logarithm.

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from qir import Pass
 from qir.errors import PipelineError
+from qir_passes.quantization.contribution import Source
 
 Steps: TypeAlias = Literal["channel", "tensor"]
 
@@ -24,6 +25,7 @@ _MODEL_OPTIONS = (
     "vectors",
     "outputs",
     "branches",
+    "contribution",
     "widest",
     "fuse",
     "accumulator",
@@ -58,6 +60,7 @@ class Scheme(Pass):
     embeddings: int = option(8, "bits of each element of an embedding table, 2 to 16")
     widest: int = option(MOST_BITS, "most bits for any activation or weight, 8 to 32")
     headroom: float = option(1.0, "a factor on each activation's calibrated range")
+    contribution: Source = option("uniform", "what says how much a channel's range matters")
     balance: bool = option(True, "widen ranges per channel where the next weights gain by it")
     correct_bias: bool = option(True, "cancel the mean error of rounding a layer's weights")
     fuse: bool = option(True, "leave an accumulator unrounded until after its residual add")

@@ -11,11 +11,18 @@ from qir import Context
 from qir.data import Dataset
 from qir.errors import PipelineError
 from qir.ir import Array, Floats, Graph, Ints, Node, Trait, ancestry
-from qir.quantization import Refinement, set_weights
+from qir.quantization import Refinement, float_network, has_placed_weights, set_weights
+from qir_passes.quantization.contribution import Source, place_weights
 from qir_passes.quantization.grids import least_ratio, value_limits
 from qir_passes.quantization.refinement.least_squares import polished, pose, round_with_feedback
 from qir_passes.quantization.refinement.limits import Budget, Limits
-from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows, output_rows
+from qir_passes.quantization.refinement.rows import (
+    by_group,
+    chosen_rows,
+    input_rows,
+    output_rows,
+    weighted_rows,
+)
 from qir_passes.quantization.refinement.sweep import Sweep
 from qir_passes.quantization.scheme import option
 from qir_passes.quantization.weights import (
@@ -61,6 +68,7 @@ class ErrorFeedback(Refinement):
     candidates: int = option(8, "the most steps to try for each filter; 1 keeps its step")
     keep_variance: bool = option(True, "scale each filter to the variance of its float result")
     alone: bool = option(False, "fit each layer as if no layer before it had rounded weights")
+    contribution: Source = option("uniform", "what says how much the error at a place matters")
     rows: int = option(
         16,
         "how many places in the data to fit on, for each weight of a filter; doubled under 8 bits",
@@ -75,15 +83,23 @@ class ErrorFeedback(Refinement):
         layers = [node for node in graph.nodes if node.has(Trait.WEIGHTED)]
         inner = set(ancestry(layer.inputs[0] for layer in layers))
 
-        sweep = Sweep(graph, data, context.reporter, self.alone)
+        sweep, places = Sweep(graph, data, context.reporter, self.alone), {}
+        if self.contribution != "uniform":
+            reference = float_network(graph)
+            twins = [reference.named[x.name] for x in layers if has_placed_weights(x)]
+            places = place_weights(reference, twins, self.contribution, data, context)
         limits = Limits(graph, context.target)
 
         def adjust(layer: Node, x: Array, wanted: Array) -> None:
             if layer.inputs[1].type.size > _MOST_ELEMENTS * layer.type.channels:
                 return
-            rows = chosen_rows(layer, len(x), self._row_count(layer))
+            if layer.name in places:
+                rows = weighted_rows(places[layer.name][sweep.samples], self._row_count(layer))
+            else:
+                rows = chosen_rows(layer, len(x), self._row_count(layer))
             parts, results = _parts(layer, x, rows), output_rows(layer, wanted, rows)
             novelty = min(2 * data.subset(sweep.samples).novel.mean(), 1)  # a few do no harm
+            novelty *= len(np.unique(rows)) / len(rows)
             whole, steps = self._rounded(layer, parts, results, novelty, limits)
             if self.keep_variance and layer in inner and has_free_steps(layer):
                 sums = sum(part.inputs @ whole[:, part.elements] for part in parts)

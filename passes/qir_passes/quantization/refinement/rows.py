@@ -4,15 +4,23 @@ import math
 
 import numpy as np
 
-from qir.ir import Array, Ints, Node
+from qir.ir import Array, Floats, Ints, Node
 from qir.ops import Conv, Linear
 from qir.quantization import spread
 from qir_passes.quantization.refinement.sweep import chunks
+
+_DRAWS = 3  # for each place at most, which leaves out few of even the lightest
 
 
 def chosen_rows(layer: Node, samples: int, count: int) -> Ints:
     """Up to `count` of the layer's places in all the samples, numbered in order."""
     return spread(samples * layer.type.size // layer.type.channels, count)
+
+
+def weighted_rows(weights: Floats, count: int) -> Ints:
+    """As `chosen_rows`, but each place is drawn in proportion to its weight, perhaps repeatedly."""
+    count, totals = min(count, _DRAWS * weights.size), np.cumsum(weights)
+    return np.searchsorted(totals, (np.arange(count) + 0.5) * (totals[-1] / count))
 
 
 def input_rows(layer: Node, x: Array, rows: Ints) -> Array:

@@ -15,9 +15,9 @@ from qir.quantization import Refinement, float_network, has_placed_weights, is_p
 from qir_passes.accumulators import per_weight
 from qir_passes.quantization.bias import reset_bias, shift_bias
 from qir_passes.quantization.calibration.watcher import Watcher
+from qir_passes.quantization.contribution import Source, contributions
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, rounded, value_limits
 from qir_passes.quantization.placement import joined_by_moves
-from qir_passes.quantization.refinement.contribution import Source, contributions
 from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows
 from qir_passes.quantization.scheme import option
 from qir_passes.quantization.sites import WIDE_BITS
@@ -62,6 +62,13 @@ class StepSearch(Refinement):
         for layer in layers:  # a rounding from an earlier run holds for its own steps alone
             graph.update(layer.inputs[1], inputs=[original(layer.inputs[1])])
         families = _families(graph, layers)
+        is_shared = any(map(shares_one_step, layers)) and self.steps != "activations"
+        is_searched = any(len(self._input_ratios(quantizers)) > 1 for quantizers, _ in families)
+        if self.contribution != "uniform" and not (is_shared or is_searched):
+            context.reporter.warn(
+                "stepsearch's contribution has no effect, since each step that it may change "
+                "belongs to one filter alone"
+            )
         for quantizers, readers in context.reporter.progress(families, "searching steps"):
             searches = [
                 _LayerSearch(x, rows.pop(x), self._weight_ratios(x, context), shares[x.name])
@@ -106,7 +113,8 @@ class _LayerSearch:
         self.layer, self._x, self._weight_ratios = layer, x, weight_ratios
         source, quantizer = layer.inputs[:2]
         exact = constant_reals(original(quantizer), np.float32)
-        self._weights, self._shares = self._grouped(exact), shares.reshape(len(x), -1)
+        # A filter that contributes nothing still takes the best of its own steps.
+        self._weights, self._shares = self._grouped(exact), shares.reshape(len(x), -1) + 1e-12
         step, limits = quantizer.type.step, value_limits(quantizer)
         self._changes = [
             self._grouped(_on_grid(exact, step * r, *limits) - exact) for r in weight_ratios

@@ -1,5 +1,6 @@
-"""How much each channel of each layer contributes to the network's result."""
+"""How much each channel and each place of a layer contributes to the network's result."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -12,22 +13,63 @@ from qir.ir import Array, Floats, Graph, Node, Trait, constant_reals
 from qir.ops import AvgPool, Mean, Reshape, Softmax
 from qir_passes.quantization.calibration.watcher import Watcher, batch_size
 
-Source: TypeAlias = Literal["activation", "cam", "gradcam", "guided", "guided-gradcam", "uniform"]
+Source: TypeAlias = Literal[
+    "activation", "cam", "fisher", "gradcam", "guided", "guided-gradcam", "uniform"
+]
 Maps: TypeAlias = Iterator[tuple[Node, Array]]  # a tensor, and a score for each of its elements
+
+# Of the mean weight, added to each: what did not count in calibration may on other samples.
+_FLOOR = 0.25
 
 
 def contributions(
     graph: Graph, layers: Sequence[Node], source: Source, data: Dataset, context: Context
 ) -> dict[str, Floats]:
     """By layer name, shares that sum to one: of each channel's peak score, over the samples."""
-    tensors = {layer.name: _activated(graph, layer) for layer in layers}
-    totals = {x: np.zeros(x.type.channels) for x in tensors.values()}
-    if source != "uniform" and totals:
-        maps = _forward_maps if source in ("activation", "cam") else _gradient_maps
-        for x, scores in maps(graph, list(totals), source, data, context):
-            totals[x] += np.abs(scores).reshape(len(scores), -1, x.type.channels).max(1).sum(0)
+    totals = {x.name: np.zeros(x.type.channels) for x in layers}
+    for name, scores in _scores(graph, layers, source, data, context):
+        totals[name] += (scores.sum(1) if source == "fisher" else scores.max(1)).sum(0)
     shares = {x: total if total.any() else np.ones_like(total) for x, total in totals.items()}
-    return {name: shares[x] / shares[x].sum() for name, x in tensors.items()}
+    return {name: share / share.sum() for name, share in shares.items()}
+
+
+def channel_weights(
+    graph: Graph, tensors: Sequence[Node], source: Source, data: Dataset, context: Context
+) -> dict[str, Floats]:
+    """By name, how much each channel's error counts. The mean is one."""
+    shares = contributions(graph, tensors, source, data, context)
+    return {name: _with_floor(share) for name, share in shares.items()}
+
+
+def place_weights(
+    graph: Graph, layers: Sequence[Node], source: Source, data: Dataset, context: Context
+) -> dict[str, Floats]:
+    """By name, how much the error counts at each place, [samples, places]. The mean is one."""
+    parts = defaultdict(list)
+    for name, scores in _scores(graph, layers, source, data, context):
+        parts[name].append(scores.mean(2))
+    return {name: _with_floor(np.concatenate(each)) for name, each in parts.items()}
+
+
+def _with_floor(scores: Array) -> Floats:
+    mean = scores.mean(dtype=float)
+    return np.asarray((scores / mean + _FLOOR) / (1 + _FLOOR) if mean else np.ones(scores.shape))
+
+
+def _scores(
+    graph: Graph, layers: Sequence[Node], source: Source, data: Dataset, context: Context
+) -> Iterator[tuple[str, Array]]:
+    """Batch by batch, a layer's name and its scores, [samples, places, channels], from 0 up."""
+    if source == "uniform" or not layers:
+        return
+    scored = defaultdict(list)
+    for x in {x.name: x for x in layers}.values():
+        # A gradient passes back through the activation function by itself.
+        is_judged_later = x.has(Trait.WEIGHTED) and source != "fisher"
+        scored[_activated(graph, x) if is_judged_later else x].append(x.name)
+    maps = _forward_maps if source in ("activation", "cam") else _gradient_maps
+    for x, scores in maps(graph, list(scored), source, data, context):
+        yield from ((name, np.abs(scores)) for name in scored[x])
 
 
 def _activated(graph: Graph, layer: Node) -> Node:
@@ -78,19 +120,30 @@ def _logits(output: Node) -> Node:
 def _gradient_maps(
     graph: Graph, tensors: list[Node], source: Source, data: Dataset, context: Context
 ) -> Maps:
-    """Scores from the gradient of each sample's greatest logit."""
+    """Scores from the gradient of each sample's greatest logit.
+
+    `fisher` squares that of the logits summed with random signs, whose mean is the power that noise
+    in an element has at the logits: the diagonal of the Fisher matrix of their squared error.
+    """
     model = differentiable(graph, context)
     import torch
 
     names = [x.name for x in tensors]
     logits = [_logits(x).name for x in graph.outputs.values() if not x.is_constant]
 
+    random = np.random.default_rng(0)
+
+    def objective(y: Any) -> Any:
+        if source != "fisher":
+            return y.amax(1).sum()
+        return (y * y.new_tensor(random.choice([-1, 1], y.shape))).sum()
+
     def gradients(inputs: dict[str, Array], guided: bool) -> tuple[list[Array], list[Array]]:
         given = {
             k: torch.tensor(v, device=model.device, requires_grad=True) for k, v in inputs.items()
         }
         found = model.forward(given, [*names, *logits], guided=guided)
-        score: Any = sum(found[name].reshape(len(found[name]), -1).amax(1).sum() for name in logits)
+        score: Any = sum(objective(found[name].reshape(len(found[name]), -1)) for name in logits)
         values = [found[name] for name in names]
         slopes = torch.autograd.grad(score, values, materialize_grads=True)
         return flattened(values), flattened(slopes)
@@ -104,13 +157,17 @@ def _gradient_maps(
         data.batches(size), "measuring contributions", -(-len(data) // size)
     )
     for batch in batches:
+        if source == "fisher":
+            _, slopes = gradients(batch.x, guided=False)
+            yield from zip(tensors, map(np.square, slopes), strict=True)
+            continue
         if source != "gradcam":
             _, guided = gradients(batch.x, guided=True)
         if source == "guided":
             yield from zip(tensors, guided, strict=True)
             continue
-        for i, (values, slopes) in enumerate(zip(*gradients(batch.x, guided=False), strict=True)):
-            scores = values * slopes.mean(1, keepdims=True)
+        for i, (values, slope) in enumerate(zip(*gradients(batch.x, guided=False), strict=True)):
+            scores = values * slope.mean(1, keepdims=True)
             if source == "guided-gradcam":
                 scores = guided[i] * np.maximum(scores.sum(2, keepdims=True), 0)
             yield tensors[i], scores
