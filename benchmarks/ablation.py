@@ -8,7 +8,7 @@ import qir
 from benchmarks.metrics import sqnr
 from benchmarks.models import MODELS, Model
 from benchmarks.tables import print_header, print_row
-from qir_passes.quantization.contribution import Source
+from qir_passes.quantization.scheme import Source
 
 MODELS_SHOWN = ("resnet8", "kws", "vww")
 TEST_SAMPLES = 800

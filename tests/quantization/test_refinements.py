@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 
 import qir
-from qir import ops
+from qir import Target, WeightLimit, ops
 from qir.ir.evaluate import constant_reals, constant_values
-from qir.plugins.components import Target, WeightLimit
 from qir.quantization import original
 from qir.testing import assert_same_results
-from qir_passes.quantization.contribution import Source
 from qir_passes.quantization.grids import least_ratio
+from qir_passes.quantization.scheme import Source
 from tests.quantization.networks import Net, layers, quality, residual_net, samples
 
 CANDIDATES = 5
@@ -77,7 +76,7 @@ def test_the_search_can_leave_one_side_alone(steps, fixed):
 
 def found_contributions(graph, x, source):
     @dataclass(frozen=True)
-    class Peek(qir.plugins.components.Pass):
+    class Peek(qir.Pass):
         name = "peek"
 
         def run(self, graph, context):

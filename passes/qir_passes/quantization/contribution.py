@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from qir.differentiable import differentiable
 from qir.ir import Array, Floats, Graph, Node, Trait, constant_reals
 from qir.ops import AvgPool, Mean, Reshape, Softmax
 from qir_passes.quantization.calibration.watcher import Watcher, batch_size
+from qir_passes.quantization.scheme import Source
 
-Source: TypeAlias = Literal[
-    "activation", "cam", "fisher", "gradcam", "guided", "guided-gradcam", "uniform"
-]
 Maps: TypeAlias = Iterator[tuple[Node, Array]]  # a tensor, and a score for each of its elements
 
 # Of the mean weight, added to each: what did not count in calibration may on other samples.

@@ -8,9 +8,11 @@ from typing import Any, Literal, TypeAlias
 
 from qir import Pass
 from qir.errors import PipelineError
-from qir_passes.quantization.contribution import Source
 
 Steps: TypeAlias = Literal["channel", "tensor"]
+Source: TypeAlias = Literal[
+    "activation", "cam", "fisher", "gradcam", "guided", "guided-gradcam", "uniform"
+]
 
 MOST_BITS = 32  # of an activation that is widened, by an override or by calibration
 WIDTHS = ("weights", "activations", "edges", "vectors", "outputs", "embeddings", "branches")

@@ -12,7 +12,7 @@ from qir.data import Dataset
 from qir.errors import PipelineError
 from qir.ir import Array, Floats, Graph, Ints, Node, Trait, ancestry
 from qir.quantization import Refinement, float_network, has_placed_weights, set_weights
-from qir_passes.quantization.contribution import Source, place_weights
+from qir_passes.quantization.contribution import place_weights
 from qir_passes.quantization.grids import least_ratio, value_limits
 from qir_passes.quantization.refinement.least_squares import polished, pose, round_with_feedback
 from qir_passes.quantization.refinement.limits import Budget, Limits
@@ -24,7 +24,7 @@ from qir_passes.quantization.refinement.rows import (
     weighted_rows,
 )
 from qir_passes.quantization.refinement.sweep import Sweep
-from qir_passes.quantization.scheme import option
+from qir_passes.quantization.scheme import Source, option
 from qir_passes.quantization.weights import (
     absorbed_weights,
     filter_steps,

@@ -20,7 +20,7 @@ def chosen_rows(layer: Node, samples: int, count: int) -> Ints:
 def weighted_rows(weights: Floats, count: int) -> Ints:
     """As `chosen_rows`, but each place is drawn in proportion to its weight, perhaps repeatedly."""
     count, totals = min(count, _DRAWS * weights.size), np.cumsum(weights)
-    return np.searchsorted(totals, (np.arange(count) + 0.5) * (totals[-1] / count))
+    return np.asarray(np.searchsorted(totals, (np.arange(count) + 0.5) * (totals[-1] / count)))
 
 
 def input_rows(layer: Node, x: Array, rows: Ints) -> Array:

@@ -15,11 +15,11 @@ from qir.quantization import Refinement, float_network, has_placed_weights, is_p
 from qir_passes.accumulators import per_weight
 from qir_passes.quantization.bias import reset_bias, shift_bias
 from qir_passes.quantization.calibration.watcher import Watcher
-from qir_passes.quantization.contribution import Source, contributions
+from qir_passes.quantization.contribution import contributions
 from qir_passes.quantization.grids import are_powers_of_two, least_ratio, rounded, value_limits
 from qir_passes.quantization.placement import joined_by_moves
 from qir_passes.quantization.refinement.rows import by_group, chosen_rows, input_rows
-from qir_passes.quantization.scheme import option
+from qir_passes.quantization.scheme import Source, option
 from qir_passes.quantization.sites import WIDE_BITS
 from qir_passes.quantization.weights import (
     filter_steps,
