@@ -10,7 +10,7 @@ from qir.summary import operations
 FEWEST_TO_SPLIT = 16
 _STRETCH = 64  # consecutive steps of a recording, where it has that many
 _SHARE = 5  # at most one sample in this many is held out
-_WORK = 1e8  # operations for measuring, which keeps it to a small part of compiling
+_WORK = 5e7  # operations for measuring, which keeps it to a small part of compiling
 # However large the model, the samples give this many output elements, within these counts.
 _ELEMENTS, _FEWEST, _ENOUGH, _MOST = 8000, 4, 16, 256
 
