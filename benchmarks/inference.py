@@ -11,7 +11,7 @@ import numpy as np
 
 import qir
 from benchmarks.cache import CACHE
-from benchmarks.models import FEW_BIT, MODELS, NINE, Model
+from benchmarks.models import FEW_BIT, MODELS, NINE, WITH_SILU, Model
 from benchmarks.peers.runtimes import peer_calls
 from benchmarks.tables import print_header, print_row
 from benchmarks.timing import race
@@ -43,7 +43,7 @@ def print_race(programs: dict[str, Graph], target: str, threads: int, batch: int
         peer = min(seconds, key=seconds.__getitem__)
         ratio = seconds[peer] / own
         print_row(name, f"{own * 1e6:.1f}", peer, f"{seconds[peer] * 1e6:.1f}", f"{ratio:.2f}")
-        ratios += [ratio] * (name in NINE)
+        ratios += [ratio] * (name not in FEW_BIT)
     if ratios:
         mean = statistics.geometric_mean(ratios)
         print(
@@ -80,7 +80,9 @@ def print_widths(names: list[str], target: str, recompute: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.inference", description=__doc__)
     parser.add_argument("table", choices=("race", "build", "w4a8"))
-    parser.add_argument("models", nargs="*", help="by default, the nine and hwgq_cifar")
+    parser.add_argument(
+        "models", nargs="*", help="by default, the nine, two with SiLU and hwgq_cifar"
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--target", default="host")
@@ -92,7 +94,7 @@ def main() -> None:
     if arguments.table == "w4a8":
         print_widths(arguments.models or ["resnet18"], target, recompute)
         return
-    names = arguments.models or [*NINE, "hwgq_cifar"]
+    names = arguments.models or [*NINE, *WITH_SILU, "hwgq_cifar"]
     programs = {name: program(MODELS[name], "int8", target, recompute) for name in names}
     if arguments.table == "build":
         print_builds(programs, target)

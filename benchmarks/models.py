@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from benchmarks import imagenet
+from benchmarks import coco, imagenet
 from benchmarks.cache import CHECKOUT, Array, cached_file
 
 if TYPE_CHECKING:
@@ -70,10 +70,10 @@ class Model:
     def data_path(self, split: Literal["calib", "test"]) -> Path:
         """The .npz file of raw samples, channels last, with all that the split has."""
         name = f"{self.dataset}_{split}.npz"
-        if self.dataset != "imagenet":
+        write = {"imagenet": imagenet.write_photos, "coco": coco.write_canvases}.get(self.dataset)
+        if not write:
             return ZOO / "data" / name
-        photos = ZOO / "data" / "imagenet" / split
-        return cached_file(f"data/{name}", partial(imagenet.write_photos, photos))
+        return cached_file(f"data/{name}", partial(write, ZOO / "data" / self.dataset / split))
 
     def _data(self, split: Literal["calib", "test"], limit: int | None) -> Data:
         with np.load(self.data_path(split)) as stored:
@@ -103,6 +103,8 @@ MODELS = {
         _normalized("mobilenetv2", "imagenet", timm="mobilenetv2_100.ra_in1k"),
         _normalized("mobilenetv3_small", "imagenet", timm="mobilenetv3_small_100.lamb_in1k"),
         _normalized("efficientnet_lite0", "imagenet", timm="efficientnet_lite0.ra_in1k"),
+        _normalized("efficientnet_b0", "imagenet", timm="efficientnet_b0.ra_in1k"),
+        Model("yolox_nano", "coco", channels_first=True),
         _normalized("resnet50", "imagenet", timm="resnet50.a1_in1k"),
         _unit_range("hwgq_cifar", "cifar10"),
         _unit_range("cnv_w1a1", "cifar10"),
@@ -116,6 +118,7 @@ MODELS = {
 SMALL = ("resnet8", "kws", "vww", "ad01", "resnet20")
 IMAGENET = ("resnet18", "mobilenetv2", "mobilenetv3_small", "efficientnet_lite0")
 NINE = SMALL + IMAGENET
+WITH_SILU = ("yolox_nano", "efficientnet_b0")
 FEW_BIT = ("hwgq_cifar", "cnv_w1a1", "cnv_w2a2", "tfc_1w1a", "tfc_1w2a", "tfc_2w2a")
 
 

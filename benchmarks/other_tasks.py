@@ -8,23 +8,15 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 import qir
 from benchmarks.cache import Array
+from benchmarks.coco import SIDE, canvases
 from benchmarks.models import ZOO
 from benchmarks.tables import print_header, print_row
 
-SIDE, STRIDES = 416, (8, 16, 32)
+STRIDES = (8, 16, 32)
 LEAST_SCORE, MOST_OVERLAP, MOST_BOXES = 0.01, 0.65, 100  # as YOLOX is scored on COCO
-
-
-def canvases(pictures: list[Path]) -> Array:
-    x = np.full((len(pictures), SIDE, SIDE, 3), 114, np.uint8)
-    for canvas, path in zip(x, pictures, strict=True):
-        pixels = np.asarray(Image.open(path).convert("RGB"))[..., ::-1]
-        canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
-    return np.ascontiguousarray(x.transpose(0, 3, 1, 2))
 
 
 def overlaps(box: Array, others: Array) -> Array:
@@ -99,7 +91,7 @@ def main() -> None:
     for name in arguments.models:
         if name == "yolox_nano":
             folders = [sorted((ZOO / "data/coco" / part).iterdir()) for part in ("calib", "test")]
-            calib, test = map(canvases, folders)
+            calib, test = (np.moveaxis(canvases(x), -1, 1).copy() for x in folders)
         else:
             calib, test = (
                 np.load(ZOO / f"data/{name}_{part}.npz")["x"] for part in ("calib", "test")

@@ -29,6 +29,7 @@ class Quantized:
 
 
 def _onnxruntime_job(model: Model, method: str, weights: str) -> Job:
+    import onnx
     from onnxruntime import quantization as ortq
 
     prepared = cached_file(
@@ -37,7 +38,8 @@ def _onnxruntime_job(model: Model, method: str, weights: str) -> Job:
     )
     name, x = _input_name(prepared), model.calib.x
     # Batches are faster than single samples; the percentile calibrator needs them equal in size.
-    size = max(size for size in range(1, _BATCH + 1) if len(x) % size == 0)
+    most = onnx.load(prepared).graph.input[0].type.tensor_type.shape.dim[0].dim_value or _BATCH
+    size = max(size for size in range(1, most + 1) if len(x) % size == 0)
     feeds = ({name: batch} for batch in np.split(x, len(x) // size))
 
     class Reader(ortq.CalibrationDataReader):  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""Instructions on emulated Arm64 cores, for qir and its peers."""
