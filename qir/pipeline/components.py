@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from qir.errors import UnsupportedError
-from qir.ir import Graph, Ints, Node, Stage
+from qir.ir import Bools, Graph, Ints, Node, Stage
 
 if TYPE_CHECKING:
     from qir.pipeline.context import Context
@@ -141,16 +141,20 @@ class WeightLimit:
     neighbours must have positive weights, and negative ones, that sum to at most `total`.
 
     If `alternating`, two runs share each stretch of twice that length, and take pairs in turn.
+    With a `restart`, the runs begin afresh after every so many elements.
     """
 
     run: int
     total: int
     alternating: bool = False
+    restart: int = 0
 
-    def runs(self, count: int) -> Ints:
-        """Which run each of the first `count` elements of a filter belongs to."""
-        i = np.arange(count)
-        return i // (2 * self.run) * 2 + i // 2 % 2 if self.alternating else i // self.run
+    def runs(self, count: int, used: Bools | None = None) -> Ints:
+        """The run of each of a filter's `count` elements, if all but those `used` are to go."""
+        kept = (np.ones(count, bool) if used is None else used).reshape(-1, self.restart or count)
+        i = np.maximum(kept.cumsum(1) - 1, 0)
+        runs = i // (2 * self.run) * 2 + i // 2 % 2 if self.alternating else i // self.run
+        return np.ravel(runs + np.arange(len(runs))[:, None] * (runs.max() + 1))
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,13 @@ def test_short_tables_in_16_bit_lanes(machine, seed):
     ) == machine.target.isa.word_lanes
 
 
+def test_a_rescale_that_saturates_32_bits_stays_in_vectors(machine):
+    net = Network(0)
+    sums = net.conv(net.input((3, 5, 24)), 20, (1, 1))
+    op = ops.Rescale((net.rng.integers(-(2**20), 2**20, 20),), 3, net.rng.integers(-999, 999, 20))
+    assert machine.check(net.finish(net.graph.add(op, sums, dtype=I32))).plan.kernels[-1].epilogue
+
+
 def test_pairs_of_products_do_not_saturate(x86):
     net = Network(0)
     x, weights = net.input((2,)), net.graph.constant([[127, 127]], dtype=I8)

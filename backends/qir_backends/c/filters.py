@@ -12,6 +12,11 @@ FEW_CHANNELS = 8  # below this, a pixel fills too little of a register to be rea
 FEW_PIXELS = 16  # up to here, loading weights takes longer than multiplying with them
 
 
+def reads_rows(op: ops.Conv, channels: int) -> bool:
+    """Whether the taps of a row are read as one run, which wastes least on few channels."""
+    return op.dilations[1] == op.groups == 1 and channels < FEW_CHANNELS
+
+
 class Filters:
     """A convolution of stored integers: the input's zero points are folded into the bias."""
 
@@ -34,8 +39,7 @@ class Filters:
 
     @property
     def reads_rows(self) -> bool:
-        """Whether the taps of a row are read as one run, which wastes least on few channels."""
-        return self.op.dilations[1] == self.op.groups == 1 and self.weights.shape[3] < FEW_CHANNELS
+        return reads_rows(self.op, self.weights.shape[3])
 
     @property
     def segments(self) -> Array:

@@ -8,17 +8,15 @@ from __future__ import annotations
 
 from qir import WeightLimit, ops
 from qir.ir import Node
-from qir_backends.c.filters import FEW_CHANNELS, FEW_PIXELS
+from qir_backends.c.filters import FEW_PIXELS, reads_rows
 
 PAIRS = WeightLimit(2, 128)
-# The share of a layer's time that each saves with AVX2, as measured on Zen 3: from 81 billion
-# products a second in 16 bits to 97, 122 and 138.
-_SAVINGS = {
-    PAIRS: 0.17,
-    WeightLimit(4, 128, alternating=True): 0.34,
-    WeightLimit(8, 128, alternating=True): 0.41,
-}
-_SAVINGS_ON_FEW_PIXELS = {PAIRS: 0.35, WeightLimit(4, 128, alternating=True): 0.4}
+# The cycles that AVX2 takes on Zen 3 for one step of so many inputs and eight filters: in 16 bits,
+# and then in bytes, with a run of half as many inputs in each 16-bit lane.
+_WORD_CYCLES = 2, 0.63
+_BYTE_CYCLES = {4: 1.06, 8: 1.68, 16: 3.0}
+# Few pixels wait for their weights, which 16 bits must widen, and gain little from long runs.
+_WORD_CYCLES_ON_FEW_PIXELS, _BYTE_CYCLES_ON_FEW_PIXELS = (2, 0.8), {4: 1.06, 8: 1.9}
 
 
 def multiplies_bytes(layer: Node) -> bool:
@@ -30,16 +28,16 @@ def multiplies_bytes(layer: Node) -> bool:
 
 
 def byte_wishes(layer: Node) -> dict[WeightLimit, float]:
-    *_, channels = shape = layer.inputs[1].shape
-    if not multiplies_bytes(layer) or channels < FEW_CHANNELS:
+    """Kernels take a filter a tap at a time, or with few channels a row, and pad each piece."""
+    if not multiplies_bytes(layer):
         return {}
+    shape = layer.inputs[1].shape
+    by_rows = isinstance(layer.op, ops.Conv) and reads_rows(layer.op, shape[-1])
+    length = shape[-1] * (shape[2] if by_rows else 1)
     is_few = layer.type.size // layer.type.channels <= FEW_PIXELS
-    savings = _SAVINGS_ON_FEW_PIXELS if is_few else _SAVINGS
-    # Kernels start their runs afresh at each tap, and pad the last with zeros.
-    taps = layer.inputs[1].type.size // (shape[0] * channels)
-    return {
-        limit: saving
-        for limit, saving in savings.items()
-        if not channels % (block := limit.run * (1 + limit.alternating))
-        or (taps == 1 and channels >= 4 * block)
-    }
+    depth, cycles = _WORD_CYCLES_ON_FEW_PIXELS if is_few else _WORD_CYCLES
+    wishes, in_words, best = {}, -(-length // depth) * cycles, 0.02
+    for depth, cycles in (_BYTE_CYCLES_ON_FEW_PIXELS if is_few else _BYTE_CYCLES).items():
+        if (saving := 1 - -(-length // depth) * cycles / in_words) > best:
+            wishes[WeightLimit(depth // 2, 128, alternating=True, restart=length)] = best = saving
+    return wishes

@@ -39,7 +39,7 @@ _WITH_DOT_PRODUCTS = """\
 class NeonIsa(Isa):
     bytes, registers = 16, 32
     byte_type = np.int8
-    funnel_shifts = word_lanes = True
+    funnel_shifts = wide_lanes = word_lanes = True
     latency = 2
     addition_cycles, lookup_cycles = 0.5, 1.0
     elementwise_vectors = 4

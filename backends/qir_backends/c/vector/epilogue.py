@@ -161,8 +161,10 @@ class Epilogue:
         own = self.isa.rescale(rule, narrow) if plain else None
         rule = rule if own else narrow or rule
         factors = (Bounds(m, m) for m in rule.multipliers)
-        ranges = (rule.shifted, rule.limits, *rule.operands, *factors)
-        demand(all(bounds.signed_bits <= 32 for bounds in ranges))
+        demand(all(bounds.signed_bits <= 32 for bounds in (rule.limits, *rule.operands, *factors)))
+        if rule.shifted.signed_bits > 32:
+            demand(self.isa.wide_lanes and len(operands) == 1)
+            return rescales.saturating(rule)
         if is_stored:
             self.result_bits = max(rule.shifted.signed_bits, rule.limits.signed_bits)
         total = rescales.sum_in_32_bits(rule, operands) if narrow else rescales.sum_in_64_bits(rule)

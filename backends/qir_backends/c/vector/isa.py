@@ -23,8 +23,9 @@ class Isa:
     byte_type: ClassVar[type[np.generic]]  # how its products want 8-bit inputs stored
     table_bytes: ClassVar[int] = 16  # the entries that `Simd.shuffle` can reach
 
-    # Each of these says that the `Simd` method of a like name exists.
+    # Each of these says that its `Simd` has the method of a like name, or those noted.
     funnel_shifts: ClassVar[bool] = False
+    wide_lanes: ClassVar[bool] = False  # the operations in 64 bits
     word_lanes: ClassVar[bool] = False  # `pack_words` to `look_up`, and high multiplies in 16 bits
     narrows_top_bytes: ClassVar[bool] = False
     joins_halves: ClassVar[bool] = False  # `join_halves`, `repeat_half` and the loads of halves

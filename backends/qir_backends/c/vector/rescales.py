@@ -1,4 +1,4 @@
-"""The ways to compute the shifted sum of a `Rescaling`. None clamps the result."""
+"""The ways to compute the shifted sum of a `Rescaling`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from qir.ir import Bounds
 from qir_backends.c.code import wrapped
+from qir_backends.c.kernel import demand
 from qir_backends.c.position import Position
 from qir_backends.c.rescaling import Rescaling
 from qir_backends.c.vector.emitters import Emitter, clamp, in_turn, plus, with_constant
@@ -80,6 +81,39 @@ def sum_in_32_bits(rule: Rescaling, known: Sequence[Bounds]) -> Emitter:
     return in_turn(
         total, plus(rule.bias), ties, with_constant("shift_right", rule.shift, rule.shift)
     )
+
+
+def saturating(rule: Rescaling) -> Emitter:
+    """For one operand whose shifted product can outgrow a lane; the result is clamped. Past the
+    operands that give results within the limits, a comparison puts the limit in its place."""
+    (x,), (multiplier,), (lo, hi) = (
+        rule.operands,
+        rule.multipliers,
+        (rule.limits.lo, rule.limits.hi),
+    )
+    size, rising = np.maximum(abs(multiplier), 1), multiplier >= 0
+    least = -((rule.bias - (lo << rule.shift)) // size)
+    most = ((hi + 1 << rule.shift) - 1 - rule.bias) // size
+    first, last = np.where(rising, least, -most), np.where(rising, most, -least)
+    first, last = np.where(multiplier == 0, x.lo, first), np.where(multiplier == 0, x.hi, last)
+    demand(((first <= x.hi) & (last >= x.lo)).all())
+    ends = np.maximum(first, x.lo), np.minimum(last, x.hi)
+    beyond, total = (np.where(rising, lo, hi), np.where(rising, hi, lo)), sum_in_64_bits(rule)
+
+    def emitter(simd: Simd, at: Position) -> Callable[..., str]:
+        shifted = total(simd, at)
+        first, last, below, above = (simd.elements(array, at) for array in (*ends, *beyond))
+
+        def apply(x: str) -> str:
+            result = shifted(x)
+            for a, b, limit in ((first, x, below), (x, last, above)):
+                change = simd.op("and", simd.op("greater", a, b), simd.op("xor", result, limit))
+                result = simd.op("xor", result, change)
+            return result
+
+        return apply
+
+    return emitter
 
 
 def sum_in_64_bits(rule: Rescaling) -> Emitter:

@@ -38,7 +38,7 @@ class X86Isa(Isa):
     constraint: ClassVar[str]  # the letter by which inline assembly asks for a vector register
 
     byte_type = np.uint8
-    word_lanes = True
+    wide_lanes = word_lanes = True
 
     @property
     def prelude(self) -> str:

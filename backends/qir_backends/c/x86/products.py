@@ -75,7 +75,7 @@ class ShortRuns(WholeSteps):
         weights, held = self.parts * registers, self._held(pixels, registers)
         inputs = self.parts * -(-registers // _RUNS_AT_ONCE)
         loads = (held + pixels * (inputs + weights - held) + weights) / 2
-        return max(pixels * registers * self.cycles, loads) + 0.2 * loads
+        return max(pixels * registers * self.cycles, loads) + 0.05 * loads + 0.6
 
     def _held(self, pixels: int, registers: int) -> int:
         """How many registers of weights there is room for. Each pixel loads the others anew."""

@@ -35,9 +35,8 @@ class Runs(NamedTuple):
     @staticmethod
     def of(limit: WeightLimit, used: Bools) -> "Runs":
         """For a filter that will be left with only its `used` elements."""
-        runs = limit.runs(int(used.sum()))
-        of_elements = np.full(len(used), runs.max() + 1)
-        of_elements[used] = runs
+        runs = limit.runs(len(used), used)
+        of_elements = np.where(used, runs, runs.max() + 1)
         return Runs(of_elements, np.append(np.full(runs.max() + 1, limit.total), 0))
 
 
@@ -83,7 +82,9 @@ class Limits:
         wishes = {x: target.weight_wishes(x) for x in signed}
         self._wishes = {x: own for x, own in wishes.items() if own and has_free_steps(x)}
         if self._wishes:
-            self._products = sum(map(_products, self._layers.values()))
+            # Layers without wishes are mostly those that Winograd's method makes thrice as fast.
+            own, every = (sum(map(_products, x)) for x in (self._wishes, self._layers.values()))
+            self._products = own + (every - own) / 3
             self._price = 1 / (_NOISE_FOR_TIME * max(len(self._wishes) / _LAYERS_THAT_COUNT, 1))
             self._gains = noise_gains(graph)
             spaces = channel_spaces(float_network(graph))
