@@ -153,9 +153,9 @@ def test_the_shortest_native_call_checks_indices_too():
 
 
 def test_an_outlier_in_the_residual_stream_costs_little():
-    plain, strong = (compiled(keyword_transformer(outlier=size))[1] for size in (0, 300))
+    plain, strong = (compiled(keyword_transformer(outlier=size))[1] for size in (0, 1000))
     assert plain > 38
-    assert strong > 33  # a stream of bytes gives under 20
+    assert strong > plain - 4
 
 
 @pytest.mark.parametrize("pipeline", ["int8-fast", "int8-portable", "pow2", "w4a8", "fixpoint"])

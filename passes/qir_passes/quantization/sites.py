@@ -20,6 +20,7 @@ _SCORE_HEADROOM = 16
 _ENTRY_HEADROOM = 2  # for a wide input, since no later layer can restore what it clips
 _LOG_HEADROOM = 8  # and no more, since a logarithm suffers less from clipping than from a zero
 _SPECTRAL_BITS = 24  # of a float signal whose quietest bins go into a logarithm: all that it has
+_STREAM_BITS = 20  # for a residual stream with outliers: the most that norms take in 32-bit lanes
 
 
 class Use(Enum):
@@ -47,6 +48,7 @@ class Site:
     final: bool  # only outputs and softmaxes read it
     in_tail: bool  # no layer with weights follows it
     before_weights: bool  # no layer with weights lies between it and the inputs
+    in_stream: bool  # it is the residual stream, or adds into it
     logits: Node | None  # the operand of the softmax that it moves or adds into
     line: Node | None  # the delay line whose step it shares
     is_logged: bool  # an input of a logarithm, whose error counts relative to its size
@@ -90,17 +92,21 @@ class SiteRules:
             scheme = replace(scheme, calibrator="minmax", headroom=scheme.headroom * _LOG_HEADROOM)
         is_pinned = is_operand or bits < 8 or not scheme.fuse or (given or FINE_BITS) < FINE_BITS
         is_wide = bits >= WIDE_BITS and not (use is Use.STORED and self._is_branch(x))
+        most = bits if is_pinned else min(scheme.widest, FINE_BITS if line else MOST_BITS)
+        if in_stream := use is Use.FINE and x in survey.stream and not (line or entry or given):
+            most = min(scheme.widest, _STREAM_BITS)
         return Site(
             node,
             scheme,
             bits,
-            widest=bits if is_pinned else min(scheme.widest, FINE_BITS if line else MOST_BITS),
+            widest=most,
             prefers_one_step=bool(entry or final or is_wide)
             and options.get("activation_steps") != "channel",
             entry=entry,
             final=final,
             in_tail=x in survey.tail,
             before_weights=survey.depth[x] == 0,
+            in_stream=in_stream,
             logits=survey.logits.get(x),
             line=line,
             is_logged=is_logged,

@@ -90,7 +90,8 @@ class Ranges:
         """The site at the least width that serves, and the ends of its range, [2, groups]."""
         x = original(site.node)
         statistics, gain = self._of(x), self._gains[site.node]
-        for bits in (site.bits, *(bits for bits in _WIDTHS if site.bits < bits <= site.widest)):
+        widths = (*_WIDTHS, site.widest) if site.in_stream else _WIDTHS
+        for bits in (site.bits, *(bits for bits in widths if site.bits < bits <= site.widest)):
             site = _widened(site, bits) if bits > site.bits else site
             ends = self._calibrated(site)
             if declared := _declared_range(site):

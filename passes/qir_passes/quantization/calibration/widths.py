@@ -42,7 +42,10 @@ def _room(ends: Floats, gain: Floats) -> Floats:
 
 def is_too_narrow(site: Site, ends: Floats, statistics: Statistics, gain: Floats) -> bool:
     """Whether an offset, an outlier or a heavy tail leaves too few steps for the usual values."""
-    decibels = _decibels(site, ends, statistics.variance, gain)
+    variance = statistics.variance
+    if site.in_stream:  # a norm makes much of the usual channels, however large a few others are
+        variance = np.full_like(variance, np.median(variance))
+    decibels = _decibels(site, ends, variance, gain)
     if site.bits >= 16:
         return decibels < _WIDE_DECIBELS
     # Between layers, noise may average out or be made up for: only measuring the program can tell.
