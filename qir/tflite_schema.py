@@ -58,6 +58,7 @@ _CORNERS = "align_corners:b1 half_pixel_centers:b1"
 _MASKS = "begin_mask:i4 end_mask:i4 ellipsis_mask:i4 new_axis_mask:i4 shrink_axis_mask:i4"
 _CELL = f"{_FUSED} cell_clip:f4 proj_clip:f4"
 _OPTIONS = {
+    # With state or a loop.
     "BIDIRECTIONAL_SEQUENCE_LSTM": (69, f"{_CELL} merge_outputs:b1 time_major:b1=1 {_HYBRID}"),
     "BIDIRECTIONAL_SEQUENCE_RNN": (70, f"time_major:b1 {_FUSED} merge_outputs:b1 {_HYBRID}"),
     "CALL_ONCE": (103, "init_subgraph_index:i4"),
@@ -71,7 +72,7 @@ _OPTIONS = {
     "UNIDIRECTIONAL_SEQUENCE_RNN": (31, f"time_major:b1 {_FUSED} {_HYBRID}"),
     "VAR_HANDLE": (111, "container:text shared_name:text"),
     "WHILE": (93, "cond_subgraph_index:i4 body_subgraph_index:i4"),
-    # Without state.
+    # The rest.
     "ADD": (11, f"{_FUSED} pot_scale_int16:b1=1"),
     "ARG_MAX": (40, "output_type:i1"),
     "ARG_MIN": (57, "output_type:i1"),

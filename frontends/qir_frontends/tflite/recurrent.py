@@ -86,14 +86,10 @@ def _lstm(layer: Layer, first: int, states: Sequence[int]) -> Cell:
         if name == "input" and not layer.constant(first):
             gates.append(None)
             continue
-        weights, bias = (
-            map(layer.weights, (first + i, first + 4 + i)),
-            layer.constant(first + 11 + i),
-        )
+        weights = layer.weights(first + i), layer.weights(first + 4 + i)
+        bias = layer.constant(first + 11 + i)
         activation = layer.activation if name == "new" else SIGMOID
-        gates.append(
-            Gate(name, activation, next(weights), next(weights), bias, None, peepholes.get(name))
-        )
+        gates.append(Gate(name, activation, *weights, bias, None, peepholes.get(name)))
     matrix, limit = layer.constant(first + 15), site.option("cell_clip")
     if layer.is_integer:
         if matrix or any(peepholes.values()) or not all(gates):
@@ -104,10 +100,8 @@ def _lstm(layer: Layer, first: int, states: Sequence[int]) -> Cell:
         return integer_lstm(list(filter(None, gates)), hidden, memory, limit)
 
     def projection(b: Builder, h: Value) -> Value:
-        h, most = (
-            layers.dense(b, h, layer.weights(first + 15), layer.constant(first + 16)),
-            site.option("proj_clip"),
-        )
+        h = layers.dense(b, h, layer.weights(first + 15), layer.constant(first + 16))
+        most = site.option("proj_clip")
         return elementwise.clip(b, h, -most, most) if most > 0 else h
 
     input, forget, new, output = gates
@@ -172,10 +166,8 @@ def _svdf(layer: Layer) -> list[Value]:
         line = movement.concat(b, [past, line], 1)
         layer.variables.write(variable.name, movement.strided_slice(b, line, {1: slice(1, None)}))
     taps, window = movement.reshape(by_time, (-1, rank, memory, 1)), Window((memory, 1))
-    y = site.on_planes(
-        line,
-        lambda planes: layers.conv(b, planes, taps, bias, window, len(range(0, filters, rank))),
-    )
+    groups = taps.shape[0]
+    y = site.on_planes(line, lambda planes: layers.conv(b, planes, taps, bias, window, groups))
     if layer.is_integer:  # the kernel applies no activation
         grid = site.grid((-np.inf, np.inf))
         y = multiplied(b, exactly(b, y, step), Multiplier.of(step / grid.step), grid)
