@@ -21,7 +21,7 @@ from qir.ir import Graph
 def program(model: Model, pipeline: str, target: str, recompute: bool) -> Graph:
     """The model's integer program. It takes the same preprocessed reals as the peers."""
     if model.name in FEW_BIT:
-        return qir.compile(qir.load(model.path), "fold,fixpoint", target=target)
+        return qir.compile(qir.load(model.path), "fold,fixpoint", model.calib.x, target)
     path = CACHE / "programs" / f"{model.name}-{pipeline}-{target}.qir"
     if recompute or not path.exists():
         graph = qir.compile(qir.load(model.path), pipeline, calib=model.calib.x, target=target)

@@ -19,10 +19,9 @@ from qir_passes.quantization.sensitivity import noise_gains
 from qir_passes.quantization.weights import absorbed_weights, filter_steps, has_free_steps, run_sums
 
 # To save a share s of the time of all products, the layers' noise may grow by shares that sum to
-# s times this. Noise fades on its way through a network, so that about a dozen layers account for
-# what reaches an output, and a deeper network may add that much more. Both were measured on image
-# and audio classifiers, whose outputs then lose 0.2 dB on average.
-_NOISE_FOR_TIME, _LAYERS_THAT_COUNT = 1.0, 12
+# s times the first of these, plus the second for each layer: noise fades on its way through a
+# network, so a deep one can take more. On image and audio classifiers outputs then lose 0.3 dB.
+_NOISE_FOR_TIME, _NOISE_FOR_A_LAYER = 0.3, 0.075
 _COARSENINGS = np.linspace(0.64, 1, 7)  # of the step at which no run would be clipped
 
 
@@ -85,7 +84,7 @@ class Limits:
             # Layers without wishes are mostly those that Winograd's method makes thrice as fast.
             own, every = (sum(map(_products, x)) for x in (self._wishes, self._layers.values()))
             self._products = own + (every - own) / 3
-            self._price = 1 / (_NOISE_FOR_TIME * max(len(self._wishes) / _LAYERS_THAT_COUNT, 1))
+            self._price = 1 / (_NOISE_FOR_TIME + _NOISE_FOR_A_LAYER * len(self._wishes))
             self._gains = noise_gains(graph)
             spaces = channel_spaces(float_network(graph))
             self._spaces = {x.name: s for s in spaces if not s.is_fixed for x in s.readers}
