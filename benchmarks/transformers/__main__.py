@@ -1,37 +1,20 @@
 """`python -m benchmarks.transformers compile|accuracy|race [MODEL...]`."""
 
 import argparse
-import resource
 import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 
 import numpy as np
 
 import qir
-from benchmarks.cache import cached_file
 from benchmarks.metrics import sqnr
 from benchmarks.tables import print_header, print_row
 from benchmarks.timing import race
 from benchmarks.transformers import peers
-from benchmarks.transformers.tasks import TASKS, Task
-
-
-def program_path(task: Task, target: str, recompute: bool = False) -> Path:
-    def write(path: Path) -> None:
-        source = qir.load(task.path, dims=task.dims)
-        qir.save(qir.compile(source, calib=task.calib, target=target), path)
-
-    return cached_file(f"programs/{task.name}-int8-{target}.qir", write, recompute)
-
-
-def _cost_of_compiling(name: str, target: str) -> tuple[float, float]:
-    task, start = TASKS[name](), time.process_time()
-    program_path(task, target, recompute=True)
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+from benchmarks.transformers.programs import cost_of_compiling, program_path
+from benchmarks.transformers.tasks import TASKS
 
 
 def print_compiling(names: list[str], target: str, threads: int) -> None:
@@ -39,7 +22,7 @@ def print_compiling(names: list[str], target: str, threads: int) -> None:
     for name in names:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
             print_row(
-                name, *(f"{x:.1f}" for x in fresh.submit(_cost_of_compiling, name, target).result())
+                name, *(f"{x:.1f}" for x in fresh.submit(cost_of_compiling, name, target).result())
             )
 
 

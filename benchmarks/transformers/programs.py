@@ -1,0 +1,23 @@
+"""qir's program for each task, with default options."""
+
+import resource
+import time
+from pathlib import Path
+
+import qir
+from benchmarks.cache import cached_file
+from benchmarks.transformers.tasks import TASKS, Task
+
+
+def program_path(task: Task, target: str, recompute: bool = False) -> Path:
+    def write(path: Path) -> None:
+        source = qir.load(task.path, dims=task.dims)
+        qir.save(qir.compile(source, calib=task.calib, target=target), path)
+
+    return cached_file(f"programs/{task.name}-int8-{target}.qir", write, recompute)
+
+
+def cost_of_compiling(name: str, target: str) -> tuple[float, float]:
+    task, start = TASKS[name](), time.process_time()
+    program_path(task, target, recompute=True)
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
