@@ -137,7 +137,6 @@ class Compilation:
     source: Graph
     steps: list[Step]
     context: Context
-    goal: float | None = None  # dB for the worst output, if not the default
     records: list[PassRecord] = field(default_factory=list)  # of the passes that have run
     measured: Graph = field(default_factory=Graph)  # the result, as it compares with the source
 
@@ -161,7 +160,9 @@ class Compilation:
         if goal is not None and not (isinstance(goal, int | float) and 0 <= goal < math.inf):
             raise PipelineError(f"the goal must be a number of dB from 0 up, not {goal!r}")
         context["metric"] = metric_of(context.get("metric"), registry)
-        return Compilation(source, steps, Context(registry, target, calib, test, **context), goal)
+        return Compilation(
+            source, steps, Context(registry, target, calib, test, goal=goal, **context)
+        )
 
     def run(self, after: Callable[[PassRecord], None] | None = None) -> Graph:
         """The result, with its `accuracy` if there are samples to measure it on. `after` is called
@@ -213,14 +214,14 @@ class Compilation:
     def _check(self, samples: Dataset, context: Context) -> Check:
         source = self.source
         default = plan(Config(), context.registry, source.stage, context.target)
+        ours, usual = ([(x.action, x.overrides) for x in steps] for steps in (self.steps, default))
+        backend = None if source.state else "numpy"
         return Check(
-            Measurer(source, samples, context, None if source.state else "numpy", labelled=False),
+            Measurer(source, samples, replace(context, metric=None), backend, labelled=False),
             held_out=context.calib is not self.context.calib,
             leeway=leeway_of(source, self.steps, context),
-            goal=self.goal,
-            refuses=[(x.action, x.overrides) for x in self.steps]
-            == [(x.action, ()) for x in default]
-            and source.stage is Stage.FLOAT,
+            goal=context.goal,
+            refuses=ours == usual and source.stage is Stage.FLOAT,
         )
 
     def scores(self) -> Scores | None:

@@ -87,6 +87,7 @@ class Context:
     # A Python caller's own measures, for search passes: a score to keep high, a loss to train on.
     metric: Callable[..., float] | None = None
     loss: Callable[..., Any] | None = None
+    goal: float | None = None  # dB to which outputs are repaired, if not the default; 0 for never
     history: tuple[Pass, ...] = ()  # the passes of this pipeline that have placed or changed steps
     earlier: tuple[Pass, ...] = ()  # all the passes of this pipeline that have run
 

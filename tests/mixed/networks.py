@@ -79,7 +79,7 @@ def size(program, target="host"):
 
 def mixed(graph, options, labels=True, count=1000, **settings):
     x, y = samples(graph, count, 1)
-    data = {"calib": samples(graph, 128, 0)[0], "eval": (x, y) if labels else x}
+    data = {"calib": samples(graph, 128, 0)[0], "eval": (x, y) if labels else x, "goal": 0}
     return qir.compile(graph, f"mixed({options})", **(data | settings))
 
 

@@ -142,7 +142,7 @@ def test_a_layer_that_hardly_counts_moves_least_and_the_model_keeps_its_weights(
     found = statistics(graph, "", (x, y) if labels else x)
     assert min(found, key=found.get) == "faint" and found["faint"] > 0
     program = mixed(graph, "by=drift,count=0", labels)
-    assert qir.to_text(program) == qir.to_text(qir.compile(graph, "int8", calib=x))
+    assert qir.to_text(program) == qir.to_text(qir.compile(graph, "int8", calib=x, goal=0))
 
 
 def test_movement_without_labels_is_that_of_the_weights_before_folding():

@@ -46,7 +46,7 @@ class Plugin:
 
 def uniform(graph, bits, **settings):
     return qir.compile(
-        graph, f"int8(weights={bits},edges=2)", calib=samples(graph, 128, 0)[0], **settings
+        graph, f"int8(weights={bits},edges=2)", calib=samples(graph, 128, 0)[0], goal=0, **settings
     )
 
 
@@ -296,3 +296,11 @@ def test_saved_widths_keep_the_passes_before_mixed(tmp_path):
     calib = samples(graph, 40, 0)[0]
     program = qir.compile(graph, f"equalize,mixed(weight_bytes=3000,save='{path}')", calib=calib)
     assert qir.to_text(qir.compile(graph, path, calib=calib)) == qir.to_text(program)
+
+
+def test_what_no_width_of_weights_could_mend_is_repaired_first():
+    graph = chain(8, outputs=1)
+    with pytest.raises(BudgetError):
+        mixed(graph, "min_sqnr=36,high=12", labels=False, count=300)
+    program = mixed(graph, "min_sqnr=36,high=12", labels=False, count=300, goal=None)
+    assert scores(program, graph, seed=2).worst_sqnr > 35.5

@@ -84,7 +84,7 @@ class Search:
             if bits > low or node.inputs[1].is_float
         }
         self.repaired: Mapping[str, str] = {}  # the cause, by layer
-        if source.stage is Stage.FLOAT:
+        if source.stage is Stage.FLOAT and context.goal != 0:
             self._repair()
 
     def _repair(self) -> None:
@@ -94,12 +94,11 @@ class Search:
         searched = {"weights"} if self.limits.arena_bytes is None else {"weights", "activations"}
         widest = self.trial({})
         first = Attempt(widest.program, widest.context, measurer.measure(widest.program))
+        goals = [context.goal] * 2 if context.goal else default_goal(measurer, first.program)
         best = repair(
             first,
             lambda context: context.run(self.source, self.pipeline),
-            Goal(
-                *(max(x, self.limits.min_sqnr or 0) for x in default_goal(measurer, first.program))
-            ),
+            Goal(*(max(x, self.limits.min_sqnr or 0) for x in goals)),
             replace(leeway, options=leeway.options - searched),
         )
         if best is not first:
