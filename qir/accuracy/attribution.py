@@ -15,7 +15,7 @@ import numpy as np
 from qir.accuracy.comparison import Comparison, Kind, power
 from qir.accuracy.fidelity import Fidelity, Tally
 from qir.accuracy.measurer import Measurement
-from qir.ir import Array, Floats, Graph, Ints, Node, Trait
+from qir.ir import Array, Floats, Ints, Node, Trait
 from qir.ops import Quantize, Rescale
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 128
@@ -64,14 +64,13 @@ class Attribution:
 
 
 def attribute(
-    program: Graph,
     measured: Measurement,
     kinds: Collection[Kind] = tuple(Kind),
     work: float = _WORK,
 ) -> Attribution:
-    """The causes of what was `measured` of `program`, on as many of those samples as about `work`
+    """The causes of what was `measured` of a program, on as many of those samples as about `work`
     multiply-accumulates allow."""
-    batch = Comparison(program, measured.measurer.reference)
+    batch = Comparison(measured.program, measured.measurer.reference)
     # A tensor's weights and its rounding are each followed; clipping is rare.
     errors = sum(not x.is_float or x.has(Trait.WEIGHTED) for x in batch.stored) * min(len(kinds), 2)
     each = max(errors, 1) * batch.theirs.trace_work(_MOST_SAMPLES) / _MOST_SAMPLES
@@ -177,7 +176,7 @@ class _Effects:
 
     def noises(self, tallies: dict[Node, Tally], samples: int) -> dict[_Error, Floats]:
         """Each error's part of each quantity's measured ratio of noise to signal."""
-        effects = {}
+        effects: dict[_Error, Floats] = {}
         for group, total in self._totals.items():
             sizes = np.array([self._own[key] / (tallies[key[0]].signal or 1) for key in group])
             shares = (sizes + 1e-300) / (sizes + 1e-300).sum()

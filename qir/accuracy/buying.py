@@ -71,7 +71,8 @@ def spare_room(
         if not any(x.has(Trait.ACTIVATION) for x in program.readers(cause.tensor))
         if leeway.allows(cause.tensor, "headroom")
     ]
-    rooms, budget = {}, np.full_like(ratios, _SPARE_NOISE * ratios.max())
+    rooms: dict[str, float] = {}
+    budget = np.full_like(ratios, _SPARE_NOISE * ratios.max())
     for room in _SPARE_ROOMS:
         for cause in sorted(causes, key=lambda cause: cause.share):
             layer = leeway.layer(cause.tensor)

@@ -139,7 +139,7 @@ class Check:
         whole = sum(each.noise[worst] for each in attempt.attribution.causes)
         cause = replace(cause, share=100 * cause.noise[worst] / max(whole, min(ratios[worst], 1)))
         leeway = Leeway(self.leeway.source, asked=attempt.options)
-        return advise(attempt.program, [cause], ratios, leeway)[0]
+        return advise(attempt.measured.program, [cause], ratios, leeway)[0]
 
 
 def _growth(before: Graph, after: Graph) -> Price:

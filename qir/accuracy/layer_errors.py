@@ -47,6 +47,6 @@ def layer_errors(program: Graph, source: Graph, data: Dataset, context: Context)
     measured = Measurer(source, some, replace(context, metric=None), labelled=False).measure(
         program
     )
-    found = attribute(program, measured)
-    causes = advise(program, found.causes, measured.ratios, Leeway(source))
+    found = attribute(measured)
+    causes = advise(measured.program, found.causes, measured.ratios, Leeway(source))
     return LayerErrors(measured.scores, found.samples, found.layers, causes)

@@ -15,7 +15,8 @@ from qir.accuracy.scores import OutputScore, Scores
 from qir.accuracy.tasks import Task, classes_of, task_of
 from qir.data import Dataset
 from qir.errors import DataError
-from qir.ir import Array, Floats, Graph
+from qir.ir import Array, Floats, Graph, Trait
+from qir.ops import ArgTopK
 from qir.pipeline.components import Metric
 from qir.pipeline.context import Context
 from qir.state import with_state
@@ -45,6 +46,23 @@ def are_comparable(program: Graph, reference: Graph) -> bool:
     return ours == theirs
 
 
+def with_scores(graph: Graph) -> Graph:
+    """`graph`, with the scores that an argmax ranks in place of its indices. An index is right or
+    wrong by luck, and how far it is from another means nothing."""
+    scores = {}
+    for name, node in graph.data_outputs.items():
+        while len(node.variables) == 1 and (node.has(Trait.LAYOUT) or node.letter in ("Q", "R")):
+            (node,) = node.variables
+        if isinstance(node.op, ArgTopK):
+            scores[name] = node.inputs[0]
+    if not scores:
+        return graph
+    twin = graph.copy()
+    twin.set_outputs({**twin.outputs, **{name: twin.named[x.name] for name, x in scores.items()}})
+    twin.remove_dead()
+    return twin
+
+
 class Measurer:
     """Runs `reference` on `data` once, and then compares any number of programs with it.
 
@@ -61,6 +79,7 @@ class Measurer:
         *,
         labelled: bool = True,
     ) -> None:
+        reference = reference if context.metric else with_scores(reference)
         self.reference, self.data, self.context, self._backend = reference, data, context, backend
         self.outputs, labels = self._run(reference, backend)
         self.labels = labels if labelled else None
@@ -108,6 +127,7 @@ class Measurer:
         return Scores(len(self.data), metrics.get("top1"), metrics=metrics)
 
     def measure(self, program: Graph, backend: str | None = None) -> Measurement:
+        program = program if self.context.metric else with_scores(program)
         names = {theirs: ours for ours, theirs in counterparts(program, self.reference).items()}
         found, _ = self._run(program, backend or self._backend)
         outputs = {name: found[names[name]].reshape(y.shape) for name, y in self.outputs.items()}
@@ -116,7 +136,7 @@ class Measurer:
             self.quantities.noise({k: y[part] - self.outputs[k][part] for k, y in outputs.items()})
             for part in chunks(largest)
         ]
-        return Measurement(self, outputs, np.concatenate(noise))
+        return Measurement(self, program, outputs, np.concatenate(noise))
 
     def _run(self, graph: Graph, backend: str | None) -> tuple[dict[str, Array], Array | None]:
         context, count = self.context, len(self.data)
@@ -133,6 +153,7 @@ class Measurement:
     """One program on the measurer's data."""
 
     measurer: Measurer
+    program: Graph  # as it was measured
     outputs: dict[str, Array]  # under the reference's names
     noise: Floats  # [samples, quantities]
 

@@ -65,7 +65,7 @@ class Attempt:
 
     @cached_property
     def attribution(self) -> Attribution:
-        return attribute(self.program, self.measured)
+        return attribute(self.measured)
 
 
 def default_goal(measurer: Measurer, program: Graph) -> Goal:
@@ -128,12 +128,13 @@ def repair(
         if not leeway.options or best.measured.worst_sqnr >= goal or in_vain == _MOST_IN_VAIN:
             break
         ratios, now = attempt.measured.ratios, replace(leeway, asked=attempt.options)
-        bought, expected = cheapest(attempt.program, attempt.attribution, ratios, aim, now)
+        program, found = attempt.measured.program, attempt.attribution
+        bought, expected = cheapest(program, found, ratios, aim, now)
         if not bought or _gain(ratios, expected, aim) < _LEAST_GAIN:
             break
         rooms = {}
         if is_small(first.program):  # a large one would buy the noise back with wide layers
-            rooms = spare_room(attempt.program, attempt.attribution, bought, expected, now)
+            rooms = spare_room(program, found, bought, expected, now)
         try:
             attempt = _retried(first, attempt, bought, rooms, make)
         except (BudgetError, GraphError, UnsupportedError) as error:

@@ -183,3 +183,15 @@ def test_the_operands_of_a_concatenation_are_widened_together():
     program = qir.compile(source, calib=X)
     assert len({x.type.dtype.bits for x in program.named["e"].inputs}) == 1
     assert decibels(program, source) > 28
+
+
+def test_an_argmax_is_judged_by_the_scores_that_it_ranks():
+    source = graph_of(
+        f"x = input() : f32[6]  a = dense(x, {weights(9, 6)})  y = arg_top_k(a, axis=0)  output y"
+    )
+    program = qir.compile(source, calib=X)
+    assert 30 <= program.accuracy.worst_sqnr < 50 and not program.accuracy.repairs
+    got, wanted = (qir.build(graph)(UNSEEN) for graph in (program, source))
+    assert qir.evaluate(program, (UNSEEN, wanted)).top1 == pytest.approx(
+        100 * np.mean(got == wanted)
+    )

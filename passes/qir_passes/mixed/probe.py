@@ -54,7 +54,7 @@ class Probe:
         data = self._data.subset(spread(len(self._data), count))
         quantized, exact = graphs
         measured = Measurer(exact, data, self._context, "numpy", labelled=False).measure(quantized)
-        return attribute(quantized, measured, [kind], _WORK).causes
+        return attribute(measured, [kind], _WORK).causes
 
     def cost(self, weights: Mapping[str, int], activations: Mapping[str, int]) -> Cost:
         """What a program with these widths takes, from one that only has its structure."""
