@@ -11,6 +11,7 @@ from qir.errors import DataError
 from qir.ir import DType, Graph, Node
 from qir.ops import Input
 from qir.preprocessing import Preprocessing
+from qir_passes.mask_inputs import declare_mask_inputs
 
 _TYPES = tuple(map(DType.parse, ("u8", "i8", "i16", "u16")))
 _BATCH_ELEMENTS = 1 << 18
@@ -25,7 +26,9 @@ class _Samples(NamedTuple):
 
 
 def declare_integer_inputs(graph: Graph, context: Context) -> None:
-    """Give each float input that is fed integers their type, with step 1 and zero point 0."""
+    """Give each float input that is fed integers their type, with step 1 and zero point 0, and
+    each that is fed a mask one bit."""
+    declare_mask_inputs(graph, context)
     for node in graph.data_inputs:
         if node.is_float and (dtype := _raw_type(node, graph, context.calib)):
             graph.update(node, Input(node.shape), dtype=dtype)

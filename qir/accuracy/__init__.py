@@ -11,30 +11,3 @@ from qir.accuracy.running import as_returned
 from qir.accuracy.scores import Scores
 from qir.accuracy.tasks import classes_of, task_of, title_of
 from qir.summary import operations
-
-__all__ = [
-    "Accuracy",
-    "Attempt",
-    "Cause",
-    "Check",
-    "Goal",
-    "Kind",
-    "LayerErrors",
-    "Measurement",
-    "Measurer",
-    "Quantities",
-    "Scores",
-    "are_comparable",
-    "as_returned",
-    "attribute",
-    "classes_of",
-    "default_goal",
-    "layer_errors",
-    "leeway_of",
-    "operations",
-    "repair",
-    "repairable",
-    "sqnr",
-    "task_of",
-    "title_of",
-]

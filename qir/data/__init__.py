@@ -4,14 +4,3 @@ from qir.data.constants import check_inputs, constant_for, note_constants
 from qir.data.dataset import ArrayDataset, Batch, Dataset
 from qir.data.reading import Reading
 from qir.data.sources import open_data
-
-__all__ = [
-    "ArrayDataset",
-    "Batch",
-    "Dataset",
-    "Reading",
-    "check_inputs",
-    "constant_for",
-    "note_constants",
-    "open_data",
-]

@@ -9,6 +9,8 @@ import numpy as np
 from qir.errors import DataError, unknown
 from qir.ir import Array, Ints, Node, Shape
 
+_PENALTY = -1e9  # hides from a softmax as minus infinity does
+
 
 def as_array(value: Any, what: str) -> Array:
     """An array of numbers from an array, a tensor of any device, or nested lists."""
@@ -73,6 +75,8 @@ def reals(batch: Array, name: str, samples: Ints | None = None, origin: str = "t
             x = np.ascontiguousarray(batch, np.float32)
     # A finite sum of squares clears every element at a fraction of the cost.
     if batch.dtype.kind == "f" and not math.isfinite(np.vdot(x, x)):
+        if ((batch == 0) | np.isneginf(batch)).all():  # an additive mask, as PyTorch makes them
+            return x.clip(_PENALTY)
         for row in np.flatnonzero(~np.isfinite(x.reshape(len(x), -1)).all(1)):
             raise DataError(
                 f"sample {row if samples is None else samples[row]} of {origin} holds "

@@ -37,8 +37,8 @@ _AMPLITUDE_BITS = 30  # the squares of a few such values add up exactly in 64 bi
 # can be far louder than those that calibration met.
 _FOUND_HEADROOM, _DECLARED_HEADROOM = 2**4, 2**9
 _FILTER_GAIN_BITS = 6  # a filter of n taps has sqrt(n) times the gain for a peak as for noise
-_CONSTANT_ERROR = 2.0**-8  # to which an epsilon is kept
-_TIGHT = 16  # a bound this many times the usual peak, or less
+_CONSTANT_ERROR = 2.0**-8  # the relative error allowed in an epsilon or a lower limit
+_TIGHT = 16  # a proven bound is tight if it is at most this many times the usual peak
 _SPREAD = 2**12  # the most by which the steps of two channels differ
 
 
@@ -136,6 +136,7 @@ class Lowering:
             return self._keep(x, precision.constant_grid(node, x.magnitude))
         if node in self.spanning:
             return self._keep(x, self._wide_grid(x, widest))
+        # A value that is clamped on both sides has a range that 16 bits may serve.
         is_tight = not x.terms or bool(np.isfinite(x.hi - x.lo).all())
         resolution = min((float(np.abs(c).max()) for _, c in x.terms), default=0.0)
         widths = [16] * is_tight + self.widths(node, widest)

@@ -78,9 +78,8 @@ def add_rescale(
     terms = [_narrowed(graph, in_steps, i, grid, name) for i in range(len(in_steps.terms))]
     op = _fit(terms, in_steps.offset, grid, tolerance, multiplier_bits)
     operands = [_with_rank(graph, node, len(value.shape)) for node, _ in terms]
-    if (
-        op.infer(*(x.type for x in operands)).shape != value.shape
-    ):  # only a constant, since collapsed, had the full shape
+    # The full shape may have come from a constant alone, which has since been collapsed.
+    if op.infer(*(x.type for x in operands)).shape != value.shape:
         op = replace(op, bias=np.broadcast_to(op.bias, value.shape))
     node = graph.add(op, *operands, name=name, dtype=grid.dtype, step=grid.step, zero=grid.zero)
     # A rescale has one clamp for all channels. What is left of per-channel ones comes after it.

@@ -22,8 +22,8 @@ def spanning_octaves(graph: Graph) -> dict[Node, Span]:
     filtered: set[Node] = set()  # the linear functions of the inputs
     for node in graph.nodes:
         is_linear = node.has(Trait.AFFINE | Trait.MOVES | Trait.WEIGHTED) or not node.is_float
-        if is_linear or not node.inputs:
-            filtered.update([node] * filtered.issuperset(node.variables))
+        if (is_linear or not node.inputs) and filtered.issuperset(node.variables):
+            filtered.add(node)
     found: dict[Node, Span] = {}
     for node in reversed(graph.nodes):
         operands, span = _spanning_operands(node, found.get(node), node in filtered)
@@ -36,6 +36,7 @@ def spanning_octaves(graph: Graph) -> dict[Node, Span]:
 def _spanning_operands(
     node: Node, span: Span | None, is_filtered: bool
 ) -> tuple[tuple[Node, ...], Span]:
+    """The operands of `node` that span many octaves, and how, given its own `span`."""
     op = node.op
     if isinstance(op, ops.Log) or (isinstance(op, ops.Power) and op.exponent < 1):
         return node.inputs, Span.POWER
@@ -43,12 +44,8 @@ def _spanning_operands(
         return node.inputs[1:], Span.POWER
     if span is Span.POWER and _keeps_ratios(node):
         return node.inputs, span
-    is_square = isinstance(op, ops.Power) or (
-        isinstance(op, ops.Mul) and len(set(node.inputs)) == 1
-    )
-    goes_on = (
-        is_square or is_filtered or isinstance(op, ops.Stft) or node.has(Trait.AFFINE | Trait.MOVES)
-    )
+    makes_power = isinstance(op, ops.Power | ops.Stft) or ops.squared(node)
+    goes_on = makes_power or is_filtered or node.has(Trait.AFFINE | Trait.MOVES)
     return node.inputs if span and goes_on else (), Span.AMPLITUDE
 
 

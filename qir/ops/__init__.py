@@ -9,7 +9,7 @@ from qir.ops.indexing import ArgTopK, Embedding, Ranking, TopK
 from qir.ops.integer import IntThreshold, Rescale, SpacedThreshold, Table
 from qir.ops.linear import Conv, Dense, Linear
 from qir.ops.matmul import MatMul
-from qir.ops.movement import Concat, Move, Pad, Reshape, Slice, Take, Transpose
+from qir.ops.movement import Concat, Move, Pad, Reshape, Slice, Take, Transpose, reshaped
 from qir.ops.newton_softmax import NewtonSoftmax
 from qir.ops.norms import IntNormalize, Normalize
 from qir.ops.octaves import MAX_SHIFT, BitLength, Shift
@@ -35,6 +35,7 @@ from qir.ops.pointwise import (
     Sin,
     Softplus,
     Tanh,
+    squared,
 )
 from qir.ops.pooling import AvgPool, Max, MaxPool, Mean, Pool, Reduce, Sum, SumPool
 from qir.ops.quantizers import Quantize, Staircase, Threshold

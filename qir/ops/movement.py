@@ -12,6 +12,7 @@ from qir.ir import (
     Bounds,
     DType,
     Form,
+    Graph,
     Ints,
     Kernel,
     Node,
@@ -85,6 +86,13 @@ class Reshape(Move):
 
     def compute(self, *operands: Array) -> Array:
         return operands[0].reshape(len(operands[0]), *self.shape)
+
+
+def reshaped(graph: Graph, x: Node, shape: Shape, name: str | None = None) -> Node:
+    """`x` with `shape`, by a node that is added only if needed, and never on another reshape."""
+    if isinstance(x.op, Reshape) and x.shape != shape:
+        x = x.inputs[0]
+    return x if x.shape == shape else graph.add(Reshape(shape), x, name=name or f"{x.name}.shape")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import numpy as np
 from qir.ir import Array, Floats, Node, Op, TensorType, Trait
 from qir.ir.arrays import broadcasts_to
 from qir.ir.node import default, require
+from qir.ops.arithmetic import Mul
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +187,13 @@ class Power(Pointwise):
 
     def function(self, x: Array) -> Array:
         return x**self.exponent
+
+
+def squared(node: Node) -> Node | None:
+    """What `node` is the square of, whether that is spelled `x ** 2` or `x * x`."""
+    is_power = isinstance(node.op, Power) and node.op.exponent == 2
+    is_product = isinstance(node.op, Mul) and node.inputs[0] is node.inputs[1]
+    return node.inputs[0] if is_power or is_product else None
 
 
 def _plain(name: str, function: object, base: type[Pointwise]) -> type[Pointwise]:

@@ -3,5 +3,3 @@
 from qir.patterns.driver import Rule, rewrite, rule
 from qir.patterns.spelling import chains, letters, matches
 from qir.patterns.subgraphs import Layer, Match
-
-__all__ = ["Layer", "Match", "Rule", "chains", "letters", "matches", "rewrite", "rule"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from itertools import cycle
 
 from qir.errors import GraphError
@@ -69,13 +68,11 @@ class _Driver:
             if isinstance(pattern, str):
                 matches(graph, pattern, lambda layers: self._apply(rule, Match(layers)))
         subgraphs = [pattern for pattern in rule.patterns if isinstance(pattern, Layer)]
-
-        @cache
-        def rooted_at(op: type[Op]) -> list[Layer]:
-            return [pattern for pattern in subgraphs if pattern.may_admit(op)]
-
+        by_root: dict[type[Op], list[Layer]] = {}  # the patterns that can end at each class of op
         for node in graph.nodes if subgraphs else ():
-            for pattern in rooted_at(type(node.op)):
+            if (op := type(node.op)) not in by_root:
+                by_root[op] = [pattern for pattern in subgraphs if pattern.may_admit(op)]
+            for pattern in by_root[op]:
                 if node in graph and pattern.admits(node):
                     any(self._apply(rule, match) for match in pattern.matches_at(graph, node))
 

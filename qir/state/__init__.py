@@ -3,15 +3,3 @@
 from qir.state.bodies import loop_data, loops, set_body
 from qir.state.playing import Played, play, with_state
 from qir.state.tying import state_pairs, suggestion, tie
-
-__all__ = [
-    "Played",
-    "loop_data",
-    "loops",
-    "play",
-    "set_body",
-    "state_pairs",
-    "suggestion",
-    "tie",
-    "with_state",
-]

@@ -2,5 +2,3 @@
 
 from qir.text.printer import format_files, format_graph, format_outline
 from qir.text.reader import parse_graph, read_graph
-
-__all__ = ["format_files", "format_graph", "format_outline", "parse_graph", "read_graph"]

@@ -170,6 +170,81 @@ def test_a_large_bias_or_scale_is_no_mask(imported):
     assert imported(Net(function), x, torch.rand(3, 3) * 1e-4)["softmax"] == 2
 
 
+def exported_at_batch(tmp_path, module, *inputs):
+    torch.onnx.export(module.eval(), inputs, tmp_path / "m.onnx", dynamo=False, opset_version=14)
+    return qir.load(tmp_path / "m.onnx")
+
+
+def test_attention_that_was_exported_at_a_fixed_batch_runs_at_any(tmp_path):
+    def function(images, mask, patches, encode):
+        x = patches(images).flatten(2).transpose(1, 2)
+        x = torch.cat([torch.ones(len(x), 1, WIDTH), x], 1)
+        return encode(x, src_key_padding_mask=mask == 0)[:, 0]
+
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True)
+    module, images = Net(function, nn.Conv2d(2, WIDTH, 2, 2), layer), features(2, 2, 10)
+    graph = exported_at_batch(tmp_path, module, images[:2], padding_mask()[:2])
+    assert [x.shape for x in graph.inputs] == [(2, 2, 10), (LENGTH,)]
+    expected = module(images, padding_mask()).detach()
+    np.testing.assert_allclose(qir.build(graph)(images, padding_mask()), expected, atol=1e-5)
+    assert Counter(layer_ops(graph))["conv"] == Counter(layer_ops(graph))["masked_softmax"] == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.softmax(1),
+        lambda x: x.flip(1),
+        lambda x: x + x[:, :1],
+        lambda x: x * torch.arange(3.0)[:, None],
+        lambda x: x @ x.transpose(1, 2) @ x,
+        lambda x: torch.ones(3, 3).tril() @ x,
+        lambda x: x.reshape(3, LENGTH, WIDTH).transpose(0, 1),
+    ],
+)
+def test_a_moved_batch_whose_samples_meet_stays_one_sample(tmp_path, function):
+    module, x = Net(lambda x: function(x.transpose(0, 1)).transpose(0, 1)), features()
+    graph = exported_at_batch(tmp_path, module, x)
+    assert graph.inputs[0].shape == x.shape
+    np.testing.assert_allclose(qir.build(graph)(x), module(x), atol=1e-4)
+
+
+def compiled_with_bias_input(biases, scale=1.0):
+    """The program of attention that adds an input to its scores, and its error on new samples."""
+    attention = nn.MultiheadAttention(WIDTH, 2, batch_first=True)
+
+    def function(x, bias, attend):
+        causal = torch.zeros(LENGTH, LENGTH).masked_fill(~CAUSAL, -torch.inf)
+        return attend(x, x, x, bias * scale, need_weights=False, attn_mask=causal)[0]
+
+    module, x = Net(function, attention).eval(), torch.randn(len(biases), LENGTH, WIDTH)
+    graph = qir.load(module, (x[:1], biases[:1]))
+    calib = {node.name: v[8:].numpy() for node, v in zip(graph.inputs, (x, biases), strict=True)}
+    program = qir.compile(graph, calib=calib)
+    expected = module(x[:8], biases[:8]).detach().numpy()
+    return program, np.abs(qir.build(program)(x[:8], biases[:8]) - expected).max()
+
+
+def padding_penalties(penalty):
+    hidden = torch.arange(LENGTH) >= torch.randint(1, LENGTH + 1, (48, 1))
+    return torch.zeros(hidden.shape).masked_fill(hidden, penalty)
+
+
+@pytest.mark.parametrize("penalty", [-1e4, LEAST, -torch.inf])
+def test_an_additive_mask_that_is_an_input_takes_one_bit(penalty):
+    program, error = compiled_with_bias_input(padding_penalties(penalty))
+    assert str(program.inputs[1].type.dtype) == "u1"
+    assert "int_attention" in layer_ops(program)
+    assert error < 0.05
+
+
+@pytest.mark.parametrize(("penalty", "scale"), [(-3.0, 1.0), (-1e4, 1e-4)])
+def test_an_input_that_is_a_bias_stays_a_number(penalty, scale):
+    program, error = compiled_with_bias_input(padding_penalties(penalty), scale)
+    assert program.inputs[1].type.dtype.bits > 1
+    assert error < 0.05
+
+
 def test_an_example_batch_does_not_fix_the_batch_size():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True).eval()
     x = features()

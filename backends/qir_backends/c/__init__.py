@@ -13,8 +13,3 @@ from qir_backends.c.portable.statements import Tensor
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
 from qir_backends.c.target import CTarget
-
-__all__ = [
-    "Buffer", "CTarget", "Code", "Declined", "Element", "Kernel", "Layer", "Position",
-    "ScalarKernel", "Tensor", "Tile", "arithmetic_type", "c_type", "demand", "first_fit",
-]  # fmt: skip

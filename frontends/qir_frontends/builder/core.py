@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from qir import Trait, ops
 from qir.data import constant_for
 from qir.errors import ModelError, QirError, UnsupportedError
+from qir.integer_forms import Interval, in_integers, interval
 from qir.ir import (
     F32,
     MAX_ELEMENTS,
@@ -27,10 +28,9 @@ from qir.ir import (
     constant_reals,
 )
 from qir_frontends.builder.idioms import recognise
-from qir_frontends.builder.integers import in_integers
 from qir_frontends.builder.layout import Walk, inverse, permuted
 from qir_frontends.builder.refusals import Refusals
-from qir_frontends.builder.spans import Span, span
+from qir_frontends.builder.samples import separate_samples
 from qir_frontends.builder.values import BatchLost, Const, Tensor, Value
 
 # Python or NumPy is the first to notice most operands that are missing or do not fit each other.
@@ -68,7 +68,8 @@ class Builder:
     def __init__(self, name: str, batch: int, input_orders: dict[str, Shape]) -> None:
         self.graph = Graph(name)
         self.refusals = Refusals()
-        self.spans: dict[Node, Span] = {}
+        self.intervals: dict[Node, Interval] = {}
+        self.stacks: set[Node] = set()  # concatenations of one layer's results for several images
         self._exact: dict[Node, Node | None] = {}
         self._batch = batch
         self._drops_batch = False
@@ -149,11 +150,11 @@ class Builder:
         axes = tuple(range(value.rank))
         return Tensor(self.constant(value), value.shape, Walk.over(value.shape, axes), axes)
 
-    def span(self, value: Value) -> Span:
+    def interval(self, value: Value) -> Interval:
         """The least and the greatest that `value` can be."""
         if isinstance(value, Const):
             return float(value.array.min()), float(value.array.max())
-        return span(value.node, self.spans)
+        return interval(value.node, self.intervals)
 
     def exact(self, node: Node) -> Node | None:
         """`node` in integer ops, if it follows exactly from integer inputs."""
@@ -254,8 +255,6 @@ class Builder:
         self._early.clear()
         self.graph.set_outputs({k: self._output(k, x) for k, x in outputs.items() if x is not None})
         self.graph.remove_dead()
-        with np.errstate(all="ignore"):
-            recognise(self.graph)
         return self.graph
 
 
@@ -281,16 +280,22 @@ def lower(name: str, inputs: Sequence[SourceInput], body: Body) -> Graph:
     """The graph that `body` builds from the inputs. It returns the outputs by name, and may be
     called again when an early guess about the batch or a layout proves wrong."""
     firsts = {x.shape[0] if len(x.shape) > 1 else 1 for x in inputs}
-    batch = (firsts.pop() or 1) if len(firsts) == 1 else 1
+    batch = declared = (firsts.pop() or 1) if len(firsts) == 1 else 1
     orders: dict[str, Shape] = {}
     while True:
         builder = Builder(name, batch, orders)
         try:
-            return builder.finish(body(builder, [builder.input(x) for x in inputs]))
+            graph = builder.finish(body(builder, [builder.input(x) for x in inputs]))
+            break
         except BatchLost:
             batch, orders = 1, {}
         except _InputMoved:
             pass
+    if batch != declared:
+        graph = separate_samples(graph, declared, builder.stacks) or graph
+    with np.errstate(all="ignore"):
+        recognise(graph)
+    return graph
 
 
 def flattened(b: Builder, x: Tensor, features: Const) -> tuple[Node, Const]:

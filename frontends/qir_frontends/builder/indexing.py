@@ -7,11 +7,11 @@ import numpy as np
 
 from qir import ops
 from qir.errors import UnsupportedError
+from qir.integer_forms import clamped
 from qir.ir import Array
 from qir_frontends.builder import movement
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.elementwise import negative, scaled
-from qir_frontends.builder.integers import clamped
 from qir_frontends.builder.values import (
     BatchLost,
     Const,

@@ -84,7 +84,8 @@ def on_images(b: Builder, value: Value, window: Window, layer: Callable[[Node], 
         part = b.emit(ops.Slice((i, 0, 0, 0), (i + 1, *shape), (1,) * 4), whole, role="image")
         result = layer(b.reshaped(part, shape))
         results.append(b.reshaped(result, (1, *result.shape[-len(image) :])))
-    return x.laid_out(b.emit(ops.Concat(0), *results, role="images"), layout)
+    b.stacks.add(stack := b.emit(ops.Concat(0), *results, role="images"))
+    return x.laid_out(stack, layout)
 
 
 def _parameters(b: Builder, weights: Const, bias: Value | None) -> list[Node]:

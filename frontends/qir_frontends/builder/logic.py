@@ -4,10 +4,10 @@ import numpy as np
 
 from qir import Trait, ops
 from qir.errors import UnsupportedError
+from qir.integer_forms import INFINITE_SELECTION
 from qir.ir import DType, Node, broadcasts_to, constant_reals
 from qir_frontends.builder.core import Builder
 from qir_frontends.builder.elementwise import Operand, add, apply, clip, div, mul, sub
-from qir_frontends.builder.idioms.masks import INFINITE
 from qir_frontends.builder.indexing import one_hot
 from qir_frontends.builder.movement import expand, squeeze, with_rank
 from qir_frontends.builder.overflow import wrap
@@ -83,7 +83,7 @@ def where(b: Builder, condition: Value, chosen: Operand, other: Operand) -> Valu
         shape = np.broadcast_shapes(condition.shape, const(chosen).shape, const(other).shape)
         return expand(b, const(chosen if condition.array.all() else other), shape)
     if any(np.isnan(v.array).any() or np.isposinf(v.array).any() for v in known):
-        raise UnsupportedError(INFINITE)
+        raise UnsupportedError(INFINITE_SELECTION)
     return add(b, _gated(b, condition, chosen), _gated(b, logical_not(b, condition), other))
 
 
@@ -112,10 +112,7 @@ def is_nan(x: Value) -> Value:
 
 
 def _is_whole(node: Node) -> bool:
-    while (
-        isinstance(node.op, ops.Clip)
-        and not np.nan_to_num(np.mod([node.op.lo, node.op.hi], 1)).any()
-    ):
+    while isinstance(op := node.op, ops.Clip) and all(x == np.rint(x) for x in (op.lo, op.hi)):
         node = node.inputs[0]
     if node.is_float:
         return type(node.op) in (ops.Round, ops.Floor, ops.Ceil)
@@ -128,7 +125,7 @@ def truncate(b: Builder, x: Value) -> Value:
         return Const(np.asarray(np.trunc(x.array)), x.name)
     if _is_whole(x.node):
         return x
-    if b.span(x)[0] >= 0:
+    if b.interval(x)[0] >= 0:
         return apply(b, ops.Floor(), x)
     below = apply(b, ops.Floor(), clip(b, x, lo=0.0))
     return add(b, below, apply(b, ops.Ceil(), clip(b, x, hi=0.0)))
@@ -140,18 +137,18 @@ def quotient(b: Builder, x: Operand, y: Operand, *, truncated: bool = False) -> 
     if isinstance(ratio, Tensor):
         top, bottom = map(b.exact, ratio.node.inputs)
         if top and bottom and (truncated or bottom.bounds.least > 0):
-            if (
-                not truncated and top.bounds.least < 0
-            ):  # lower negative ones, so that they round down
-                sign = b.emit(
-                    ops.IntThreshold(np.zeros(1, np.int64), base=-1), top, dtype=DType("i", 1)
-                )
-                slack = b.graph.add_exact(
-                    ops.Sub(), b.graph.add_exact(ops.Mul(), sign, bottom), sign
-                )
-                top = b.graph.add_exact(ops.Add(), top, slack)
+            top = top if truncated else _lowered_if_negative(b, top, bottom)
             return ratio.holding(b.graph.add_exact(ops.Div(), top, bottom, name=ratio.node.name))
     return truncate(b, ratio) if truncated else apply(b, ops.Floor(), ratio)
+
+
+def _lowered_if_negative(b: Builder, top: Node, bottom: Node) -> Node:
+    """Integer division truncates. It rounds down if a negative `top` first loses `bottom - 1`."""
+    if top.bounds.least >= 0:
+        return top
+    exact, below_zero = b.graph.add_exact, ops.IntThreshold(np.zeros(1, np.int64), base=-1)
+    sign = b.emit(below_zero, top, dtype=DType("i", 1))  # -1 or 0
+    return exact(ops.Add(), top, exact(ops.Sub(), exact(ops.Mul(), sign, bottom), sign))
 
 
 def remainder(b: Builder, left: Operand, right: Operand, *, truncated: bool = False) -> Value:

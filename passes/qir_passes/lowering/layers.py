@@ -29,11 +29,8 @@ _SPARE_WEIGHT_BITS = 4  # what 16-bit weights can give up to channels of unequal
 @lowers(Linear, to="integer")
 def _linear(node: Node[Linear], out: Lowering, operand: Operand) -> Affine:
     op, (x, coefficient, offset) = node.op, _integers(node, out, operand)
-    if (
-        coefficient.ndim
-        and coefficient.all()
-        and accumulator_step(node, np.abs(coefficient)) is None
-    ):
+    is_per_channel = coefficient.ndim and coefficient.all()
+    if is_per_channel and accumulator_step(node, np.abs(coefficient)) is None:
         x, coefficient = _levelled(x, coefficient, out)
     weights, step = _weights(node, out, x, coefficient)
     bias = constant_reals(node.inputs[2]) if len(node.inputs) > 2 else np.zeros(node.type.channels)

@@ -1,16 +1,11 @@
-"""The integer form of quantizers, and of the inputs that feed them."""
+"""The integer form of quantizers."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from qir import lowers
-from qir.integer_forms import (
-    Affine,
-    Grid,
-    Lowering,
-    Operand,
-)
+from qir.integer_forms import Affine, Grid, Lowering, Operand
 from qir.ir import Array, DType, Node, Rounding, ShiftRounding
 from qir.ops import Quantize, Threshold
 from qir_passes.folding.bisection import Domain, foldable, staircase

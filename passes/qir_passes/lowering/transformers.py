@@ -17,7 +17,8 @@ _VANISHING_GAP = 20  # exp(-20) is less than the last bit of any softmax
 
 
 def _with_bits(out: Lowering, x: Operand, bits: int, most: int | None = None) -> Node:
-    """`x` as integers of one step that nearly fill `bits`, and do not pass `most` or else that."""
+    """`x` as integers of one step that nearly fill `bits`. Up to `most`, wider ones stay as they
+    are."""
     most = most or bits
     y = out.stored(x, max(most, 16))
     if y.bounds.signed_bits > max(most, 16) + 1 or y.type.zero.ndim:
@@ -149,8 +150,6 @@ def _ranking(node: Node, out: Lowering, operand: Operand) -> Node:
     if isinstance(node.op, ops.TopK):
         dtype, step = x.bounds.dtype, x.type.step
     else:
-        dtype, step = (
-            DType.holding(0, max(x.shape[node.op.mixed_axes(node)[0]] - 1, 255)),
-            np.ones(()),
-        )
+        (axis,) = node.op.mixed_axes(node)
+        dtype, step = DType.holding(0, max(x.shape[axis] - 1, 255)), np.ones(())
     return out.graph.add(node.op, x, name=node.name, dtype=dtype, step=step)

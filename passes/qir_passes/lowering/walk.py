@@ -4,7 +4,7 @@ from qir.errors import UnsupportedError
 from qir.integer_forms import Affine, Lowering, Operand, Precision
 from qir.ir import Form, Graph, Node, Role, Trait, ancestry, decompose
 from qir.ops import State
-from qir_passes.lowering import (  # noqa: F401
+from qir_passes.lowering import (  # noqa: F401  (each registers its rules)
     arithmetic,
     functions,
     inputs,

@@ -13,10 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qir import Layer, Match, ops, rewrite, rule
+from qir.integer_forms import HIDDEN
 from qir.ir import Array, Floats, Graph, Node, Shape, Trait, collapsed, constant_reals
 from qir_passes.pruning.tokens import drop_unread_tokens
-
-_MASKING_BIAS = -1e4  # from here down, a constant that is added to a score hides it
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -76,7 +75,7 @@ def _attention(graph: Graph, match: Match) -> Node | None:
         return None  # an operand is broadcast
     heads = leading[-1] if leading else 1
     shape = (math.prod(leading) // heads, heads, queries, keys)
-    hidden = scores.bias <= _MASKING_BIAS
+    hidden = scores.bias <= HIDDEN
     mask_shapes = [_among_groups(mask.shape, logits.shape) for mask in masks]
     if not all(mask_shapes) or (masks and hidden.any()) or keys > ops.IntAttention.MOST_KEYS:
         return None

@@ -29,12 +29,12 @@ from qir.ops import (
     Floor,
     Log,
     Move,
-    Mul,
     Normalize,
     Power,
     Round,
     Softmax,
     Sub,
+    squared,
 )
 
 FINE_BITS = 16
@@ -193,8 +193,7 @@ def _carries(node: Node) -> bool:
 
 
 def _is_square(node: Node) -> bool:
-    is_product = isinstance(node.op, Mul) and node.inputs[0] is node.inputs[1]
-    return is_product or (isinstance(node.op, Power) and node.op.exponent > 1)
+    return bool(squared(node)) or (isinstance(node.op, Power) and node.op.exponent > 1)
 
 
 def _is_power(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from qir import Graph, rewrite
+from qir.integer_forms import find_masks
 from qir_frontends.builder.idioms.activations import activation_rule, merge_clips, skip_clip
 from qir_frontends.builder.idioms.broadcasts import delay_broadcast
 from qir_frontends.builder.idioms.gates import soften_gates
@@ -14,7 +15,6 @@ from qir_frontends.builder.idioms.linear import (
 )
 from qir_frontends.builder.idioms.lookups import absorb_dense
 from qir_frontends.builder.idioms.loops import keep_last_step
-from qir_frontends.builder.idioms.masks import find_masks
 from qir_frontends.builder.idioms.norms import drop_peak, merge_norm, merge_softmax
 from qir_frontends.builder.idioms.pools import absorb_pool_padding
 from qir_frontends.builder.idioms.rounding import merge_rounding

@@ -6,8 +6,8 @@ Left as a threshold, it would put the graph at the quantized stage, and so chang
 import numpy as np
 
 from qir import Trait, ops
+from qir.integer_forms import in_integers
 from qir.ir import Form, Graph, Node
-from qir_frontends.builder.integers import in_integers
 
 _MOST_THRESHOLDS = 2  # a sign, or a test of equality
 

@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from qir import Graph, Layer, Match, Node, Op, Trait, ops, rule
-from qir.ir import Array, Evaluator
+from qir.ir import Array, Evaluator, collapsed
 
 _LONGEST = 32  # ops in one spelling
 _TOLERANCE = 1e-4  # on results near 1; it lets `x / (norm + 1e-5)` pass for a norm
@@ -37,10 +37,9 @@ def _under_layout(node: Node) -> list[Node]:
 
 
 def _squared(node: Node) -> Node | None:
-    if isinstance(node.op, ops.Power) and node.op.exponent == 2:
-        base = node.inputs[0]
-        return base.inputs[0] if isinstance(base.op, ops.Abs) else base
-    return node.inputs[0] if isinstance(node.op, ops.Mul) and len(set(node.inputs)) == 1 else None
+    """As `ops.squared`, and looking through the `abs` of `abs(x) ** 2`."""
+    base = ops.squared(node)
+    return base.inputs[0] if base and isinstance(base.op, ops.Abs) else base
 
 
 def _divisor(graph: Graph, reduction: Node) -> _Divisor | None:
@@ -86,15 +85,13 @@ def _functions_of(graph: Graph, source: Node, clips: tuple[Node, ...]) -> Iterat
                 yield node
 
 
-def _least(array: Array) -> Array:
-    """`array`, cut to length one on each axis along which it does not vary."""
+def _nearly_collapsed(array: Array) -> Array:
+    """As `collapsed`, for an array whose equal elements differ by rounding."""
     for axis in range(array.ndim):
         first = array.take([0], axis)
         if np.abs(array - first).max() <= 1e-7 * max(np.abs(array).max(), 1):
             array = first
-    return array.reshape(
-        array.shape[next((i for i, n in enumerate(array.shape) if n > 1), array.ndim) :]
-    )
+    return collapsed(array)
 
 
 def _probes(shape: tuple[int, ...], divisor: _Divisor) -> Array:
@@ -108,8 +105,10 @@ def _probes(shape: tuple[int, ...], divisor: _Divisor) -> Array:
 
 def _gain_and_offset(values: Array, normal: Array) -> tuple[Array, Array] | None:
     """The arrays that make `values` of `normal` on every probe, if there are any."""
-    offset = _least((values[0] + values[1]) / 2)
-    gain = _least(((values - offset) * normal)[1:3].sum(0) / np.square(normal[1:3]).sum(0))
+    offset = _nearly_collapsed((values[0] + values[1]) / 2)
+    gain = _nearly_collapsed(
+        ((values - offset) * normal)[1:3].sum(0) / np.square(normal[1:3]).sum(0)
+    )
     misfit = np.abs(normal * gain + offset - values).max()
     return (gain, offset) if misfit <= _TOLERANCE * np.abs(gain).max() else None
 
@@ -159,7 +158,7 @@ def _replace(
     if np.abs(offset).max() > 1e-7 * np.abs(gain).max():
         shift = graph.constant(offset, f"{node.name}.offset")
         x = graph.add(ops.Add(), x, shift, name=f"{node.name}.shifted")
-    graph.substitute(node, x if x.shape == node.shape else graph.add(ops.Reshape(node.shape), x))
+    graph.substitute(node, ops.reshaped(graph, x, node.shape))
 
 
 _EXPONENTIALS = Layer(ops.Exp, "logits", name="powers")

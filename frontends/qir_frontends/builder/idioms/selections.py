@@ -4,8 +4,7 @@ finite. In `where(x > 0, log(x), 0)` it does not, until `log` is fed 1 where it 
 from collections.abc import Iterator
 
 from qir import Graph, Layer, Match, Node, Rule, Trait, ops, rule
-from qir_frontends.builder.idioms.penalties import is_truth
-from qir_frontends.builder.spans import Span, span
+from qir.integer_forms import Interval, interval, is_truth
 
 _LONGEST = 8  # ops between the one that can fail and the selection
 _FINITE_EXPONENT = 88  # the exponential of anything more overflows float32
@@ -19,26 +18,32 @@ def _branch(graph: Graph, node: Node, depth: int = _LONGEST) -> Iterator[Node]:
             yield from _branch(graph, operand, depth - 1)
 
 
-def _unsafe_operand(node: Node, spans: dict[Node, Span]) -> Node | None:
+def _unsafe_operand(node: Node, intervals: dict[Node, Interval]) -> Node | None:
+    """The operand of `node`, if its interval has values for which the result is not finite."""
     op, operand = node.op, node.inputs[-1]
     if operand.is_constant or not isinstance(op, ops.Div | ops.Exp | ops.Log | ops.Power):
         return None
-    lo, hi = span(operand, spans)
-    if isinstance(op, ops.Power):
-        fails = (op.exponent < 0 and lo <= 0 <= hi) or (op.exponent % 1 and lo < 0)
-    else:
-        fails = {"div": lo <= 0 <= hi, "exp": hi > _FINITE_EXPONENT, "log": lo <= 0}[op.name]
+    lo, hi = interval(operand, intervals)
+    match op:
+        case ops.Power():
+            fails = (op.exponent < 0 and lo <= 0 <= hi) or (op.exponent % 1 != 0 and lo < 0)
+        case ops.Div():
+            fails = lo <= 0 <= hi
+        case ops.Exp():
+            fails = hi > _FINITE_EXPONENT
+        case _:
+            fails = lo <= 0
     return operand if fails else None
 
 
 def selection_rule() -> Rule:
-    spans: dict[Node, Span] = {}
+    intervals: dict[Node, Interval] = {}
 
     @rule(Layer(ops.Mul, Layer(name="gate", where=is_truth, shared=True), "branch"))
     def guard_branch(graph: Graph, match: Match) -> Node | None:
         gate, guarded = match["gate"], None
         for node in list(_branch(graph, match["branch"])) if not gate.is_constant else ():
-            if node.shape == match.root.shape and (x := _unsafe_operand(node, spans)):
+            if node.shape == match.root.shape and (x := _unsafe_operand(node, intervals)):
                 with graph.parts_of(node):
                     ones = graph.add(ops.Sub(), graph.constant(1.0), gate)
                     safe = graph.add(ops.Add(), graph.add(ops.Mul(), x, gate), ones)

@@ -51,10 +51,16 @@ def _traced(node: Node[Any], depth: int = _MOST_MOVES) -> _Elements | None:
         return first._replace(gain=first.gain * sizes[0]) if is_gain else None
     # Each operand of a concatenation takes its share of the depth, which bounds the work.
     others = [_traced(x, depth // len(node.inputs)) for x in node.inputs[1:]]
-    parts = [x for x in others if x and (x.source, x.gain) == (first.source, first.gain)]
-    if len(parts) < len(others) or node.inputs[0].is_constant:
+    if not (parts := _of_one_transform([first, *others])) or node.inputs[0].is_constant:
         return None
-    return first._replace(numbers=op.compute(*(x.numbers[None] for x in (first, *parts)))[0])
+    return first._replace(numbers=op.compute(*(x.numbers[None] for x in parts))[0])
+
+
+def _of_one_transform(found: list[_Elements | None]) -> list[_Elements]:
+    """All of `found`, if they have one source and one gain; and otherwise none."""
+    parts = [x for x in found if x]
+    is_one = len(parts) == len(found) and len({(x.source, x.gain) for x in parts}) == 1
+    return parts if is_one else []
 
 
 def _picked(graph: Graph, source: Node, numbers: Ints) -> Node | None:
@@ -73,21 +79,12 @@ def _picked(graph: Graph, source: Node, numbers: Ints) -> Node | None:
                     y = graph.add(ops.Take(axis, indices), y, name=f"{source.name}.bins")
             if order != (0, 1, 2):
                 y = graph.add(ops.Transpose(order), y, name=f"{source.name}.layout")
-            return _shaped(graph, y, numbers.shape)
+            return ops.reshaped(graph, y, numbers.shape)
     return None
 
 
-def _shaped(graph: Graph, x: Node, shape: tuple[int, ...]) -> Node:
-    if isinstance(x.op, ops.Reshape):
-        x = x.inputs[0] if x.shape != shape else x
-    return x if x.shape == shape else graph.add(ops.Reshape(shape), x, name=f"{x.name}.shape")
-
-
 def _squared(node: Node) -> Node | None:
-    """What `node` is the square of."""
-    is_power = isinstance(node.op, ops.Power) and node.op.exponent == 2
-    is_product = isinstance(node.op, ops.Mul) and len(set(node.inputs)) == 1
-    return node.inputs[0] if node.is_float and (is_power or is_product) else None
+    return ops.squared(node) if node.is_float else None
 
 
 @rule(Layer(ops.Mul | ops.Power, where=_squared))
@@ -97,11 +94,8 @@ def _square_of_root(graph: Graph, match: Match) -> Node | None:
     if not (isinstance(root.op, ops.Power) and root.op.exponent == 0.5):
         return None
     (total,) = root.inputs
-    return (
-        total
-        if isinstance(total.op, ops.Add | ops.Sum) and all(map(_squared, total.inputs))
-        else None
-    )
+    is_energy = isinstance(total.op, ops.Add | ops.Sum) and all(map(_squared, total.inputs))
+    return total if is_energy else None
 
 
 @rule(Layer(ops.Add | ops.Sum))
@@ -109,12 +103,7 @@ def _merge_power(graph: Graph, match: Match) -> Node | None:
     """The sum of the squares of each bin's two parts."""
     total = match.root
     found = [_traced_square(x) for x in total.inputs]
-    terms = [
-        x
-        for x in found
-        if x and found[0] and (x.source, x.gain) == (found[0].source, found[0].gain)
-    ]
-    if len(terms) < len(found) or terms[0].source.op.power:
+    if not (terms := _of_one_transform(found)) or terms[0].source.op.power:
         return None
     if isinstance(total.op, ops.Sum):
         summed = np.moveaxis(terms[0].numbers, total.op.axes, range(len(total.op.axes)))
@@ -146,6 +135,7 @@ def _traced_square(node: Node, depth: int = _MOST_MOVES) -> _Elements | None:
 
 
 def _or_undone(graph: Graph, result: Node | None) -> Node | None:
+    """`result`. A rule that declines must leave no node behind."""
     if result is None:
         graph.remove_dead()
     return result
@@ -226,7 +216,7 @@ def _layer_as_fft(graph: Graph, match: Match) -> Node | None:
     length, hop, pads = x.shape[-1], len(window), (0, 0)
     if isinstance(op, ops.Conv):
         length, hop, pads = x.shape[1], op.strides[1], (op.pads[1], op.pads[3])
-    signal = _shaped(graph, x, (x.type.size // length, length))
+    signal = ops.reshaped(graph, x, (x.type.size // length, length))
     if any(pads := (pads[0], pads[1] + len(window) - taps)):
         signal = graph.add(ops.Pad((0, pads[0]), (0, pads[1])), signal, name=f"{x.name}.padded")
     spectrum = graph.add(ops.Stft(window=window, hop=hop), signal, name=f"{match.root.name}.fft")
@@ -236,7 +226,7 @@ def _layer_as_fft(graph: Graph, match: Match) -> Node | None:
         y = graph.add(ops.Take(2, features[own]), spectrum, name=f"{layer.name}.bins")
         if (signs[own] < 0).any():
             y = graph.add(ops.Mul(), y, graph.constant(signs[own]), name=f"{layer.name}.signed")
-        graph.substitute(layer, _with_bias(graph, _shaped(graph, y, layer.shape), layer))
+        graph.substitute(layer, _with_bias(graph, ops.reshaped(graph, y, layer.shape), layer))
     return match.root
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from qir import ops
 from qir.errors import UnsupportedError
+from qir.integer_forms import MAX_FLOAT_INTEGER
 from qir.ir import Op
 from qir_frontends.builder import (
     Builder,
@@ -23,7 +24,6 @@ from qir_frontends.builder import (
 )
 from qir_frontends.builder.elementwise import Operand, add, apply, clip, div, mul, scaled, sub
 from qir_frontends.builder.logic import greater, where
-from qir_frontends.builder.spans import EXACT
 from qir_frontends.builder.values import const
 from qir_frontends.pytorch.table import rule
 
@@ -53,7 +53,7 @@ def _real(x: Operand) -> Value:
     value = const(x)
     if isinstance(value, Const) and value.array.dtype.kind != "f":
         # Indices and sizes can be past what float32 holds exactly.
-        exact = np.abs(value.array.astype(np.float64)).max(initial=0) <= EXACT
+        exact = np.abs(value.array.astype(np.float64)).max(initial=0) <= MAX_FLOAT_INTEGER
         return Const(value.array.astype(np.float32 if exact else np.float64), value.name)
     return value
 

@@ -5,16 +5,16 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qir import Trait, ops
-from qir.ir import Array, Node, constant_reals
+from qir import ops
+from qir.ir import Array, Node, Trait, constant_reals
 
-Span = tuple[float, float]
+Interval = tuple[float, float]
 
-EXACT = 2.0**24  # float32, which inputs arrive in, holds every integer up to here
-_ANY: Span = (-math.inf, math.inf)
+MAX_FLOAT_INTEGER = 2.0**24  # float32, which inputs arrive in, holds every integer up to here
+_ANY: Interval = (-math.inf, math.inf)
 
 
-def span(node: Node, known: dict[Node, Span]) -> Span:
+def interval(node: Node, known: dict[Node, Interval]) -> Interval:
     """The interval of `node`. `known` holds those found so far, and gains the new ones."""
     pending = [node]
     while pending:
@@ -41,7 +41,7 @@ def _candidates(node: Node, operands: list[Array]) -> ArrayLike:
         return constant_reals(node)
     if not node.is_float:
         ends = [node.bounds.least * node.type.step, node.bounds.greatest * node.type.step]
-        return ends if node.inputs else np.clip(ends, -EXACT, EXACT)
+        return ends if node.inputs else np.clip(ends, -MAX_FLOAT_INTEGER, MAX_FLOAT_INTEGER)
     if isinstance(op, ops.Div) and operands[1][0] <= 0 <= operands[1][1]:
         return _ANY
     if isinstance(op, ops.Binary):

@@ -5,12 +5,13 @@ Left as arithmetic, that number would set the logits' step. The same goes for a 
 
 import numpy as np
 
-from qir import Graph, Layer, Match, Node, Trait, ops, rewrite, rule
+from qir import ops
 from qir.errors import UnsupportedError
-from qir.ir import collapsed, constant_reals
-from qir_frontends.builder.idioms.penalties import HIDDEN, UNMISTAKABLE, Masks, inverts, near_huge
+from qir.integer_forms.penalties import HIDDEN, UNMISTAKABLE, Masks, inverts, near_huge
+from qir.ir import Graph, Node, Trait, collapsed, constant_reals
+from qir.patterns import Layer, Match, rewrite, rule
 
-INFINITE = (
+INFINITE_SELECTION = (
     "it selects an infinite value, which is covered for hiding from a softmax or maximum only"
 )
 
@@ -21,15 +22,16 @@ _Split = tuple[Node | None, list[Node]]  # logits less their penalties (None for
 
 
 def find_masks(graph: Graph) -> None:
+    """Turn the huge negative numbers that hide elements from a softmax or maximum into masks."""
     unmasker = _Unmasker(graph)
-    softmax = rule(Layer(ops.Softmax, "logits"))(unmasker.mask_softmax)
+    softmax = rule(Layer(ops.Softmax | ops.MaskedSoftmax, "logits"))(unmasker.mask_softmax)
     maximum = rule(Layer(ops.Max, Layer(name="x")))(unmasker.mask_maximum)
     rewrite(graph, softmax, maximum, repeat=False)
     graph.remove_dead()
     for node in graph.nodes:
         factors = (constant_reals(x) for x in node.inputs if x.is_constant)
         if isinstance(node.op, ops.Mul) and any(np.isinf(x).any() for x in factors):
-            raise UnsupportedError(f"layer {node.name!r}: {INFINITE}")
+            raise UnsupportedError(f"layer {node.name!r}: {INFINITE_SELECTION}")
 
 
 class _Unmasker:
@@ -42,16 +44,17 @@ class _Unmasker:
             return None
         if logits.type.size < softmax.type.size:  # the penalty alone had some axis
             logits = graph.add(ops.Add(), logits, graph.constant(np.zeros(softmax.shape)))
-        elif logits.shape != softmax.shape:
-            logits = graph.add(ops.Reshape(softmax.shape), logits)
-        infinite, mask = near_huge(match["logits"], np.inf), self._masks.all_of(masks)
+        logits = ops.reshaped(graph, logits, softmax.shape)
+        infinite = near_huge(match["logits"], np.inf)
+        mask = self._masks.all_of([*softmax.inputs[1:], *masks])
         graph.update(softmax, ops.MaskedSoftmax(softmax.op.axis), (logits, mask))
         if infinite:
             self._zero_hidden_rows(softmax)
         return softmax
 
     def mask_maximum(self, graph: Graph, match: Match) -> Node | None:
-        """In pooling over tokens, the least of the elements hides one as well as a penalty does."""
+        """A hidden element is lowered only to the least of all, so that no huge number is left:
+        the result is `max((x - min(x)) * mask) + min(x)`."""
         maximum, (x, masks) = match.root, self._split(match["x"], _DEEPEST)
         if not x or not masks or x.shape != match["x"].shape:
             return None
@@ -62,6 +65,7 @@ class _Unmasker:
         return graph.add(ops.Sub(), height, depth)
 
     def _split(self, node: Node, depth: int) -> _Split:
+        """Take the penalties out of `node`, looking back through at most `depth` ops."""
         graph, op = self._graph, node.op
         if not depth or not near_huge(node):
             return node, []
@@ -82,14 +86,14 @@ class _Unmasker:
         if scales or floors or node.has(Trait.LAYOUT):
             inner, masks = self._split(x, depth - 1)
             if inner and masks and inner.type.size == x.type.size:
-                inner = inner if inner.shape == x.shape else graph.add(ops.Reshape(x.shape), inner)
+                inner = ops.reshaped(graph, inner, x.shape)
                 masks = [_moved(graph, mask, node) for mask in masks]
                 operands = (inner if each is x else each for each in node.inputs)
                 return inner if floors else graph.add(op, *operands, name=node.name), masks
         return node, []
 
     def _split_constant(self, node: Node) -> _Split:
-        """A trained bias may reach a mild penalty, so that counts only among zeros."""
+        """A trained bias can be as low as `HIDDEN`, so that hides only where all else is 0."""
         values = constant_reals(node)
         pure = values.max() == 0 and np.isin(values, (0, values.min())).all()
         seen = values > (HIDDEN if pure else UNMISTAKABLE)
@@ -141,8 +145,8 @@ def _moved(graph: Graph, mask: Node, node: Node) -> Node:
     places = np.arange(mask.type.size).reshape(mask.shape)
     moved = collapsed(node.op.compute(np.broadcast_to(places, (1, *node.inputs[0].shape)))[0])
     if not np.array_equal(moved.ravel(), places.ravel()):
-        mask = graph.add(ops.Take(0, moved.ravel()), graph.add(ops.Reshape((places.size,)), mask))
-    return mask if mask.shape == moved.shape else graph.add(ops.Reshape(moved.shape), mask)
+        mask = graph.add(ops.Take(0, moved.ravel()), ops.reshaped(graph, mask, (places.size,)))
+    return ops.reshaped(graph, mask, moved.shape)
 
 
 def _ungated(node: Node, penalty: Node) -> Node | None:

@@ -1,6 +1,6 @@
 """Arithmetic on a model's integer inputs, done exactly.
 
-The builder spells all arithmetic in floats, which a quantizer may round. Where that would be wrong,
+A frontend spells all arithmetic in floats, which a quantizer may round. Where that would be wrong,
 as for an index, a mask or a sum that wraps around, the expression is built again in integer ops.
 """
 
@@ -61,9 +61,9 @@ def _rebuilt(graph: Graph, node: Node, operands: list[Node]) -> Node | None:
         return None if moved.is_float else moved
     if isinstance(op, ops.Clip):
         lo, hi = np.clip([op.lo, op.hi], operands[0].bounds.least, operands[0].bounds.greatest)
-        return (
-            None if lo % 1 or hi % 1 else clamped(graph, operands[0], int(lo), int(hi), name=name)
-        )
+        if lo % 1 or hi % 1:
+            return None
+        return clamped(graph, operands[0], int(lo), int(hi), name=name)
     if isinstance(op, ops.Abs):
         negative = graph.add_exact(ops.Mul(), *operands, graph.constant(-1, name, I32), name=name)
         return graph.add_exact(ops.Maximum(), *operands, negative, name=name)

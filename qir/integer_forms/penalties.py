@@ -9,10 +9,22 @@ from functools import reduce
 
 import numpy as np
 
-from qir import DType, Graph, Node, Trait, ops
-from qir.ir import Array, Evaluator, Shape, ancestry, broadcasts_to, collapsed, constant_reals
-from qir_frontends.builder.integers import in_integers
-from qir_frontends.builder.spans import span
+from qir import ops
+from qir.integer_forms.exact import in_integers
+from qir.integer_forms.intervals import interval
+from qir.ir import (
+    Array,
+    DType,
+    Evaluator,
+    Graph,
+    Node,
+    Shape,
+    Trait,
+    ancestry,
+    broadcasts_to,
+    collapsed,
+    constant_reals,
+)
 
 HIDDEN = -1e4  # BERT's penalty, the mildest in use
 UNMISTAKABLE = -1e8  # no trained bias or scale is this large
@@ -41,6 +53,7 @@ def _is_comparison(node: Node) -> bool:
 
 
 def inverts(node: Node) -> bool:
+    """Whether `node` is 1 minus its operand."""
     return node.has(Trait.AFFINE) and all(map(np.array_equal, node.op.affine(node), (-1, 1)))
 
 
@@ -65,9 +78,9 @@ def is_truth(node: Node) -> bool:
     pending = [node]
     for _ in range(_LONGEST):
         if not pending:
-            return not node.is_constant and span(node, {}) == (0, 1)
+            return not node.is_constant and interval(node, {}) == (0, 1)
         if not (x := pending.pop()).is_float:
-            if x.type.dtype.bits > 1 and span(x, {}) != (0, 1):
+            if x.type.dtype.bits > 1 and interval(x, {}) != (0, 1):
                 return False
         elif x.has(Trait.MOVES) or isinstance(x.op, ops.Mul | ops.Sub):
             pending += x.variables
@@ -77,6 +90,7 @@ def is_truth(node: Node) -> bool:
 
 
 def _values(nodes: list[Node], source: Node, probes: Array) -> Array:
+    """What the last of `nodes` gives where `source` takes the values `probes`."""
     evaluator = Evaluator(nodes, np.float64)
     for node, array in evaluator.constants.items():  # so that 0 times a penalty is 0
         evaluator.constants[node] = (
@@ -109,7 +123,7 @@ def _is_zero_or_one(source: Node, between: list[Node]) -> bool:
     if not isinstance(source.op, ops.Input):
         return is_truth(source)
     first = next(x for x in between if not x.has(Trait.MOVES) or x is between[-1])
-    if span(source, {}) == (0, 1) or inverts(first):
+    if interval(source, {}) == (0, 1) or inverts(first):
         return True
     scaled = not source.is_float or near_huge(between[-1], -UNMISTAKABLE)
     return scaled and not any(map(_is_comparison, between))
@@ -142,6 +156,7 @@ class Masks:
         return in_integers(self._graph, mask, self._exact) or mask
 
     def _from(self, source: Node, between: list[Node]) -> Node | None:
+        """The mask, if probes show that the nodes `between` make a penalty of `source`."""
         sure = _is_zero_or_one(source, between)
         if not sure and (source.is_float or not isinstance(source.op, ops.Input)):
             return None
@@ -154,7 +169,7 @@ class Masks:
         if not _is_penalty(values) or not values.any():
             return None
         seen = values == 0
-        for setting in (1, 0):  # the one that hides nothing
+        for setting in (1, 0):  # the value of `source` that means "seen"
             fixed, shown = seen[setting], np.minimum(probes, 1) == setting
             for shapes in _forms(source, between[-1].shape):
                 lead = [(-1, *[1] * (seen.ndim - 1 - len(s)), *s) for s in shapes]
@@ -169,9 +184,9 @@ class Masks:
     def _build(self, x: Node, setting: int, shapes: list[Shape], fixed: Array) -> Node:
         """Where `x`, in each of `shapes`, has the `setting`, and `fixed` holds too."""
         graph, name = self._graph, f"{x.name}.mask"
-        if not x.is_float and span(x, {}) != (0, 1):
+        if not x.is_float and interval(x, {}) != (0, 1):
             x = graph.add(ops.Threshold(np.ones(1)), x, name=name, dtype=DType("u", 1))
         if not setting:
             x = graph.add(ops.Sub(), graph.constant(1.0), x, name=name)
-        parts = [x if x.shape == s else graph.add(ops.Reshape(s), x, name=name) for s in shapes]
+        parts = [ops.reshaped(graph, x, shape, name) for shape in shapes]
         return self.all_of(parts if fixed.all() else [*parts, graph.constant(fixed, name)])
