@@ -10,36 +10,52 @@ import numpy as np
 
 import qir
 from benchmarks.arm64.system import CORES, count, set_up
-from benchmarks.cache import cached_file
+from benchmarks.cache import CACHE
 from benchmarks.inference import program
-from benchmarks.models import MODELS, Model
+from benchmarks.models import MODELS
 from benchmarks.peers.quantizers import quantize
 from benchmarks.tables import print_header, print_row
+from qir_backends.c.neon.bench import bench
+from qir_backends.c.neon.target import Neon, NeonDotProd
 
 TINY = ("resnet8", "kws", "vww", "ad01")
 
 
-def peer_counts(core: str, model: Model, sample: Path) -> dict[str, int]:
-    """Counts do not vary, so they are kept."""
-    files = {"litert": model.tflite("int8"), "onnxruntime": quantize(model, "ort-minmax").path}
-    jobs = {name: f"{name}:{path}:{sample}" for name, path in files.items() if path}
+def peer_counts(core: str, names: list[str], folder: Path) -> dict[str, dict[str, int]]:
+    """By model and runtime. Counts do not vary, so they are kept."""
+    paths = {name: CACHE / "peers" / f"{name}.{core}.json" for name in names}
+    jobs = {}
+    for model in (MODELS[name] for name in names if not paths[name].exists()):
+        files = {"litert": model.tflite("int8"), "onnxruntime": quantize(model, "ort-minmax").path}
+        sample = folder / f"{model.name}-input.npy"
+        jobs |= {(model.name, x): f"{x}:{path}:{sample}" for x, path in files.items() if path}
+    counted = dict(zip(jobs, count(core, list(jobs.values()))[1] if jobs else (), strict=True))
+    for name in {name for name, _ in jobs}:
+        paths[name].write_text(json.dumps({x: n for (own, x), n in counted.items() if own == name}))
+    return {name: json.loads(path.read_text()) for name, path in paths.items()}
 
-    def write(path: Path) -> None:
-        _, counts = count(core, list(jobs.values()))
-        path.write_text(json.dumps(dict(zip(jobs, counts, strict=True))))
 
-    counts: dict[str, int]
-    counts = json.loads(cached_file(f"peers/{model.name}.{core}.json", write).read_text())
-    return counts
+def own_counts(core: str, names: list[str], folder: Path) -> dict[str, int]:
+    """An emulated Python would take many minutes to generate a large model's C, so those are
+    counted as `qir bench` counts them: from integer inputs, without Python."""
+    target = next(x for x in (Neon(), NeonDotProd()) if x.cpu == core)
+    small = [name for name in names if name in TINY]
+    jobs = [f"qir:{folder}/{name}.qir:{folder}/{name}-input.npy" for name in small]
+    printed, counts = count(core, jobs) if jobs else ("", [])
+    assert set(printed.split()) <= {target.name}, f"`native` chose {printed}"
+    return dict(zip(small, counts, strict=True)) | {
+        name: bench(qir.load(folder / f"{name}.qir"), target, core)["instructions"]
+        for name in names
+        if name not in TINY
+    }
 
 
 def print_counts(core: str, names: list[str], folder: Path) -> None:
-    printed, counts = count(core, [f"qir:{folder}/{x}.qir:{folder}/{x}-input.npy" for x in names])
-    print(f"\n{core}, for which `native` chose {printed.split()[0]}.\n")
+    print(f"\nInstructions on a {core}.\n")
     print_header("Model", "qir", "LiteRT", "ONNX Runtime", "Ratio")
-    ratios = []
-    for name, own in zip(names, counts, strict=True):
-        peers = peer_counts(core, MODELS[name], folder / f"{name}-input.npy")
+    ratios, theirs = [], peer_counts(core, names, folder)
+    for name, own in own_counts(core, names, folder).items():
+        peers = theirs[name]
         cells = (f"{peers[x]:,}" if x in peers else "" for x in ("litert", "onnxruntime"))
         print_row(name, f"{own:,}", *cells, f"{min(peers.values()) / own:.2f}")
         ratios += [min(peers.values()) / own] * (name in TINY)

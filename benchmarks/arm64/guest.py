@@ -1,7 +1,7 @@
 """Runs in the emulated Python: `guest.py RUNTIME:MODEL_FILE:INPUT_FILE...`.
 
-It calls each model a few times to warm it up, and then once between two calls of `getppid`, at
-which QEMU notes its count.
+It calls each model once to warm it up, and then again between two calls of `getppid`, at which
+QEMU notes its count.
 """
 
 import os
@@ -32,8 +32,7 @@ def main() -> None:
         runtime, model, sample = job.split(":")
         bind = {"qir": qir_call, "litert": litert_call, "onnxruntime": onnxruntime_call}[runtime]
         call = bind(Path(model), np.load(sample))
-        for _ in range(2):
-            call()
+        call()
         os.getppid()
         call()
         os.getppid()
