@@ -40,10 +40,11 @@ class Floating:
         largest = self.mantissa.bounds.magnitude * np.abs(self.coefficient).max()
         return float(largest * 2.0 ** min(self.exponent.bounds.greatest, _EXPONENT_LIMIT))
 
-    def fixed(self, graph: Graph, magnitude: float, bits: int, name: str) -> Affine:
+    def fixed(self, graph: Graph, magnitude: Floats | float, bits: int, name: str) -> Affine:
         """As integers of `bits`, with the finest step that leaves room for `magnitude`."""
         size = np.where(self.coefficient == 0, 1, np.abs(self.coefficient))
-        lift = collapsed(bits - 1 + np.floor(np.log2(size / (magnitude or 1))).astype(np.int64))
+        room = np.where(magnitude == 0, 1, magnitude)
+        lift = collapsed(bits - 1 + np.floor(np.log2(size / room)).astype(np.int64))
         if lift.ndim > len(self.exponent.shape):
             lift = lift.min(tuple(range(lift.ndim - len(self.exponent.shape))))
         op = Rescale((np.asarray(1),), bias=lift, lo=-MAX_SHIFT, hi=MAX_SHIFT)

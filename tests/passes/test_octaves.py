@@ -122,6 +122,18 @@ def test_a_quotient_of_numbers_of_any_size():
     assert relative_error(expected, got) < 5e-4
 
 
+@pytest.mark.parametrize("divisors", [1, 3])
+def test_quotients_keep_the_precision_of_channels_of_unlike_size(divisors):
+    graph, steps = Graph(), np.array([1e-9, 1, 1e6])
+    a = graph.input("a", (3,), DType.parse("i24"), steps)
+    y = graph.add(ops.Div(), a, graph.input("b", (divisors,), DType.parse("i24"), 2.0**-20))
+    graph.set_outputs({"y": graph.add(ops.Quantize(), y, dtype=DType.parse("i16"), step=steps)})
+    rng = np.random.default_rng(0)
+    x = rng.integers(10**4, 2 * 10**4, (16, 3)) * steps, rng.uniform(1, 2, (16, divisors))
+    got = qir.build(qir.compile(graph, "lower"), "numpy")(*x)
+    assert relative_error(x[0] / x[1], got) < 5e-4
+
+
 @pytest.mark.parametrize("op", [ops.Sin(), ops.Cos(), ops.Floor(), ops.Ceil(), ops.Round()])
 def test_functions_that_repeat_need_no_range(op):
     graph = Graph()

@@ -14,11 +14,12 @@ from qir.integer_forms import (
     add_log,
     add_power,
 )
-from qir.ir import Node, Trait
+from qir.ir import Floats, Node, Trait
 from qir_passes.lowering.arithmetic import multiply
 from qir_passes.lowering.functions import direct_table, has_few_values
 
 _SHORT_BITS = 17  # signed: what 16-bit integers need, whatever their zero point
+_SHARED_SPREAD = 2**8  # channels whose ranges differ by less can share a step
 
 
 def _suits_direct_table(node: Node, out: Lowering, x: Operand) -> bool:
@@ -75,16 +76,16 @@ def _exact_quotient(node: Node, out: Lowering, a: Operand, b: Operand) -> Affine
 def _in_fixed_point(node: Node, out: Lowering, value: Floating) -> Affine:
     """`value` with room for all that its readers can tell apart."""
     if found := _quantized_reach(node, out):
-        magnitude, bits = min(found[0], value.magnitude), 32 if found[1] <= 16 else WIDE_BITS
+        magnitude, bits = np.minimum(found[0], value.magnitude), 32 if found[1] <= 16 else WIDE_BITS
     else:
         grid = out.grid(node, value.magnitude, out.widths(node))
-        magnitude, bits = float(grid.dtype.hi * grid.step), grid.dtype.bits
+        magnitude, bits = grid.dtype.hi * grid.step, grid.dtype.bits
     return value.fixed(out.graph, magnitude, bits, node.name)
 
 
-def _quantized_reach(node: Node, out: Lowering) -> tuple[float, int] | None:
+def _quantized_reach(node: Node, out: Lowering) -> tuple[Floats, int] | None:
     """If only scales and shifts lie between `node` and a quantizer: the magnitude at which `node`
-    saturates that, and its bits."""
+    saturates that, for each channel if they differ much; and its bits."""
     scale, shift = np.ones(()), np.zeros(())
     reader = out.source.sole_reader(node)
     while reader and reader.is_float and reader.has(Trait.AFFINE):
@@ -93,5 +94,8 @@ def _quantized_reach(node: Node, out: Lowering) -> tuple[float, int] | None:
         reader = out.source.sole_reader(reader)
     if not (reader and isinstance(reader.op, ops.Quantize) and scale.all()):
         return None
-    reach = (Affine.of(reader).magnitude + np.abs(shift)) / np.abs(scale)
-    return 2 * float(reach.max()), reader.type.dtype.bits
+    limits = Affine.of(reader)
+    reach = (np.maximum(*map(np.abs, limits.ends())) + np.abs(shift)) / np.abs(scale)
+    if reach.ndim > 1 or not 0 < reach.min() * _SHARED_SPREAD < reach.max():
+        reach = np.max((limits.magnitude + np.abs(shift)) / np.abs(scale))
+    return 2 * reach, reader.type.dtype.bits
