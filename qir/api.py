@@ -18,14 +18,14 @@ from qir.errors import PipelineError, UnsupportedError
 from qir.files import check_writable, guarding_inputs, write_files
 from qir.ir import Graph, Stage
 from qir.pipeline.components import Pass
-from qir.pipeline.context import Context
+from qir.pipeline.context import Catalog, Context
 from qir.plugins.registry import Registry
 from qir.progress import ProgressReporter
 from qir.runner import Runner
 from qir.summary import summarize
 
 StrPath = str | os.PathLike[str]
-Plugins = Iterable[Any] | Registry
+Plugins = Iterable[Any] | Catalog
 Numbers = float | Sequence[float] | None
 
 
@@ -241,5 +241,5 @@ def _context(plugins: Plugins, target: str = "host") -> Context:
     return Context(registry, registry.create("target", target))
 
 
-def _registry(plugins: Plugins) -> Registry:
-    return plugins if isinstance(plugins, Registry) else Registry(plugins)
+def _registry(plugins: Plugins) -> Catalog:
+    return Registry(plugins) if isinstance(plugins, Iterable | os.PathLike) else plugins

@@ -21,10 +21,9 @@ from qir.ir.verify import verify
 from qir.options import options_of
 from qir.pipeline.components import Backend, LoadOptions, Pass
 from qir.pipeline.config import Config, read_config
-from qir.pipeline.context import Context
+from qir.pipeline.context import Catalog, Context
 from qir.pipeline.plan import Step, plan
 from qir.pipeline.run import run_pipeline
-from qir.plugins.registry import Registry
 from qir.preprocessing import Preprocessing, set_input_range
 from qir.state import state_pairs, suggestion, tie, with_state
 
@@ -76,7 +75,7 @@ class Settings:
 
 def load(
     source: Any,
-    registry: Registry,
+    registry: Catalog,
     settings: Settings,
     example_inputs: Any = None,
     dims: Mapping[str, int] | None = None,
@@ -142,7 +141,7 @@ class Compilation:
 
     @staticmethod
     def prepare(
-        source: Graph, pipeline: Any, settings: Settings, registry: Registry, **context: Any
+        source: Graph, pipeline: Any, settings: Settings, registry: Catalog, **context: Any
     ) -> Compilation:
         target = registry.create("target", settings.target or "host")
         steps = plan(pipeline, registry, source.stage, target)
@@ -244,7 +243,7 @@ def _screened(source: Graph, context: Context) -> Dataset:
     return found.data
 
 
-def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Backend:
+def exporter(path: Path, registry: Catalog, formats: Iterable[str] = ()) -> Backend:
     """The backend that writes `path`: the one of `formats` with its suffix, or else the default."""
     suffix, classes = path.suffix.lower(), registry.classes("backend").values()
     named: list[Backend] = [registry.create("backend", text) for text in formats]
@@ -259,7 +258,7 @@ def exporter(path: Path, registry: Registry, formats: Iterable[str] = ()) -> Bac
     raise OutputError(f"cannot tell the format of {path}; end its name with one of {suffixes}")
 
 
-def metric_of(metric: Any, registry: Registry) -> Callable[..., float] | None:
+def metric_of(metric: Any, registry: Catalog) -> Callable[..., float] | None:
     """A caller's function, or the plugin's metric that it names."""
     if isinstance(metric, str):
         metric = registry.create("metric", metric)

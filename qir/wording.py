@@ -19,7 +19,9 @@ _VALUES = {
     **dict.fromkeys(("against", "calib", "eval", "metric", "report"), "[A-Z]{2,}"),
     **dict.fromkeys(("fill", "goal", "hop", "sample-rate", "threads"), r"\d+"),
     **dict.fromkeys(("classes", "columns", "outputs"), r"'[^\n]*'"),
-    **dict.fromkeys(("bgr", "input-range", "label-column", "mean", "scale", "std"), "(?!)"),
+    **dict.fromkeys(
+        ("bgr", "input-range", "label-column", "format", "mean", "scale", "std"), "(?!)"
+    ),
 }
 _FLAG = re.compile(
     r"(?<![^\s`(])(?:"

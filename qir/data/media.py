@@ -25,10 +25,12 @@ def open_media(path: Path, graph: Graph, reading: Reading) -> Dataset:
             break
     else:
         raise DataError(
-            f"{path} has no pictures, WAV files or CSV files, and is no .npy or .npz file"
+            f"{path} has no pictures, WAV files or CSV files"
+            if path.is_dir()
+            else f"{path}: expected a .npy or .npz file, a picture, a CSV or WAV file, or a folder"
         )
     for file in files:
-        protect(file, "a file of the data")
+        protect(file, "a picture of the data" if kind is PICTURES else "a recording of the data")
     y = classes_of(path, files, reading.classes, graph)
     # Each reader's library is imported only if it is needed.
     if kind is SOUND:

@@ -223,7 +223,7 @@ def _from_path(path: Path, graph: Graph, lenience: Lenience, reading: Reading) -
         raise DataError(f"{path} can feed one input; give a .npz file with arrays named {names}")
     if suffix == ".npy":
         return _Arrays(inputs, [open_npy(path)], str(path))
-    data = open_media(path, graph, reading)
-    if graph.state and isinstance(data, WindowedDataset):  # each file is a recording
-        data.steps = np.arange(len(data)) + data.locate(np.arange(len(data)))[0]
-    return data
+    media = open_media(path, graph, reading)
+    if graph.state and isinstance(media, WindowedDataset):  # each file is a recording
+        media.steps = np.arange(len(media)) + media.locate(np.arange(len(media)))[0]
+    return media

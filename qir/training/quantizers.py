@@ -132,7 +132,7 @@ class _Quantize(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, y, inside = context.saved_tensors
         passed = gradient * inside
         if not context.needs_input_grad[1]:

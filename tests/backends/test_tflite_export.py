@@ -69,7 +69,7 @@ def test_with_no_flag_the_file_beats_the_published_one(name, data, tmp_path, zoo
 
 @pytest.mark.parametrize(
     ("pipeline", "message"),
-    [("", "from an integer program"), ("int8", "cannot hold.*--target tflite")],
+    [("", "from an integer program"), ("int8", "cannot hold.*target=.tflite")],
 )
 def test_a_program_that_the_format_cannot_hold_is_refused(pipeline, message, tmp_path):
     source = graph_of("x = input() : f32[2]  y = dense(x, [[1, 2], [3, 4]])  output y")

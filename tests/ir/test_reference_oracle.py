@@ -173,4 +173,7 @@ def test_random_graphs_use_every_integer_op():
     used = {type(node.op) for seed in range(120) for node in random_integer_graph(seed).nodes}
     used |= {ops.MatMul, ops.IntNormalize, ops.IntAttention}  # these are in tests/transformers
     used |= {ops.Embedding, ops.TopK, ops.ArgTopK}
+    used |= {ops.State, ops.IntScan}  # in tests/streaming
+    used |= {ops.NewtonSoftmax}  # against TFLite-Micro, in tests/frontends
+    used |= {ops.BitLength, ops.Shift, ops.IntStft}  # in tests/passes
     assert used == {op for op in ops.BUILT_IN if op.form not in (Form.REAL, Form.QUANTIZER)}

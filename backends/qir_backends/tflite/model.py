@@ -35,7 +35,7 @@ class Grid(NamedTuple):
 
     @property
     def reach(self) -> Array:
-        return np.array([LEAST - self.zero, GREATEST - self.zero]) * self.scale
+        return np.array([(end - self.zero) * self.scale for end in (LEAST, GREATEST)])
 
     def stored(self, reals: ArrayLike) -> Array:
         steps = np.rint(np.divide(reals, self.scale))

@@ -120,8 +120,9 @@ class Writer:
         elif _is_identity(gain, offset) or wanted.grid is None:
             x = self._apply(node, wanted)
         else:
-            ends = [(end - offset) / np.where(gain, gain, np.inf) for end in wanted.grid.reach]
-            x = self._apply(node, Result(self._model, Grid.covering(np.min(ends), np.max(ends))))
+            sources = [(end - offset) / np.where(gain, gain, np.inf) for end in wanted.grid.reach]
+            grid = Grid.covering(np.min(sources), np.max(sources))
+            x = self._apply(node, Result(self._model, grid))
         if not _is_identity(gain, offset):
             x = self._scaled(x, node.shape, replace(wanted, affine=(gain, offset)))
         return self._model.clamped(
