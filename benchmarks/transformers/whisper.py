@@ -20,6 +20,8 @@ def export_encoder(repository: str, path: Path) -> None:
     tensors = load_file(hf_hub_download(repository, "model.safetensors"))
     blocks = sum(".encoder." in name and name.endswith("fc1.bias") for name in tensors)
 
+    heads = len(tensors["model.encoder.conv1.weight"]) // _HEAD_WIDTH
+
     def of(name):
         return tensors[f"model.encoder.{name}.weight"], tensors.get(f"model.encoder.{name}.bias")
 
@@ -30,9 +32,9 @@ def export_encoder(repository: str, path: Path) -> None:
         return functional.linear(x, *of(name))
 
     def attend(x, name):
-        shape = (-1, FRAMES // 2, len(of(f"{name}.q_proj")[0]) // _HEAD_WIDTH, _HEAD_WIDTH)
-        heads = (dense(x, f"{name}.{part}_proj").reshape(shape).transpose(1, 2) for part in "qkv")
-        y = functional.scaled_dot_product_attention(*heads, scale=_HEAD_WIDTH**-0.5)
+        shape = (-1, FRAMES // 2, heads, _HEAD_WIDTH)
+        parts = (dense(x, f"{name}.{part}_proj").reshape(shape).transpose(1, 2) for part in "qkv")
+        y = functional.scaled_dot_product_attention(*parts, scale=_HEAD_WIDTH**-0.5)
         return dense(y.transpose(1, 2).flatten(2), f"{name}.out_proj")
 
     class Encoder(torch.nn.Module):

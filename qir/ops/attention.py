@@ -28,7 +28,7 @@ from qir.ops.movement import Reshape, Transpose, checked_axis
 
 @dataclass(frozen=True, eq=False)
 class MaskedSoftmax(Op):
-    """`masked_softmax(x, mask)`: the softmax along `axis` of the elements where `mask`, which
+    """The softmax along `axis` of the elements where `mask`, which
     broadcasts to `x`, is 1. Where it is 0 the result is 0.
 
     A row that is all hidden comes out uniform, as it does when a source fills in a huge negative
@@ -36,6 +36,7 @@ class MaskedSoftmax(Op):
     """
 
     name = "masked_softmax"
+    operands = "x, mask"
     letter = "N"
     has_own_grid = True
 
@@ -63,13 +64,14 @@ class MaskedSoftmax(Op):
 
 @dataclass(frozen=True, eq=False)
 class MultiHead(Op):
-    """`op(queries, keys, values, mask?)`. The first three are [tokens, channels] or
+    """Queries, keys and values are [tokens, channels] or
     [groups, tokens, channels], and their channels are those of each of the `heads` in turn.
 
     The mask is 1 where a query sees a key, and broadcasts to the scores, which are
     [groups?, heads, queries, keys]. If `causal`, query `i` also sees no key after key `i`.
     """
 
+    operands = "queries, keys, values[, mask]"
     letter = "H"
 
     heads: int = 1
@@ -114,7 +116,7 @@ class MultiHead(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(MultiHead):
-    """`attention(queries, keys, values, mask?)`: for each of the `heads`, the softmax of
+    """For each of the `heads`, the softmax of
     `queries @ keys.T * scale + bias`, times the values."""
 
     name = "attention"
@@ -167,7 +169,7 @@ class Attention(MultiHead):
 
 @dataclass(frozen=True, eq=False)
 class IntAttention(MultiHead):
-    """`int_attention(queries, keys, values, mask?)`, whose result has the step of the values.
+    """Attention in integers, whose result has the step of the values.
 
     Each row of scores, `queries @ keys.T + bias`, is exact. A score that lies `gap` below the
     greatest of its row has the weight `2**-t`, where `t` is `(gap >> shift) * multiplier` with 26

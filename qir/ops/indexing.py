@@ -11,13 +11,14 @@ from qir.ops.movement import checked_axis
 
 @dataclass(frozen=True, eq=False)
 class Embedding(Op):
-    """`embedding(indices, table)`: for each index, that row of a constant [rows, channels].
+    """For each index, that row of a constant [rows, channels].
 
     An index outside the table takes the nearest row, so that no input can make a device read out
     of bounds. A runner that is called from Python refuses such an index first.
     """
 
     name = "embedding"
+    operands = "indices, table"
     letter = "T"
     form = Form.EXACT
 

@@ -19,9 +19,10 @@ def exact_matmul(a: Array, b: Array, magnitude: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class MatMul(Op):
-    """`matmul(a, b)`: [..., rows, depth] times [..., depth, columns]. Leading axes broadcast."""
+    """`a @ b`: [..., rows, depth] times [..., depth, columns]. Leading axes broadcast."""
 
     name = "matmul"
+    operands = "a, b"
     letter = "D"
     form = Form.EXACT
 
