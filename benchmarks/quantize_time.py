@@ -44,15 +44,15 @@ def print_times(models: list[Model]) -> None:
         print_row(model.name, *cells)
 
 
-def _peak_megabytes(name: str, preset: str, data: Path) -> float:
+def _peak_megabytes(name: str, data: Path) -> float:
     model = MODELS[name]
-    qir.compile(qir.load(model.path, **model.preprocessing), preset, calib=data)
+    qir.compile(qir.load(model.path, **model.preprocessing), "int8", calib=data)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def print_memory(models: list[Model]) -> None:
     print("Peak megabytes of a fresh process that reads its samples from a .npy file.\n")
-    print_header("Model", "int8-fast", "with 10 times the samples", "int8")
+    print_header("Model", "int8", "with 10 times the samples")
     # A server that starts small, since a child inherits the peak of the process that forks it.
     fresh = multiprocessing.get_context("forkserver")
     with (
@@ -61,12 +61,11 @@ def print_memory(models: list[Model]) -> None:
     ):
         for model in models:
             cells = []
-            for preset, copies in (("int8-fast", 1), ("int8-fast", 10), ("int8", 1)):
+            for copies in (1, 10):
                 data = Path(folder) / "samples.npy"
-                np.save(data, np.concatenate([model.calib.raw] * copies))
-                cells.append(
-                    f"{pool.submit(_peak_megabytes, model.name, preset, data).result():.0f}"
-                )
+                shifted = [np.roll(model.calib.raw, 3 * i, -2) for i in range(copies)]
+                np.save(data, np.concatenate(shifted))  # since exact copies count once
+                cells.append(f"{pool.submit(_peak_megabytes, model.name, data).result():.0f}")
             print_row(model.name, *cells)
 
 
