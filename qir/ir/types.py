@@ -147,8 +147,8 @@ class TensorType:
         return (
             isinstance(other, TensorType)
             and (self.dtype, self.shape) == (other.dtype, other.shape)
-            and np.array_equal(self.step, other.step)
-            and np.array_equal(self.zero, other.zero)
+            and (self.step is other.step or np.array_equal(self.step, other.step))
+            and (self.zero is other.zero or np.array_equal(self.zero, other.zero))
         )
 
     def __hash__(self) -> int:

@@ -128,6 +128,9 @@ class Tensor:
         """An array that broadcasts to this tensor, as one that broadcasts to its node."""
         if np.size(array) == 1:
             return np.asarray(array).reshape(())
+        is_per_channel = np.shape(array) == self.shape[-1:] == self.node.shape[-1:]
+        if is_per_channel and self.batch == 1 and self.walk.is_straight:
+            return collapsed(np.asarray(array))
         whole = np.broadcast_to(self.per_sample(array), self.sample_shape)
         return collapsed(self.walk.stored(whole, self.node.shape))
 

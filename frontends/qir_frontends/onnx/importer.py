@@ -45,6 +45,8 @@ _WRAPPING = {
     *("Abs", "Add", "CumSum", "Div", "Einsum", "Gemm", "MatMul", "Mul", "Neg", "Pow", "Sub"),
     *("ReduceL1", "ReduceSum", "ReduceSumSquare"),
 }
+# The operand whose type the result has, where that is not the first.
+_TYPED_BY = {"Where": 1, "CastLike": 1, "OneHot": 2}
 _MAX_UNROLLED_NODES = 100_000
 _BIT = DType("u", 1)
 
@@ -268,6 +270,4 @@ class _Walker:
             return DType("i", 32)
         if node.op_type in ("DequantizeLinear", "QGemm"):
             return None
-        return self._types.get(
-            node.input[{"Where": 1, "CastLike": 1, "OneHot": 2}.get(node.op_type, 0)]
-        )
+        return self._types.get(node.input[_TYPED_BY.get(node.op_type, 0)])

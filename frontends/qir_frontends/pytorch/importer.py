@@ -105,7 +105,8 @@ def _path(call: Call) -> str:
 
 
 def _layer_names(program: Program) -> dict[str, str]:
-    """A call is named by its module's path if it is all, or the heart, of what that computes."""
+    """A call takes its module's path if it is the module's only call, or its only one with
+    weights. Any other adds its own name to that."""
     variable = {x.name for x in program.inputs}
     counts: Counter[tuple[str, bool]] = Counter()
     keys = {}
@@ -117,7 +118,8 @@ def _layer_names(program: Program) -> dict[str, str]:
     names = {}
     for call in program.calls:
         path, weighted = keys.get(call.name, (_path(call), False))
-        alone = call.name in keys and counts[path, True] + counts[path, False] * (not weighted) == 1
+        rivals = counts[path, True] if weighted else counts[path, True] + counts[path, False]
+        alone = call.name in keys and rivals == 1
         names[call.name] = (path if alone else f"{path}.{call.name}") if path else call.name
     return names
 
