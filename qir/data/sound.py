@@ -61,10 +61,14 @@ class SoundDataset(WindowedDataset):
     def windows(self, recording: int, starts: Ints) -> Array:
         path = self._files[recording]
         with _opened(path) as file:
-            sound = np.zeros((len(starts), self.window.length, file.channels), np.float32)
+            is_ready = file.subtype == "PCM_16" and file.channels == self._channels
+            shape = (len(starts), self.window.length, file.channels)
+            sound = np.zeros(shape, np.int16 if is_ready else np.float32)
             for window, start in zip(sound, starts, strict=True):
                 file.seek(int(start))
                 file.read(out=window)
+        if is_ready:
+            return sound
         if not np.isfinite(sound).all():
             raise DataError(f"{path} holds NaN or an infinity; repair or remove it")
         if sound.shape[-1] != self._channels:
