@@ -1,4 +1,4 @@
-"""qir's program for each task, with default options."""
+"""qir's program for each task, with default options but for the task's goal."""
 
 import resource
 import time
@@ -12,7 +12,7 @@ from benchmarks.transformers.tasks import TASKS, Task
 def program_path(task: Task, target: str, recompute: bool = False) -> Path:
     def write(path: Path) -> None:
         source = qir.load(task.path, dims=task.dims)
-        qir.save(qir.compile(source, calib=task.calib, target=target), path)
+        qir.save(qir.compile(source, calib=task.calib, goal=task.goal, target=target), path)
 
     return cached_file(f"programs/{task.name}-int8-{target}.qir", write, recompute)
 
