@@ -13,13 +13,15 @@ import networkx as nx
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qir.display import html_table
 from qir.errors import GraphError, unknown
 from qir.ir.arrays import Shape, frozen
-from qir.ir.display import html_table
 from qir.ir.node import Form, Node, Op, require
 from qir.ir.sources import Constant, Input, State
 from qir.ir.traits import Role, Trait
 from qir.ir.types import F32, I32, I64, DType, TensorType
+
+_SHOWN_LAYERS = 200  # a notebook keeps its output in the file, and in the browser's memory
 
 
 class Stage(StrEnum):
@@ -137,7 +139,11 @@ class Graph:
         return f"<graph {self.name!r}: {layers} layers, {self.stage} stage>"
 
     def _repr_html_(self) -> str:
-        return html_table(repr(self).strip("<>"), self.live_nodes, self._outputs)
+        layers = [node for node in self.live_nodes if not node.is_constant][:_SHOWN_LAYERS]
+        rows = [
+            (x.name, x.op.name, ", ".join(y.name for y in x.variables), str(x.type)) for x in layers
+        ]
+        return html_table(repr(self).strip("<>"), ("layer", "op", "reads", "type"), rows)
 
     # Building
 
