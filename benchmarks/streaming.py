@@ -1,19 +1,14 @@
-"""Models with state: accuracy with the state fed back, and the time of a step beside ONNX Runtime.
+"""Models with state: accuracy with the state fed back, and a step's time beside ONNX Runtime."""
 
-`python -m benchmarks.streaming [NAME..]`
-"""
-
-import sys
-import tempfile
-import time
+import argparse
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from onnxruntime.quantization import quantize_dynamic
 
 import qir
+from benchmarks.cache import cached_file
 from benchmarks.models import ZOO
 from benchmarks.streaming_models import RATE, STREAMING, speech
 from benchmarks.tables import print_header, print_row
@@ -24,6 +19,7 @@ from tests.support.tflite_models import micro_outputs
 TFLITE = ("okay_nabu", "mnist_lstm_int8", "dtln_int8", "keyword_svdf")
 TFLITE_STEPS = 1000
 LONG_MINUTES = 10
+CALIB_SECONDS = {"talk": 30, "noisy": 4}
 
 
 class Peer:
@@ -55,34 +51,42 @@ def decibels(got, wanted):
     return f"{10 * np.log10(np.square(wanted, dtype=np.float64).sum() / noise):.1f}"
 
 
-def float_row(model, folder):
-    talk, noisy = speech("talk"), speech("noisy")
-    calib = [model.steps(talk[: 30 * RATE]), model.steps(noisy[: 4 * RATE])]
-    started = time.process_time()
-    program = qir.compile(model.load(), calib=calib)
-    seconds, run = time.process_time() - started, qir.build(program, "native")
+def program_of(model, goal, recompute):
+    def write(path):
+        calib = [model.steps(speech(name)[: n * RATE]) for name, n in CALIB_SECONDS.items()]
+        qir.save(qir.compile(model.load(), calib=calib, goal=goal), path)
+
+    name = f"programs/{model.name}-{goal or 'default'}.qir"
+    return qir.load(cached_file(name, write, recompute))
+
+
+def accuracy_row(model, program):
+    run = qir.build(program, "native")
 
     def both(audio):
         run.reset()
         return run(x := model.steps(audio)), Peer(model, model.path)(x)
 
-    unseen = talk[30 * RATE :], noisy[4 * RATE :]
+    unseen = [speech(name)[n * RATE :] for name, n in CALIB_SECONDS.items()]
     figures = [decibels(*both(audio)) for audio in unseen]
     # The unseen audio over and over, without a reset: its last turn beside its first.
     turn = np.concatenate(unseen)
     turns = -(-LONG_MINUTES * 60 * RATE // len(turn))
     got, wanted = (np.array_split(y, turns) for y in both(np.tile(turn, turns)))
     figures += [decibels(got[i], wanted[i]) for i in (0, -1)]
-
-    quantize_dynamic(model.path, folder / "dynamic.onnx")
-    x = model.steps(noisy)[50:51]
-    peers = [Peer(model, path) for path in (model.path, folder / "dynamic.onnx")]
-    calls = {"qir": partial(run, x)} | {i: partial(peer.step, x) for i, peer in enumerate(peers)}
-    ours, *theirs = (1e6 * each for each in race(calls).values())
-    speed = f"{ours:.1f}", f"{min(theirs):.1f}", f"{min(theirs) / ours:.1f}"
     m4 = CortexM4().bench(program, 1)
     sizes = (f"{m4[key]:,}" for key in ("instructions", "flash_bytes", "ram_bytes"))
-    return model.name, *figures, *speed, f"{seconds:.0f}", *sizes
+    return model.name, *figures, *sizes
+
+
+def speed_row(model, program):
+    """Against the faster of the float model and its dynamic quantization."""
+    dynamic = cached_file(f"peers/{model.name}-dynamic.onnx", partial(quantize_dynamic, model.path))
+    x = model.steps(speech("noisy"))[50:51]
+    calls = {"qir": partial(qir.build(program, "native"), x)}
+    calls |= {path.name: partial(Peer(model, path).step, x) for path in (model.path, dynamic)}
+    ours, *theirs = (1e6 * each for each in race(calls).values())
+    return model.name, f"{ours:.1f}", f"{min(theirs):.1f}", f"{min(theirs) / ours:.1f}"
 
 
 def tflite_row(name):
@@ -99,18 +103,30 @@ def tflite_row(name):
     return name, f"{theirs.size:,}", f"{np.count_nonzero(ours != theirs):,}"
 
 
-def main(names):
-    accuracy = "talk, dB", "noisy, dB", "first turn", "last turn"
-    speed = "qir, us", "ONNX Runtime, us", "ratio", "compile, s"
-    print_header("Model", *accuracy, *speed, "M4 instructions", "flash", "RAM")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in (name for name in STREAMING if name in names):
-            print_row(*float_row(STREAMING[name], Path(folder)))
-    print()
-    print_header("Model", "Integers", "That differ from TFLite-Micro's")
-    for name in (name for name in TFLITE if name in names):
-        print_row(*tflite_row(name))
+ACCURACY = "talk, dB", "noisy, dB", "first turn", "last turn", "M4 instructions", "flash", "RAM"
+TABLES = {
+    "accuracy": (accuracy_row, ACCURACY),
+    "speed": (speed_row, ("qir, us", "ONNX Runtime, us", "ratio")),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=(*TABLES, "tflite"))
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--goal", type=int, metavar="DB")
+    parser.add_argument("--recompute", action="store_true", help="compile the programs again")
+    args = parser.parse_args()
+    if args.table == "tflite":
+        print_header("Model", "Integers", "That differ from TFLite-Micro's")
+        for name in args.names or TFLITE:
+            print_row(*tflite_row(name))
+        return
+    row, columns = TABLES[args.table]
+    print_header("Model", *columns)
+    for model in (STREAMING[name] for name in args.names or STREAMING):
+        print_row(*row(model, program_of(model, args.goal, args.recompute)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*STREAMING, *TFLITE])
+    main()

@@ -153,7 +153,7 @@ def test_recurrent_classifiers_keep_their_accuracy(name, zoo):
     assert scores.against_top1 > 40 and abs(scores.top1 - scores.against_top1) <= 1
 
 
-@pytest.mark.parametrize("name", ["silero_vad"])
+@pytest.mark.parametrize("name", ["silero_vad", "dtln_1"])
 def test_published_models_reach_30_db_on_another_recording(name, zoo):
     model = STREAMING[name]
     graph, x = model.load(), model.steps(speech("noisy")[: 4 * RATE])
