@@ -60,7 +60,7 @@ def test_with_no_flag_the_file_beats_the_published_one(name, data, tmp_path, zoo
     )
     assert sqnr(truth, qir.build(qir.load(path))(x)) > sqnr(truth, published) + 3
     _, steps = in_micro(path, {"input_1": x[:4]})
-    assert steps < (1.01 if name == "resnet8" else 0.01)  # qir has a softmax of its own
+    assert steps < 0.01
 
     pytest.importorskip("ethosu.vela")
     command = [sys.executable, "-m", "ethosu.vela", path, "--output-dir", tmp_path]
