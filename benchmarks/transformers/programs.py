@@ -5,16 +5,17 @@ import time
 from pathlib import Path
 
 import qir
-from benchmarks.cache import cached_file
+from benchmarks.cache import CACHE
 from benchmarks.transformers.tasks import TASKS, Task
 
 
 def program_path(task: Task, target: str, recompute: bool = False) -> Path:
-    def write(path: Path) -> None:
+    path = CACHE / "programs" / f"{task.name}-int8-{target}.qir"
+    if recompute or not path.exists():
         source = qir.load(task.path, dims=task.dims)
+        path.parent.mkdir(parents=True, exist_ok=True)
         qir.save(qir.compile(source, calib=task.calib, goal=task.goal, target=target), path)
-
-    return cached_file(f"programs/{task.name}-int8-{target}.qir", write, recompute)
+    return path
 
 
 def cost_of_compiling(name: str, target: str) -> tuple[float, float]:
