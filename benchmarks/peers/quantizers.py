@@ -32,10 +32,14 @@ def _onnxruntime_job(model: Model, method: str, weights: str) -> Job:
     import onnx
     from onnxruntime import quantization as ortq
 
-    prepared = cached_file(
-        f"peers/{model.name}.prepared.onnx",
-        partial(ortq.quant_pre_process, model.path, skip_symbolic_shape=True),
-    )
+    def prepare(path: Path) -> None:
+        ortq.quant_pre_process(model.path, path, skip_symbolic_shape=True)
+        source = onnx.load(path)
+        opset = next(x.version for x in source.opset_import if not x.domain)
+        if opset < 13:  # which brought steps for each channel
+            onnx.save(onnx.version_converter.convert_version(source, 13), path)
+
+    prepared = cached_file(f"peers/{model.name}.prepared.onnx", prepare)
     name, x = _input_name(prepared), model.calib.x
     # Batches are faster than single samples; the percentile calibrator needs them equal in size.
     most = onnx.load(prepared).graph.input[0].type.tensor_type.shape.dim[0].dim_value or _BATCH
