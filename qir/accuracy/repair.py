@@ -39,6 +39,8 @@ class Goal(NamedTuple):
 # one gathers noise from every layer, which no cheap repair removes.
 _SMALL, _LARGE = Goal(30, 30), Goal(26, 26)
 _LARGE_CLASSIFIER, _DEEP_CLASSIFIER = Goal(22, 26), Goal(16, 20)
+# Held-out steps come from the very recordings that were fitted, so they flatter.
+_STATEFUL = Goal(35, 35)
 _LARGE_OPERATIONS, _DEEP_OPERATIONS = 1e6, 3e7
 USELESS = 6  # dB: the error is half as large as the signal
 _DECIBELS_PER_BIT = 4  # by which each bit under 8 lowers the goal, as it does the zoo's figures
@@ -74,6 +76,8 @@ def default_goal(measurer: Measurer, program: Graph) -> Goal:
     goal = _SMALL if work < _LARGE_OPERATIONS else _LARGE
     if goal is _LARGE and len(measurer.outputs) == 1 and measurer.class_scores:
         goal = _LARGE_CLASSIFIER if work < _DEEP_OPERATIONS else _DEEP_CLASSIFIER
+    elif goal is _SMALL and measurer.reference.state:
+        goal = _STATEFUL
     if (bits := _narrowest(program)) < _narrowest(measurer.reference):
         return goal.lowered(_DECIBELS_PER_BIT * max(8 - bits, 0))
     return goal
