@@ -25,6 +25,7 @@ from qir.pipeline.context import Catalog, Context
 from qir.pipeline.plan import Step, plan
 from qir.pipeline.run import run_pipeline
 from qir.preprocessing import Preprocessing, set_input_range
+from qir.quantization import Refinement
 from qir.state import state_pairs, suggestion, tie, with_state
 
 
@@ -217,6 +218,7 @@ class Compilation:
         backend = None if source.state else "numpy"
         return Check(
             Measurer(source, samples, replace(context, metric=None), backend, labelled=False),
+            refined=any(isinstance(step.action, Refinement) for step in self.steps),
             held_out=context.calib is not self.context.calib,
             leeway=leeway_of(source, self.steps, context),
             goal=context.goal,

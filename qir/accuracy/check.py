@@ -22,6 +22,8 @@ from qir.summary import estimate_cost, operations
 
 _FAIR, _GOOD = 25, 27  # dB: on new samples; and on a few, to be sure of that
 _UNREPAIRED = 10  # dB less are expected of a pipeline that settles its own widths, as `mixed` does
+_UNREFINED = 6  # dB less of a large model that is not refined: its repair would cost far more time
+_MOST_TRACED = 1e8  # elements in all the tensors of one sample; tracing more takes over 3 GB
 _SHOWN_REPAIRS = 4
 
 
@@ -75,6 +77,7 @@ class Check:
     leeway: Leeway
     goal: float | None  # None for the default, and 0 to keep the first guess in silence
     refuses: bool  # whether a useless program is an error, rather than a warning
+    refined: bool  # whether the pipeline spends time on accuracy
 
     def run(
         self, program: Graph, context: Context, make: Callable[[Context], Graph]
@@ -88,13 +91,17 @@ class Check:
                 "--scale, --mean and --std, and that the samples differ"
             )
         # Repairs for the wrong samples would be wasted, and in a large model they take long.
-        is_wasted = fault and self.goal is None and not is_small(program)
+        is_huge = (
+            sum(x.type.size for x in self.measurer.reference.nodes if x.variables) > _MOST_TRACED
+        )
+        is_wasted = self.goal is None and (is_huge or (fault and not is_small(program)))
         best = first if is_wasted else repair(first, make, goals, self.leeway)
         reached, cause = best.measured.worst_sqnr, None
         if reached < (goals.enough if self.goal is not None else min(goals.enough, _GOOD)):
             cause = None if is_wasted else self._cause(best)
             complaint = f"{best.measured.worst} has an SQNR of only {reached:.1f} dB"
             complaint += f": {cause}" if cause else ""
+            complaint += "; so large a model is repaired only to a --goal" * (is_huge and not cause)
             is_sure = not fault and len(self.measurer.data) >= FEWEST_SAMPLES
             if self.refuses and is_sure and reached < USELESS:
                 raise AccuracyError(
@@ -127,7 +134,9 @@ class Check:
         if self.goal is not None:
             return Goal(*[self.goal or -np.inf] * 2)
         goals = default_goal(self.measurer, program)
-        return goals if self.leeway.options else goals.lowered(_UNREPAIRED)
+        if not self.leeway.options:
+            return goals.lowered(_UNREPAIRED)
+        return goals if self.refined or is_small(program) else goals.lowered(_UNREFINED)
 
     def _cause(self, attempt: Attempt) -> Advice | None:
         """What harms the worst quantity most, with what the user could still do about it."""

@@ -63,7 +63,8 @@ def test_a_good_first_guess_is_kept_and_its_figure_holds_on_new_samples(warnings
     program = qir.compile(PLAIN, calib=X)
     assert qir.to_text(program) == qir.to_text(qir.compile(PLAIN, calib=X, goal=0))
     assert not program.accuracy.repairs and not warnings()
-    assert program.accuracy.worst_sqnr == pytest.approx(decibels(program, PLAIN), abs=3)
+    many = np.random.default_rng(1).normal(size=(5000, 6)).astype(np.float32)
+    assert program.accuracy.worst_sqnr == pytest.approx(decibels(program, PLAIN, many), abs=3)
 
 
 def test_the_passes_never_see_the_samples_that_are_measured():

@@ -13,7 +13,7 @@ from qir.wording import for_reader
 from tests.support.onnx_models import Model, letters
 
 ROOT = Path(__file__).resolve().parents[2]
-NO_KEYWORD = {"baud", "block-plugin"}  # only the command line has these
+NO_KEYWORD = {"baud", "block-plugin", "timeout"}  # only the command line has these
 
 
 @pytest.mark.parametrize(
