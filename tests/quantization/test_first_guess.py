@@ -185,3 +185,15 @@ def test_overrides_hold_on_any_tensor(tmp_path, name):
     np.testing.assert_allclose(kind(headroom=2).step, 2 * kind().step, 1e-6)
     if name != "inner":  # a norm adds its operand's channels
         assert kind(activation_steps="channel").step.size > 1
+
+
+def test_a_part_of_a_concatenation_keeps_its_range_however_loud_its_other_readers():
+    net = Net(3)
+    a, b = (net.op(ops.Relu(), net.op(ops.Dense(), net.x, net.weights(4, 3))) for _ in "ab")
+    joined = net.op(ops.Dense(), net.op(ops.Concat(0), a, b), net.weights(2, 8))
+    loud = net.op(ops.Dense(), a, net.graph.constant(np.full((2, 4), 1e5)))
+    net.graph.set_outputs({"y": joined, "loud": net.op(ops.Tanh(), loud)})
+    x = normal(net)
+    program = qir.compile(net.graph, "int8(activations=16)", x, goal=0)
+    wanted, got = (qir.build(graph)(x)[0] for graph in (net.graph, program))
+    assert np.square(got - wanted).mean() < 1e-3 * wanted.var()

@@ -24,12 +24,12 @@ def noise_gains(graph: Graph, scales: Mapping[Node, Floats] | None = None) -> di
             gain = gains[node] = scales[node] ** -2
         if not 1e-100 < gain.max() < 1e100:  # a deep network must neither overflow nor vanish
             gain = gains[node] = gain / gain.max() if gain.any() else np.ones_like(gain)
-        for operand, share in zip(node.variables, _operand_gains(node, gain), strict=True):
+        for operand, share in zip(node.variables, operand_gains(node, gain), strict=True):
             gains[operand] = gains.get(operand, 0) + share
     return gains
 
 
-def _operand_gains(node: Node, gain: Floats) -> list[Floats]:
+def operand_gains(node: Node, gain: Floats) -> list[Floats]:
     if isinstance(node.op, Linear):
         weights, groups = constant_reals(node.inputs[1], np.float32), node.op.group_count
         taps = weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])

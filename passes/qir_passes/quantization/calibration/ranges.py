@@ -9,8 +9,8 @@ import numpy as np
 
 from qir import Context
 from qir.data import Dataset
-from qir.ir import Array, Evaluator, Floats, Graph, Node, Rounding, ancestry, input_values
-from qir.ops import Input, Max, MaxPool, Quantize
+from qir.ir import Array, Evaluator, Floats, Form, Graph, Node, Rounding, ancestry, input_values
+from qir.ops import Concat, Input, Max, MaxPool, Quantize
 from qir.quantization import Calibrator, Observed, corrected, original
 from qir_passes.quantization.calibration.balance import widening
 from qir_passes.quantization.calibration.lattice import declared_lattice, observed_lattice
@@ -20,6 +20,7 @@ from qir_passes.quantization.calibration.watcher import Binning, Watcher
 from qir_passes.quantization.calibration.widths import AMPLE_BITS, is_too_narrow, with_fewest_steps
 from qir_passes.quantization.grids import Grid, covering
 from qir_passes.quantization.placement import joined_by_moves
+from qir_passes.quantization.sensitivity import operand_gains
 from qir_passes.quantization.sites import Site
 
 _SAMPLED_ELEMENTS = 1 << 15  # how much of the data is searched for a lattice or for a mask
@@ -75,7 +76,10 @@ class Ranges:
                 parts[joined[site.node]].append(site)
         for family in parts.values():
             if len(family) > 1 and max(alone[site][0].bits for site in family) > 8:
-                alone |= zip(family, self._evened([alone[site] for site in family]), strict=True)
+                alone |= zip(family, self._at_one_width([alone[x] for x in family]), strict=True)
+        for node in graph.nodes:
+            if isinstance(node.op, Concat) and not node.is_float and node in self._gains:
+                self._even_out(node, alone)
         for family in _tied(joined, sites):
             fitted = [alone[site] for site in family]
             widest = max((site for site, _ in fitted), key=lambda site: site.bits)
@@ -108,22 +112,34 @@ class Ranges:
             ends = np.clip(ends, *self._useful(site))
         return site, ends
 
-    def _evened(self, parts: list[tuple[Site, Floats]]) -> list[tuple[Site, Floats]]:
-        """The parts of a concatenation at one width and with like noise. The weights that absorb
-        their steps would round to nothing for a part that is far finer than another."""
+    def _at_one_width(self, parts: list[tuple[Site, Floats]]) -> list[tuple[Site, Floats]]:
         bits = max(site.bits for site, _ in parts)
-        parts = [
+        return [
             self._fitted(_widened(site, bits)) if site.bits < bits <= site.widest else (site, ends)
             for site, ends in parts
         ]
-        noise = [
-            np.mean(self._gains[site.node] * ((ends[1] - ends[0]) / 2.0**site.bits) ** 2)
-            for site, ends in parts
-        ]
-        return [
-            (site, ends * np.sqrt(max(noise) / own) if own and site.bits >= 16 else ends)
-            for (site, ends), own in zip(parts, noise, strict=True)
-        ]
+
+    def _even_out(self, concat: Node, fitted: dict[Site, tuple[Site, Floats]]) -> None:
+        """Give the wide parts of a concatenation like noise. The weights that absorb their steps
+        would round to nothing for a part that is far finer than another."""
+        sites = {site.node: site for site in fitted if not (site.in_tail or site.line)}
+        noise = {}
+        # Only gains within one tensor compare, so these are the concatenation's and not the parts'.
+        for x, gain in zip(
+            concat.variables, operand_gains(concat, self._gains[concat]), strict=True
+        ):
+            while x not in sites and x.op.form is Form.SELECT and len(x.variables) == 1:
+                (x,) = x.variables
+            if x in sites:
+                site, ends = fitted[sites[x]]
+                power = ((ends[1] - ends[0]) / 2.0**site.bits) ** 2
+                noise[sites[x]] = np.mean(
+                    (gain if gain.size == power.size else gain.mean()) * power
+                )
+        for part, own in noise.items():
+            site, ends = fitted[part]
+            if own and site.bits >= 16:
+                fitted[part] = site, ends * np.sqrt(max(noise.values()) / own)
 
     def _calibrated(self, site: Site) -> Floats:
         calibrator, useful = self._calibrator(site), self._useful(site)
