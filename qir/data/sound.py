@@ -73,7 +73,7 @@ class SoundDataset(WindowedDataset):
             raise DataError(f"{path} holds NaN or an infinity; repair or remove it")
         if sound.shape[-1] != self._channels:
             sound = sound.mean(-1, keepdims=True)
-        sound *= _FULL_SCALE
+        np.multiply(sound, _FULL_SCALE, out=sound)
         return np.asarray(np.rint(sound, out=sound).clip(-_FULL_SCALE, _FULL_SCALE - 1, out=sound))
 
 
