@@ -12,7 +12,7 @@ from qir.accuracy.measurer import Measurer
 from qir.accuracy.misfed import misfed
 from qir.accuracy.quantities import FEWEST_SAMPLES
 from qir.accuracy.remedies import Advice, Leeway, Price, advise, spell_options
-from qir.accuracy.repair import USELESS, Attempt, Goal, default_goal, is_deep, is_small, repair
+from qir.accuracy.repair import USELESS, Attempt, Goal, default_goal, is_small, repair
 from qir.accuracy.scores import OutputScore, Scores
 from qir.display import html_table
 from qir.errors import AccuracyError
@@ -22,7 +22,7 @@ from qir.summary import estimate_cost, operations
 
 _FAIR, _GOOD = 25, 27  # dB: on new samples; and on a few, to be sure of that
 _UNREPAIRED = 10  # dB less are expected of a pipeline that settles its own widths, as `mixed` does
-_UNREFINED = 6  # dB less of a deep model that is not refined: its repair would cost far more time
+_UNREFINED = 6  # dB less of a large model that is not refined: its repair would cost far more time
 _MOST_TRACED = 1e8  # elements in all the tensors of one sample; tracing more takes over 3 GB
 _SHOWN_REPAIRS = 4
 
@@ -136,7 +136,7 @@ class Check:
         goals = default_goal(self.measurer, program)
         if not self.leeway.options:
             return goals.lowered(_UNREPAIRED)
-        return goals if self.refined or not is_deep(program) else goals.lowered(_UNREFINED)
+        return goals if self.refined or is_small(program) else goals.lowered(_UNREFINED)
 
     def _cause(self, attempt: Attempt) -> Advice | None:
         """What harms the worst quantity most, with what the user could still do about it."""

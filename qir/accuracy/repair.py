@@ -87,10 +87,6 @@ def is_small(graph: Graph) -> bool:
     return _work(graph) < _LARGE_OPERATIONS
 
 
-def is_deep(graph: Graph) -> bool:
-    return _work(graph) >= _DEEP_OPERATIONS
-
-
 def _work(graph: Graph) -> int:
     return sum(map(operations, graph.live_nodes))
 
