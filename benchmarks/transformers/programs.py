@@ -1,4 +1,4 @@
-"""qir's program for each task, with default options but for the task's goal."""
+"""qir's program for each task, with default options."""
 
 import resource
 import time
@@ -14,7 +14,7 @@ def program_path(task: Task, target: str, recompute: bool = False) -> Path:
     if recompute or not path.exists():
         source = qir.load(task.path, dims=task.dims)
         path.parent.mkdir(parents=True, exist_ok=True)
-        qir.save(qir.compile(source, calib=task.calib, goal=task.goal, target=target), path)
+        qir.save(qir.compile(source, calib=task.calib, target=target), path)
     return path
 
 

@@ -25,7 +25,6 @@ class Task:
     score: Callable[[Array], float | None] = lambda outputs: None
     counted: Array | EllipsisType = ...  # the outputs that SQNR is taken over
     dims: dict[str, int] | None = None
-    goal: float | None = None
 
 
 def _classifier(name: str, timm: str) -> Task:
@@ -63,9 +62,7 @@ def _whisper() -> Task:
     calib, test = (
         {"input": np.stack([*map(whisper.features, x)])} for x in (clips, (second, noisy))
     )
-    return Task(
-        "whisper_tiny", cached_file("models/whisper_tiny.onnx", export), calib, test, goal=0
-    )
+    return Task("whisper_tiny", cached_file("models/whisper_tiny.onnx", export), calib, test)
 
 
 TASKS: dict[str, Callable[[], Task]] = {
