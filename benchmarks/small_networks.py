@@ -17,7 +17,8 @@ import numpy as np
 import onnx
 
 import qir
-from benchmarks.cache import Array, cached_array
+from benchmarks.cache import cached_array
+from benchmarks.peers.quantizers import ort_reader
 from benchmarks.tables import print_header, print_row
 from tests.support.small_networks import CONFIRMING, TUNING, Network, network
 
@@ -49,20 +50,13 @@ def peer_sqnr(case: Network, path: Path) -> float:
     """With steps per channel, and the better of two calibrators."""
     from onnxruntime import quantization as ortq
 
-    class Reader(ortq.CalibrationDataReader):  # type: ignore[misc]
-        def __init__(self) -> None:
-            self._feeds = iter([case.calib])
-
-        def get_next(self) -> dict[str, Array] | None:
-            return next(self._feeds, None)
-
     figures, out = [-np.inf], path.with_name("peer.onnx")
     for method in ("MinMax", "Percentile"):
         with redirect_stdout(StringIO()), suppress(ValueError):  # a histogram of infinities
             ortq.quantize_static(
                 path,
                 out,
-                Reader(),
+                ort_reader(iter([case.calib])),
                 per_channel=True,
                 activation_type=ortq.QuantType.QUInt8,
                 calibrate_method=ortq.CalibrationMethod[method],

@@ -3,12 +3,13 @@
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from io import StringIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,19 +47,25 @@ def _onnxruntime_job(model: Model, method: str, weights: str) -> Job:
     size = max(size for size in range(1, most + 1) if len(x) % size == 0)
     feeds = ({name: batch} for batch in np.split(x, len(x) // size))
 
-    class Reader(ortq.CalibrationDataReader):  # type: ignore[misc]
-        def get_next(self) -> dict[str, Array] | None:
-            return next(feeds, None)
-
     return lambda out: ortq.quantize_static(
         prepared,
         out,
-        Reader(),
+        ort_reader(feeds),
         per_channel=True,
         activation_type=ortq.QuantType.QUInt8,
         weight_type=ortq.QuantType[weights],
         calibrate_method=ortq.CalibrationMethod[method],
     )
+
+
+def ort_reader(feeds: Iterator[dict[str, Array]]) -> Any:
+    from onnxruntime.quantization import CalibrationDataReader
+
+    class Reader(CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> dict[str, Array] | None:
+            return next(feeds, None)
+
+    return Reader()
 
 
 def _nncf_job(model: Model, mixed: bool) -> Job:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,15 +105,3 @@ class Joined(Dataset):
 
     def element_type(self, name: str) -> np.dtype[Any]:
         return np.result_type(*{part.element_type(name) for part in self._parts})
-
-
-class ArrayDataset(Dataset):
-    def __init__(self, x: Mapping[str, Array], y: Array | None = None) -> None:
-        self._x, self._y, self.labelled = x, y, y is not None
-
-    def __len__(self) -> int:
-        return len(next(iter(self._x.values())))
-
-    def read(self, indices: Ints) -> Batch:
-        x = {name: array[indices].astype(np.float32, copy=False) for name, array in self._x.items()}
-        return Batch(x, None if self._y is None else self._y[indices])

@@ -6,7 +6,7 @@ from qir.integer_forms.intervals import MAX_FLOAT_INTEGER, Interval, interval
 from qir.integer_forms.lowering import Lowering, Operand
 from qir.integer_forms.masks import INFINITE_SELECTION, find_masks
 from qir.integer_forms.octaves import Floating, add_exp, add_fraction, add_log, add_power
-from qir.integer_forms.penalties import HIDDEN, is_truth
+from qir.integer_forms.penalties import HIDDEN, inverts, is_truth
 from qir.integer_forms.precision import (
     HEADROOM,
     I16,

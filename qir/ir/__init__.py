@@ -11,6 +11,7 @@ from qir.ir.arrays import (
     collapsed,
     frozen,
     unbounded,
+    with_axis,
 )
 from qir.ir.bounds import Bounds
 from qir.ir.decompose import decompose

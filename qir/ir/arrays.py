@@ -34,6 +34,11 @@ def collapsed(array: Array) -> Array:
     return array
 
 
+def with_axis(values: Shape, axis: int, value: int) -> Shape:
+    """A shape, or strides or pads, with `value` at `axis`."""
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     """Whether an array of `shape` broadcasts to `target` without enlarging it."""
     pairs = zip(reversed(shape), reversed(target), strict=False)

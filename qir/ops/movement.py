@@ -20,6 +20,7 @@ from qir.ir import (
     Shape,
     TensorType,
     Trait,
+    with_axis,
 )
 from qir.ir.node import require, working_type
 
@@ -27,10 +28,6 @@ from qir.ir.node import require, working_type
 def checked_axis(axis: int, x: TensorType) -> int:
     require(0 <= axis < len(x.shape), f"{x} has no axis {axis}")
     return axis
-
-
-def _resized(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +150,7 @@ class Take(Move):
         length = x.shape[checked_axis(self.axis, x)]
         within = self.indices.ndim == 1 and ((self.indices >= 0) & (self.indices < length)).all()
         require(within, f"indices must be a list of numbers from 0 to {length - 1}")
-        return _resized(x.shape, self.axis, len(self.indices))
+        return with_axis(x.shape, self.axis, len(self.indices))
 
     def keeps_channels(self, node: Node) -> bool:
         return self.axis != len(node.shape) - 1
@@ -255,10 +252,10 @@ class Concat(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         require(operands, "it needs an operand")
-        others = {_resized(x.shape, checked_axis(self.axis, x), 0) for x in operands}
+        others = {with_axis(x.shape, checked_axis(self.axis, x), 0) for x in operands}
         require(len(others) == 1, f"its operands may differ on axis {self.axis} only")
         length = sum(x.shape[self.axis] for x in operands)
-        result = TensorType(F32, _resized(operands[0].shape, self.axis, length))
+        result = TensorType(F32, with_axis(operands[0].shape, self.axis, length))
         if any(x.is_float for x in operands):
             return result
         dtype = operands[0].dtype
@@ -278,8 +275,8 @@ class Concat(Op):
         """Join what is known of each operand's elements as the elements are joined."""
         rank = len(operands[0].shape)
         arrays = [a.reshape((1,) * (rank - a.ndim) + a.shape) for a in per_element]
-        common = np.broadcast_shapes(*(_resized(a.shape, self.axis, 1) for a in arrays))
-        shapes = [_resized(common, self.axis, x.shape[self.axis]) for x in operands]
+        common = np.broadcast_shapes(*(with_axis(a.shape, self.axis, 1) for a in arrays))
+        shapes = [with_axis(common, self.axis, x.shape[self.axis]) for x in operands]
         return np.concatenate(list(map(np.broadcast_to, arrays, shapes)), self.axis)
 
     def compute(self, *operands: Array) -> Array:

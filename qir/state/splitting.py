@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from qir.ir import Array, Graph, Node, Trait, ancestry, collapsed
-from qir.ops import Concat, Pad, Reshape, Slice, State, Take
+from qir.ops import Concat, Pad, Slice, State, Take, reshaped
 
 
 def split(graph: Graph, name: str) -> Graph | None:
@@ -119,14 +119,14 @@ class _Numbers:
         for node, places in holders:
             if box := _box(node, places):
                 part = node if len(places) == node.type.size else graph.add(box, node, name=name)
-                return _shaped(graph, part, wanted.shape)
+                return reshaped(graph, part, wanted.shape)
         if joined := self._joined(wanted, name):
             return joined
         if not holders:
             return None
         node, places = holders[0]
-        taken = graph.add(Take(0, places), _shaped(graph, node, (node.type.size,)), name=name)
-        return _shaped(graph, taken, wanted.shape)
+        taken = graph.add(Take(0, places), reshaped(graph, node, (node.type.size,)), name=name)
+        return reshaped(graph, taken, wanted.shape)
 
     def _joined(self, wanted: Array, name: str) -> Node | None:
         """`wanted` as a concatenation, if its sources take turns along one axis."""
@@ -149,9 +149,3 @@ def _box(node: Node, places: Array) -> Slice | None:
     box = Slice(tuple(a[0] for a in axes), tuple(a[-1] + 1 for a in axes), tuple(strides))
     picked = box.compute(np.arange(node.type.size).reshape(1, *node.shape))
     return box if np.array_equal(picked.ravel(), places) else None
-
-
-def _shaped(graph: Graph, node: Node, shape: tuple[int, ...]) -> Node:
-    return (
-        node if node.shape == shape else graph.add(Reshape(shape), node, name=f"{node.name}.shape")
-    )

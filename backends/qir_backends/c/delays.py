@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qir import lowers, ops
-from qir.ir import Array, Form, Graph, Node, Op, Shape, TensorType, Trait
+from qir.ir import Array, Form, Graph, Node, Op, TensorType, Trait
 from qir_backends.c.code import Code, c_type
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.position import Position
@@ -117,10 +117,6 @@ def _time_major(window: Node, axis: int) -> Array:
     return np.moveaxis(np.arange(window.type.size).reshape(-1, *rest), 0, axis)
 
 
-def _reshaped(graph: Graph, node: Node, shape: Shape) -> Node:
-    return node if node.shape == shape else graph.add(ops.Reshape(shape), node)
-
-
 def _make_ring(graph: Graph, state: Node, window: Node, axis: int) -> None:
     assert isinstance(state.op, ops.State)
     op, (old, new) = state.op, window.inputs
@@ -128,7 +124,7 @@ def _make_ring(graph: Graph, state: Node, window: Node, axis: int) -> None:
     rows, *rest = (window.shape[each] for each in order)
     frame = (1,) * (2 - len(rest)) + tuple(rest)
     frames = graph.add(ops.Transpose(order), new) if axis else new
-    frames = _reshaped(graph, frames, (new.shape[axis], *frame))
+    frames = ops.reshaped(graph, frames, (new.shape[axis], *frame))
     type = frames.type
     step, zero = (x if x.ndim < len(type.shape) else x[0] for x in (type.step, type.zero))
     ring = graph.add(Delay(rows), frames, dtype=type.dtype, step=step, zero=zero)
@@ -150,9 +146,9 @@ def _make_ring(graph: Graph, state: Node, window: Node, axis: int) -> None:
         if node in graph and node.has(Trait.LAYOUT):
             found = _moved(node, window, places)
             if found is not None and np.array_equal(found.ravel(), np.arange(places.size)):
-                graph.replace(node, _reshaped(graph, ring, node.shape))
+                graph.replace(node, ops.reshaped(graph, ring, node.shape))
     if window in graph:
-        whole = _reshaped(graph, ring, (rows, *rest))
+        whole = ops.reshaped(graph, ring, (rows, *rest))
         back = ops.Transpose(tuple(np.argsort(order)))
         graph.replace(window, graph.add(back, whole) if axis else whole)
     graph.rename(ring, window.name)
@@ -169,7 +165,7 @@ def _read_by_rows(graph: Graph, reader: Node, ring: Node) -> None:
 
     if isinstance(op, ops.Slice):
         rows = graph.add(ops.Slice(*map(turned, (op.starts, op.stops, op.strides))), ring)
-        graph.replace(reader, _reshaped(graph, rows, reader.shape))
+        graph.replace(reader, ops.reshaped(graph, rows, reader.shape))
         graph.rename(rows, reader.name)
     elif isinstance(op, ops.Conv) and reader.shape[:2] == (1, 1) and not any(op.pads):
         weights = graph.add(ops.Transpose((0, 2, 1, 3)), reader.inputs[1])

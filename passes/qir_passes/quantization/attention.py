@@ -90,7 +90,7 @@ def _attention(graph: Graph, match: Match) -> Node | None:
             causal = np.array_equal(seen, ops.Attention.causal_mask(shape))
             masks = [] if causal or seen.all() else [graph.constant(seen, f"{softmax.name}.mask")]
         elif masks:
-            masks = [_reshaped(graph, masks[0], mask_shapes[0][shape[0] == 1 :])]
+            masks = [ops.reshaped(graph, masks[0], mask_shapes[0][shape[0] == 1 :])]
         (q, q_scale), (k, k_scale), (v, _) = (
             _by_token(graph, x, shape[:2], swapped=x_is_k, scaled=scaled)
             for x, x_is_k, scaled in ((q, False, True), (k, True, True), (v, False, False))
@@ -108,10 +108,6 @@ def _among_groups(mask: Shape, scores: Shape) -> Shape:
     mask, scores = ((1,) * (rank - len(shape)) + shape for shape in (mask, scores))
     groups = math.prod(mask[:-3])
     return (groups, *mask[-3:]) if groups in (1, math.prod(scores[:-3])) else ()
-
-
-def _reshaped(graph: Graph, x: Node, shape: Shape) -> Node:
-    return x if x.shape == shape else graph.add(ops.Reshape(shape), x)
 
 
 def _places(x: Node) -> Array:
@@ -149,7 +145,7 @@ def _by_token(
         if np.array_equal(at, rows[:, first : first + shape[-1]]):
             found = source, first, factor
     if not found:
-        moved = graph.add(ops.Transpose(order), _reshaped(graph, x, apart))
+        moved = graph.add(ops.Transpose(order), ops.reshaped(graph, x, apart))
         return graph.add(ops.Reshape(shape), moved), 1.0
     source, first, factor = found
     if source.type.channels > shape[-1]:
@@ -158,7 +154,7 @@ def _by_token(
             (*[0] * len(others), first), (*others, first + shape[-1]), (1,) * len(source.shape)
         )
         source = graph.add(part, source)
-    return _reshaped(graph, source, shape), factor
+    return ops.reshaped(graph, source, shape), factor
 
 
 @rule(Layer(Trait.LAYOUT, Layer(Trait.LAYOUT, shared=True)))
@@ -174,7 +170,7 @@ def _undone_moves(graph: Graph, match: Match) -> Node | None:
         return None
     if isinstance(source.op, ops.Attention) and source.shape == root.shape:
         graph.mark(source, root.origin, root.role)
-    return _reshaped(graph, source, root.shape)
+    return ops.reshaped(graph, source, root.shape)
 
 
 def _is_channel_slice(node: Node) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from qir import Layer
 from qir.data import Dataset
-from qir.integer_forms import HEADROOM, I16, LEAST_HEADROOM, Grid, fixed_point
+from qir.integer_forms import HEADROOM, I16, LEAST_HEADROOM, Grid, fixed_point, inverts
 from qir.ir import Graph, Node, Role, Trait
 from qir.ops import STATE_BITS, Add, Clip, Mul, Quantize, Scan, Sigmoid, Sub, Tanh
 
@@ -74,7 +74,7 @@ def place_feedback(
         operand = _quantizer(graph, gate.inputs[0], _GATE_INPUTS[type(gate.op)])
         graph.mark(operand, f"{gate.origin}.operand")  # clipped, it stands for no source value
         graph.update(gate, inputs=[operand])
-        for opened in (gate, *filter(_is_complement, graph.readers(gate))):
+        for opened in (gate, *filter(inverts, graph.readers(gate))):
             graph.replace(opened, _quantizer(graph, opened, _GATES))
     for x in fed_back:
         narrow = fixed_point(HEADROOM * magnitudes[x], I16.bits)
@@ -97,11 +97,6 @@ def typed_body(node: Node[Scan]) -> Graph:
             kind = operand.type
             body.update(x, dtype=kind.dtype, step=kind.step, zero=kind.zero)
     return body
-
-
-def _is_complement(node: Node) -> bool:
-    """Whether `node` is one less its operand."""
-    return node.has(Trait.AFFINE) and all(map(np.array_equal, node.op.affine(node), (-1, 1)))
 
 
 def _reads_wide(reader: Node) -> bool:

@@ -59,11 +59,11 @@ class Survey:
         self.scoring: set[Node] = set()  # what the tail makes a score of, such as a squared error
         self.fine: dict[Node, int] = {}  # the most bits that a reader asks for
         self.unrounded: set[Node] = set()  # what spans many octaves, which lowering keeps wide
+        self.logged: set[Node] = set()  # what of that goes into a logarithm
         self.spectral: set[Node] = set()  # what is squared on its way into a logarithm
         self.stream: set[Node] = set()  # what adds up, or moves, into a norm: the residual stream
         # What enters a layer that writes to that stream. Unlike a norm's result, nothing bounds it,
         # so outliers live here: a few tokens or channels far larger than the rest.
-        self.logged: set[Node] = set()  # what of that goes into a logarithm
         self.branches: set[Node] = set()
         self._plain = plain
         for node in reversed(self.layers):

@@ -9,7 +9,7 @@ import numpy as np
 
 from qir import Graph, Node, Op, Trait, ops
 from qir.errors import UnsupportedError
-from qir.ir import Shape
+from qir.ir import Shape, with_axis
 from qir_passes.streaming.timeline import Timeline, moved_axis
 
 
@@ -30,7 +30,7 @@ class Streamer:
         if _varies_along(window, axis):
             raise UnsupportedError(f"stream: the step of {window} changes along axis {axis}")
         op: Any = window.op
-        frame = self._like(window, replace(op, shape=_with(window.shape, axis, 1)))
+        frame = self._like(window, replace(op, shape=with_axis(window.shape, axis, 1)))
         length = window.shape[axis]
         self._timelines[window] = Timeline(frame, axis, length - 1, 1, range(length))
         for node in self._source.live_nodes[1:]:
@@ -57,18 +57,20 @@ class Streamer:
         if node.has(Trait.LAYOUT):
             if (moved := moved_axis(node, axis)) is None:
                 return None
-            op = ops.Reshape(_with(node.shape, moved, 1)) if isinstance(op, ops.Reshape) else op
+            op = ops.Reshape(with_axis(node.shape, moved, 1)) if isinstance(op, ops.Reshape) else op
             return replace(x, frame=self._like(node, op, x.frame), axis=moved)
         if len(node.shape) != len(node.variables[0].shape) or _varies_along(node, axis):
             return None
         if isinstance(op, ops.Conv | ops.Pool) and axis < 2:
             return self._windowed(node, x)
         if isinstance(op, ops.Slice):
-            rest = ops.Slice(_with(op.starts, axis, 0), _with(op.stops, axis, 1), op.strides)
+            rest = ops.Slice(
+                with_axis(op.starts, axis, 0), with_axis(op.stops, axis, 1), op.strides
+            )
             return self._moved(node, rest, x.picked(op.starts[axis], op.strides[axis]))
         if isinstance(op, ops.Pad) and op.spacing[axis] == 1:
             rest_padded = replace(
-                op, before=_with(op.before, axis, 0), after=_with(op.after, axis, 0)
+                op, before=with_axis(op.before, axis, 0), after=with_axis(op.after, axis, 0)
             )
             return self._moved(node, rest_padded, x.picked(-op.before[axis], 1))
         if isinstance(op, ops.Take) and op.axis == axis:
@@ -88,9 +90,9 @@ class Streamer:
         taps = self._history(x, 0, size, op.dilations[axis] * x.spacing)
         on_taps = replace(
             op,
-            strides=_with(op.strides, axis, 1),
-            dilations=_with(op.dilations, axis, 1),
-            pads=_with(_with(op.pads, axis, 0), axis + 2, 0),
+            strides=with_axis(op.strides, axis, 1),
+            dilations=with_axis(op.dilations, axis, 1),
+            pads=with_axis(with_axis(op.pads, axis, 0), axis + 2, 0),
         )
         frame = self._like(node, on_taps, taps, *map(self._whole, node.inputs[1:]))
         span = (size - 1) * op.dilations[axis] + 1
@@ -148,10 +150,10 @@ class Streamer:
         if count == length:
             return line
         starts, stops = (
-            _with((0,) * rank, x.axis, length - needed),
-            _with(line.shape, x.axis, length - delay),
+            with_axis((0,) * rank, x.axis, length - needed),
+            with_axis(line.shape, x.axis, length - delay),
         )
-        taps = ops.Slice(starts, stops, _with((1,) * rank, x.axis, spacing))
+        taps = ops.Slice(starts, stops, with_axis((1,) * rank, x.axis, spacing))
         with self._graph.parts_of(x.frame):
             return self._graph.add(taps, line, name=f"{x.frame.name}.taps")
 
@@ -163,10 +165,10 @@ class Streamer:
             return line
         name, kind, rank = f"{frame.name}.past{length - 1}", frame.type, len(frame.shape)
         with graph.parts_of(frame):
-            past = ops.State(_with(frame.shape, axis, length - 1), next=f"{name}.next")
+            past = ops.State(with_axis(frame.shape, axis, length - 1), next=f"{name}.next")
             state = graph.add(past, name=name, dtype=kind.dtype, step=kind.step, zero=kind.zero)
             lines.append(line := graph.add(ops.Concat(axis), state, frame, name=f"{name}.line"))
-            newer = ops.Slice(_with((0,) * rank, axis, 1), line.shape, (1,) * rank)
+            newer = ops.Slice(with_axis((0,) * rank, axis, 1), line.shape, (1,) * rank)
             self._next_states[past.next] = graph.add(newer, line, name=past.next)
         return line
 
@@ -178,10 +180,6 @@ class Streamer:
         )
         self._graph.mark(twin, node.origin, node.role)
         return twin
-
-
-def _with(values: Shape, index: int, value: int) -> Shape:
-    return (*values[:index], value, *values[index + 1 :])
 
 
 def _treats_positions_alike(node: Node, axis: int) -> bool:
