@@ -64,7 +64,9 @@ class Network:
         multipliers, bias = [], (middle - zero) * 2.0**shift
         for x in operands:
             centre, spread = self.typical(x)
-            factor = np.rint(2.0 ** (shift + dtype.bits - 2) / spread) * self.pick(1, 1, 1, -1)
+            most = 2**60 / max(x.bounds.magnitude, 1)  # so that the sum fits 64 bits
+            factor = np.minimum(2.0 ** (shift + dtype.bits - 2) / spread, most)
+            factor = np.rint(factor) * self.pick(1, 1, 1, -1)
             multipliers.append(factor)
             bias = bias - factor * centre
         if len(operands) == 1 and self.pick(True, False):  # as lowering leaves it

@@ -196,6 +196,13 @@ class Avx512Simd(X86Simd):
     def spelling(self, operation: Operation, bits: int) -> str:
         return super().spelling(operation, bits) + "d" * (operation in ("and", "or", "xor"))
 
+    def op(self, operation: Operation, a: str, b: Operand, bits: int = 32) -> str:
+        if operation != "greater":
+            return super().op(operation, a, b, bits)
+        result = self.copy("{0}")  # a comparison gives only a mask
+        self.count_down_if_greater(result, a, str(b), bits)
+        return result
+
     def store_part(self, pointer: str, value: str, start: int, size: int) -> None:
         if size == 64:
             self.store(pointer, value)
