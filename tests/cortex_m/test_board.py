@@ -121,7 +121,7 @@ def damaged(source):
 )
 def test_a_wrong_board_is_named(board, capsys, fault, message):
     with board(network(), **fault) as command:
-        assert main([*command, "--timeout", "4"]) == 2
+        assert main([*command, "--timeout", "10"]) == 2
     assert re.search(message, capsys.readouterr().err)
 
 

@@ -149,7 +149,7 @@ def test_pictures_as_people_have_them(tmp_path):
     clean.convert("L").save(tmp_path / "grey.png")
     clean.convert("RGBA").save(tmp_path / "alpha.png")
     clean.convert("CMYK").save(tmp_path / "print.tif")
-    clean.quantize().save(tmp_path / "palette.gif")
+    clean.quantize(method=Image.Quantize.MEDIANCUT).save(tmp_path / "palette.gif")
     clean.rotate(90, expand=True).save(tmp_path / "turned.png", exif=turned)
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     for stray in (".DS_Store", "._clean.png", "Thumbs.db", "notes.txt"):
