@@ -22,6 +22,7 @@ _SUM_BITS = 62
 _LEAST_SUM_PRECISION = 12  # bits below full scale to which a sum of several operands is right
 _LANE_BITS = 30  # a clamped sum this narrow can be rescaled in 32-bit vector lanes
 _WIDEST_OPERAND = 40  # wider ones leave too few bits for a multiplier
+_WIDEST_FROM_A_LANE = 22  # of a result that leaves 8 finer bits in an operand of 32
 _FINEST_BITS = 20  # below a step of the result, that are worth keeping of an operand
 
 
@@ -75,7 +76,9 @@ def add_rescale(
     lo, hi = grid.stored(value.lo), grid.stored(value.hi)
     grid = replace(grid, lo=int(lo.min()), hi=int(hi.max()))
     in_steps = value.unclipped().scaled(1 / grid.step)
-    terms = [_narrowed(graph, in_steps, i, grid, name) for i in range(len(in_steps.terms))]
+    count = len(in_steps.terms)
+    in_lanes = tolerance is not None and count == 1 and grid.dtype.bits <= _WIDEST_FROM_A_LANE
+    terms = [_narrowed(graph, in_steps, i, grid, name, in_lanes) for i in range(count)]
     op = _fit(terms, in_steps.offset, grid, tolerance, multiplier_bits)
     operands = [_with_rank(graph, node, len(value.shape)) for node, _ in terms]
     # The full shape may have come from a constant alone, which has since been collapsed.
@@ -106,14 +109,16 @@ def _magnitudes(node: Node) -> Floats:
 
 
 def _narrowed(
-    graph: Graph, in_steps: Affine, term: int, grid: Grid, name: str
+    graph: Graph, in_steps: Affine, term: int, grid: Grid, name: str, in_lanes: bool
 ) -> tuple[Node, Floats]:
-    """Drop the low bits of a very wide operand, which lie far below a step of the result."""
+    """Drop the low bits of a very wide operand, which lie far below a step of the result. Vectors
+    are much faster if what is left is `in_lanes` of 32 bits."""
     node, ratio = in_steps.terms[term]
     bits = max(_WIDEST_OPERAND, grid.dtype.bits + 1)
     only_shifts = ratio.size == 1 and np.frexp(np.abs(ratio))[0] == 0.5
     if node.bounds.signed_bits <= max(bits, (_SUM_BITS - 2) * only_shifts):
         return node, ratio
+    bits = 32 if in_lanes else bits
     # It may saturate, but only beyond where the result does, whatever the rest of the sum takes
     # away from it.
     rest = replace(in_steps, terms=in_steps.terms[:term] + in_steps.terms[term + 1 :])

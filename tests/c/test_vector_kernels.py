@@ -72,6 +72,31 @@ def test_depthwise_on_the_largest_sums(machine, dtype):
     assert "Depthwise" in kinds(machine.check(net.finish(*layers)))
 
 
+@pytest.mark.parametrize("groups", [1, 20])
+@pytest.mark.parametrize(
+    ("inputs", "weights", "pieces"),
+    [("u16", "i16", 2), ("u8", "i20", 2), ("i24", "i8", 2), ("i28", "i17", 4)],
+)
+def test_wide_layers_are_cut_into_pieces(machine, inputs, weights, pieces, groups):
+    net = Network(0)
+    x = net.input((4, 7, 20), DType.parse(inputs), zero=5)
+    sums = net.conv(x, 20, kind=weights, groups=groups)
+    shift = sums.bounds.signed_bits - 8
+    narrow = ops.Rescale((net.rng.integers(-99, 99, 20), 1), shift, 12345)
+    program = machine.check(net.finish(net.graph.add(narrow, sums, x, dtype=I16)))
+    layers = [kernel for kernel in program.plan.kernels if kernel.layer.head]
+    assert len(layers) == pieces
+    assert all(kernel.epilogue for kernel in layers)
+
+
+@pytest.mark.parametrize("entries", [17, 64, 65, 128, 129, 256])
+def test_tables_of_every_length_are_looked_up(machine, entries):
+    net = Network(entries)
+    x = net.input((5, 9, 32), DType.parse("i14"))
+    table = ops.Table(net.rng.integers(-9000, 9000, entries), -entries << 5, 6)
+    machine.check(net.finish(net.graph.add(table, x, dtype=I16)))
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_short_tables_in_16_bit_lanes(machine, seed):
     net = Network(seed + 3 * len(machine.target.name))
@@ -86,8 +111,17 @@ def test_short_tables_in_16_bit_lanes(machine, seed):
 def test_a_rescale_that_saturates_32_bits_stays_in_vectors(machine):
     net = Network(0)
     sums = net.conv(net.input((3, 5, 24)), 20, (1, 1))
-    op = ops.Rescale((net.rng.integers(-(2**20), 2**20, 20),), 3, net.rng.integers(-999, 999, 20))
-    assert machine.check(net.finish(net.graph.add(op, sums, dtype=I32))).plan.kernels[-1].epilogue
+    multipliers, bias = net.rng.integers(-(2**20), 2**20, (2, 20)), net.rng.integers(-999, 999, 20)
+    op = ops.Rescale(tuple(multipliers), np.resize([0, 3, 5, 31, 32, 40], 20), bias)
+    graph = net.finish(net.graph.add(op, sums, net.conv(sums.inputs[0], 20), dtype=I32))
+    assert machine.check(graph).plan.kernels[-1].epilogue
+
+
+def test_ties_round_away_from_zero(machine):
+    net = Network(0)
+    op = ops.Rescale((net.rng.integers(-9, 9, 20),), 2, rounding="half_away")
+    graph = net.finish(net.graph.add(op, net.input((3, 5, 20), I8), dtype=I16))
+    assert machine.check(graph).plan.kernels[-1].epilogue
 
 
 def test_pairs_of_products_do_not_saturate(x86):

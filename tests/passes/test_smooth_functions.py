@@ -1,4 +1,4 @@
-"""Smooth activations into bytes: short tables of 16-bit values, which cost no accuracy."""
+"""Smooth activations: short tables of 16-bit values, which cost no accuracy."""
 
 from collections import Counter
 
@@ -47,6 +47,20 @@ def test_the_table_is_short_and_adds_little_to_the_rounding(op, gain):
     if gain <= 1:
         assert len(table.op.entries) <= 129
         assert table.op.source.name == op.name
+
+
+@pytest.mark.parametrize("gain", [1, 20])
+@pytest.mark.parametrize("op", [ops.Silu(), ops.Gelu(), ops.Softplus()])
+def test_a_result_of_16_bits_is_as_accurate_as_its_operand(op, gain):
+    graph, x = network(op, gain)
+    quantized = qir.compile(graph, "calibrate(activations=16)", calib=x, goal=0)
+    program = qir.compile(quantized, "lower")
+    (table,) = (node for node in program.nodes if isinstance(node.op, ops.Table))
+    operand, stored = quantized["f"].inputs[0], quantized.sole_reader(quantized["f"])
+    exact = op.function(qir.build(quantized.cut([operand.inputs[0].name]))(x))
+    rounded, got = (qir.build(g.cut([stored.name]))(x) for g in (quantized, program))
+    assert np.std(got - exact) < np.hypot(np.std(rounded - exact), operand.type.step / 2)
+    assert len(table.op.entries) <= 513
 
 
 def test_silu_is_an_even_table_plus_relu_in_16_bits():

@@ -1,4 +1,4 @@
-"""Smooth activations on their way into bytes, in forms that vectors compute without a gather.
+"""Smooth activations on their way into a quantizer, in forms that vectors compute without a gather.
 
 A vector unit has no quick way to look up in memory, but a byte shuffle picks among 16 entries in
 one instruction. So these forms keep to 16-bit values, and to tables of as few segments as the
@@ -12,7 +12,7 @@ import numpy as np
 
 from qir import ops
 from qir.integer_forms import I16, Affine, Grid, Lowering, Operand, add_rescale
-from qir.ir import Array, DType, Node, Role, Trait
+from qir.ir import I32, Array, DType, Node, Role, Trait
 
 Function = Callable[[Array], Array]
 
@@ -46,7 +46,7 @@ def straight_tails(function: Function) -> tuple[float, float, float] | None:
     return slopes[0], slopes[1], bend
 
 
-def _byte_reader(node: Node, out: Lowering, bits: int = 8) -> Node | None:
+def _quantizer(node: Node, out: Lowering, bits: int) -> Node | None:
     """The quantizer that takes `node` to at most `bits`, if its rounding need not be exact."""
     reader = out.source.sole_reader(node)
     fits = reader and isinstance(reader.op, ops.Quantize) and reader.type.dtype.bits <= bits
@@ -56,37 +56,46 @@ def _byte_reader(node: Node, out: Lowering, bits: int = 8) -> Node | None:
 def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -> Affine | None:
     """A function that is flat below and, far above, flat or `x`: a short table of what is left
     when `max(x, 0)` is taken off. SiLU, GELU, mish, softplus, ELU, sigmoid and tanh are such."""
-    # A result that weights read is wider than a byte only to make room for outliers.
-    reader, function = _byte_reader(node, out, _WIDEST_OPERAND), node.op.function
-    if reader and not all(x.has(Trait.WEIGHTED) for x in out.source.readers(reader) or [reader]):
-        reader = _byte_reader(node, out)
+    reader, function = _quantizer(node, out, I32.bits), node.op.function
     result, tails = out.quantizer_grid(reader), reader and straight_tails(function)
     is_calibrated = operand.source.role is Role.PLACED
     if not (result and is_calibrated and tails and tails[0] == 0 and tails[1] in (0, 1)):
         return None
-    slope, (lo, hi) = tails[1], operand.extremes()
+    assert reader
+    slope, (lo, hi), given = tails[1], operand.extremes(), operand.source.type
 
     def bent(x: Array) -> Array:
         return np.asarray(function(x) - slope * np.maximum(x, 0))
 
     allowed = _ALLOWED_ERROR * float(np.quantile(result.step, _FINE_CHANNEL))
-    allowed *= 2 ** max(result.dtype.bits - _PRECISE_BITS, 0)
+    # A result that weights read may be wider than a byte only to make room for outliers.
+    weighted = all(x.has(Trait.WEIGHTED) for x in out.source.readers(reader) or [reader])
+    if is_fine := result.dtype.bits > (_WIDEST_OPERAND if weighted else 8):
+        allowed = max(allowed, slope * float(given.step.min()) / 4)  # what the operand has lost
+    else:
+        allowed *= 2 ** max(result.dtype.bits - _PRECISE_BITS, 0)
     reach = min(_settles_at(bent, tails[2], allowed), max(-lo, hi))
     top = slope * (hi + 2 * float(np.abs(bent(np.linspace(-reach, reach, 65))).max()))
-    if (finest := top / _GREATEST) > allowed:
-        if operand.source.type.dtype.bits > 16:  # and calibration found that it needs them
-            return None
+    may_widen = result.dtype.bits > _WIDEST_OPERAND or given.dtype.bits > 16
+    is_wide = may_widen and 2 * max(reach, top) / _GREATEST > allowed  # and only the table is not
+    if given.dtype.bits > 16 and reach / -I16.lo > allowed:  # calibration found that it needs more
+        return None
+    if (finest := top / _GREATEST) > allowed and not is_wide:
         # 16 bits are barely enough, so none is spent on fitting the table's ends to `reach`.
         reach, allowed = finest * 2 ** np.ceil(np.log2(reach / finest)), max(allowed, finest / 4)
     if not (entries := _fewest_entries(bent, reach, allowed)).size:
         return None
-    # The finest step that holds the sum, and that puts a power of two of steps between entries.
+    # The finest step that 16 bits allow, and that puts a power of two of steps between entries.
     width = 2 * reach / (len(entries) - 1)
-    if (shift := int(np.floor(np.log2(width * (_GREATEST + 1) / max(reach, top))))) < 0:
+    steps = -I16.lo * (width / reach) if is_wide else width * (_GREATEST + 1) / max(reach, top)
+    if (shift := int(np.floor(np.log2(steps)))) < 0:
         return None
     graph, name, step = out.graph, node.name, np.asarray(width / 2**shift)
     span = (len(entries) - 1) << shift
-    grid = Grid(I16, step, lo=-span // 2, hi=max(int(slope * hi / step) + 1, span // 2))
+    dtype = DType.holding(-span // 2, max(int(top / step) + 4, span // 2)) if is_wide else I16
+    if dtype.bits > I32.bits:
+        return None
+    grid = Grid(dtype, step, lo=-span // 2, hi=max(int(slope * hi / step) + 1, span // 2))
     # This rescale takes the place of the 16-bit quantizer in front of the function.
     value = out.value(operand.source.inputs[0]).clipped(lo, hi)
     x = add_rescale(graph, value, grid, f"{name}.x", allowed / float(step))
@@ -96,12 +105,12 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     y = graph.add(op, x, name=name, dtype=I16, step=step)
     if slope:
         zero = out.constant(np.zeros((), np.int64), f"{name}.zero")
-        positive = graph.add(ops.Maximum(), x, zero, name=f"{name}.max", dtype=I16, step=step)
-        y = graph.add(ops.Add(), y, positive, name=f"{name}.sum", dtype=I16, step=step)
-    assert reader
-    y = add_rescale(
-        graph, Affine.of(y), result, reader.name, multiplier_bits=_SHORT_MULTIPLIER_BITS
-    )
+        positive = graph.add(ops.Maximum(), x, zero, name=f"{name}.max", dtype=dtype, step=step)
+        y = graph.add(ops.Add(), y, positive, name=f"{name}.sum", dtype=dtype, step=step)
+    if is_fine:
+        y = out.rescale(Affine.of(y), result, reader.name)
+    else:
+        y = add_rescale(graph, Affine.of(y), result, reader.name, None, _SHORT_MULTIPLIER_BITS)
     graph.mark(y, reader.origin, Role.LAYER)
     return Affine.of(y)
 
@@ -140,7 +149,7 @@ def _fewest_entries(function: Function, reach: float, allowed: float) -> Array:
 
 def hard_swish_product(node: Node, out: Lowering, value: Operand) -> Affine | None:
     """Hard-swish as `x` times a gate, which needs no table at all."""
-    reader = _byte_reader(node, out)
+    reader = _quantizer(node, out, 8)
     if not reader or (value.single and value.terms[0][0].type.dtype.bits <= 8):
         return None
     # The operand, on a grid that is the result's times a power of two, so that a shift ends it.

@@ -47,24 +47,36 @@ def _with_fetching(cycles: float, weight_bytes: int, bytes_a_cycle: int) -> floa
     return max(cycles, weight_bytes / bytes_a_cycle)
 
 
-def _spread(node: Node) -> int:
+def spread(node: Node) -> int:
     values = node.bounds.with_zero().exact()
     return int((values.hi - values.lo).max())
 
 
 def _is_of_bytes(node: Node) -> bool:
-    return _spread(node.inputs[0]) < 256 and node.inputs[1].bounds.signed_bits <= 8
+    return spread(node.inputs[0]) < 256 and node.inputs[1].bounds.signed_bits <= 8
+
+
+def is_wide(node: Node) -> bool:
+    """Whether a linear layer needs more than products of 16 bits and sums of 32."""
+    x, weights = node.inputs[:2]
+    return node.bounds.signed_bits > 32 or weights.bounds.signed_bits > 16 or spread(x) >= 2**16
+
+
+def suits_vectors(filters: Filters) -> bool:
+    op, huge = filters.node.op, filters.weights[0].size > _MOST_DEPTHWISE_TAPS
+    assert isinstance(op, ops.Linear)
+    return not (
+        op.product_shift or filters.source.type.zero.ndim > 1 or (filters.is_depthwise and huge)
+    )
 
 
 def _direct_product(filters: Filters, isa: Isa) -> Product | None:
     node, source, depthwise = filters.node, filters.source, filters.is_depthwise
-    assert isinstance(node.op, ops.Linear)
-    huge = depthwise and filters.weights[0].size > _MOST_DEPTHWISE_TAPS
-    if node.op.product_shift or source.type.zero.ndim > 1 or huge:
+    if not suits_vectors(filters):
         return None
-    weight_bits, spread = node.inputs[1].bounds.signed_bits, _spread(source)
-    if node.bounds.signed_bits > 32 or weight_bits > 16 or spread >= 2**16:
-        fits = weight_bits <= 32 and spread < 2**32 and not depthwise
+    weight_bits = node.inputs[1].bounds.signed_bits
+    if is_wide(node):
+        fits = weight_bits <= 32 and spread(source) < 2**32 and not depthwise
         return isa.long_product() if fits else None
     few = node.type.size // node.type.channels <= FEW_PIXELS and not depthwise
     words = isa.word_product(filters, byte_weights=few and weight_bits <= 8)

@@ -163,7 +163,7 @@ class Epilogue:
         factors = (Bounds(m, m) for m in rule.multipliers)
         demand(all(bounds.signed_bits <= 32 for bounds in (rule.limits, *rule.operands, *factors)))
         if rule.shifted.signed_bits > 32:
-            demand(self.isa.wide_lanes and len(operands) == 1)
+            demand(self.isa.wide_lanes)
             return rescales.saturating(rule)
         if is_stored:
             self.result_bits = max(rule.shifted.signed_bits, rule.limits.signed_bits)

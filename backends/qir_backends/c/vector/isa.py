@@ -22,6 +22,7 @@ class Isa:
     registers: ClassVar[int]
     byte_type: ClassVar[type[np.generic]]  # how its products want 8-bit inputs stored
     table_bytes: ClassVar[int] = 16  # the entries that `Simd.shuffle` can reach
+    looked_up_bytes: ClassVar[int] = 768  # the most that `Simd.look_up` is faster for than a gather
 
     # Each of these says that its `Simd` has the method of a like name, or those noted.
     funnel_shifts: ClassVar[bool] = False

@@ -7,13 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from qir.ir import Bounds
+from qir.ir import I32, Array, Bounds
 from qir_backends.c.code import wrapped
-from qir_backends.c.kernel import demand
 from qir_backends.c.position import Position
 from qir_backends.c.rescaling import Rescaling
 from qir_backends.c.vector.emitters import Emitter, clamp, in_turn, plus, with_constant
-from qir_backends.c.vector.simd import Operation, Simd
+from qir_backends.c.vector.simd import Operation, Simd, Wide
 
 
 def in_top_byte(rule: Rescaling) -> Rescaling | None:
@@ -83,30 +82,64 @@ def sum_in_32_bits(rule: Rescaling, known: Sequence[Bounds]) -> Emitter:
     )
 
 
-def saturating(rule: Rescaling) -> Emitter:
-    """For one operand whose shifted product can outgrow a lane; the result is clamped. Past the
-    operands that give results within the limits, a comparison puts the limit in its place."""
-    (x,), (multiplier,), (lo, hi) = (
-        rule.operands,
-        rule.multipliers,
-        (rule.limits.lo, rule.limits.hi),
-    )
-    size, rising = np.maximum(abs(multiplier), 1), multiplier >= 0
-    least = -((rule.bias - (lo << rule.shift)) // size)
-    most = ((hi + 1 << rule.shift) - 1 - rule.bias) // size
-    first, last = np.where(rising, least, -most), np.where(rising, most, -least)
-    first, last = np.where(multiplier == 0, x.lo, first), np.where(multiplier == 0, x.hi, last)
-    demand(((first <= x.hi) & (last >= x.lo)).all())
-    ends = np.maximum(first, x.lo), np.minimum(last, x.hi)
-    beyond, total = (np.where(rising, lo, hi), np.where(rising, hi, lo)), sum_in_64_bits(rule)
+def _totals(rule: Rescaling, simd: Simd, at: Position) -> Callable[..., Wide]:
+    """In 64 bits, for which even and odd lanes are summed apart."""
+    arrays = [wrapped(array, 64) for array in (rule.bias, *rule.multipliers)]
+    constants = [[simd.elements(array, at, 64, half) for array in arrays] for half in (0, 1)]
+
+    def apply(*operands: str) -> Wide:
+        halves = []
+        for is_odd, (total, *factors) in enumerate(constants):
+            for x, factor in zip(operands, factors, strict=True):
+                lanes = simd.shift("shift_right_unsigned", x, 32, 64) if is_odd else x
+                total = simd.op("add", total, simd.op("mul_halves", lanes, factor, 64), 64)
+            halves.append(total)
+        return Wide(*halves)
+
+    return apply
+
+
+def _shifted(shift: Array, simd: Simd, at: Position) -> Callable[[Wide], str]:
+    """The low 32 bits of totals that are shifted right. An even result is left in the low half of
+    its 64 bits and an odd one in the high half, so that one blend joins them."""
+    first = np.minimum(shift, 32)
+    down = simd.elements(first, at, 64)
+    up = simd.elements(32 - first, at, 64, 1) if (first < 32).any() else None
+    rest = with_constant("shift_right", shift - first, shift > 32)(simd, at)
+
+    def apply(total: Wide) -> str:
+        even = simd.op("shift_right_unsigned", total.even, down, 64)
+        odd = simd.op("shift_left", total.odd, up, 64) if up else total.odd
+        return rest(simd.odd_from(even, odd))
+
+    return apply
+
+
+def sum_in_64_bits(rule: Rescaling) -> Emitter:
+    """For a rule whose shifted total fits a lane."""
 
     def emitter(simd: Simd, at: Position) -> Callable[..., str]:
-        shifted = total(simd, at)
-        first, last, below, above = (simd.elements(array, at) for array in (*ends, *beyond))
+        total, shifted = _totals(rule, simd, at), _shifted(rule.shift, simd, at)
+        return lambda *operands: shifted(total(*operands))
 
-        def apply(x: str) -> str:
-            result = shifted(x)
-            for a, b, limit in ((first, x, below), (x, last, above)):
+    return emitter
+
+
+def saturating(rule: Rescaling) -> Emitter:
+    """For a shifted total that can outgrow a lane; the result is clamped. It has done so where the
+    32 bits above the lane's are not copies of its sign."""
+    clamped = clamp(Bounds(np.asarray(I32.lo), np.asarray(I32.hi)), rule.limits)
+
+    def emitter(simd: Simd, at: Position) -> Callable[..., str]:
+        total, within = _totals(rule, simd, at), clamped(simd, at)
+        low, high = (_shifted(n, simd, at) for n in (rule.shift, np.minimum(rule.shift + 32, 63)))
+        least, greatest = (simd.elements(end, at) for end in (rule.limits.lo, rule.limits.hi))
+
+        def apply(*operands: str) -> str:
+            sums = total(*operands)
+            result, above = low(sums), high(sums)
+            sign, result = simd.shift("shift_right", result, 31), within(result)
+            for a, b, limit in ((sign, above, least), (above, sign, greatest)):
                 change = simd.op("and", simd.op("greater", a, b), simd.op("xor", result, limit))
                 result = simd.op("xor", result, change)
             return result
@@ -114,32 +147,3 @@ def saturating(rule: Rescaling) -> Emitter:
         return apply
 
     return emitter
-
-
-def sum_in_64_bits(rule: Rescaling) -> Emitter:
-    """Even and odd lanes are summed apart. Shifts then leave an even result in the low half of its
-    64 bits and an odd one in the high half, so that one blend joins them."""
-    first = np.minimum(rule.shift, 32)
-    multipliers, bias = [wrapped(m, 64) for m in rule.multipliers], wrapped(rule.bias, 64)
-    counts = wrapped(first, 64), wrapped(32 - first, 64)
-
-    def joined(simd: Simd, at: Position) -> Callable[..., str]:
-        constants = [
-            [simd.elements(array, at, 64, half) for array in (bias, counts[half], *multipliers)]
-            for half in (0, 1)
-        ]
-
-        def apply(*operands: str) -> str:
-            halves = []
-            for is_odd, (total, count, *factors) in enumerate(constants):
-                for x, factor in zip(operands, factors, strict=True):
-                    lanes = simd.shift("shift_right_unsigned", x, 32, 64) if is_odd else x
-                    total = simd.op("add", total, simd.op("mul_halves", lanes, factor, 64), 64)
-                halves.append(
-                    simd.op("shift_left" if is_odd else "shift_right_unsigned", total, count, 64)
-                )
-            return simd.odd_from(*halves)
-
-        return apply
-
-    return in_turn(joined, with_constant("shift_right", rule.shift - first, rule.shift > 32))

@@ -31,19 +31,23 @@ from qir_backends.c.vector.winograd import Transformed, Winograd, winograd_plans
 
 def adapt_inputs(graph: Graph, isa: Isa) -> None:
     """Give each linear layer an input of the type that it multiplies, whose layout is free."""
-    copies: dict[tuple[Node, TensorType, bool], Node] = {}
+    copies: dict[tuple[Node, TensorType, int], Node] = {}
     operands: dict[Node, Node] = {}
-    for node, product in choose_products(graph, isa).items():
+    products = choose_products(graph, isa)
+    # The layout for depthwise layers suits only others that take as many pixels at a time.
+    layouts = {node: x.depth if is_depthwise(node) else 0 for node, x in products.items()}
+    for node, product in products.items():
         source, storage = node.inputs[0], product.input_type
         type, zero = source.type, zero_for(source, storage)
         if type.dtype.storage != storage or not np.array_equal(zero, type.zero):
             dtype = DType.integer(8 * np.dtype(storage).itemsize, signed=storage != np.uint8)
             type = TensorType(dtype, type.shape, type.step, zero)
-        own = is_depthwise(node)  # its layout suits nothing else
-        is_free = not _stays_dense(graph, source) and not (own and graph.readers(source)[1:])
+        own = layouts[node]
+        is_shared = any(layouts.get(x) != own for x in graph.readers(source))
+        is_free = not _stays_dense(graph, source) and not (own and is_shared)
         shaped = own or (isinstance(node.op, ops.Conv) and any(node.op.pads))
         if type is not source.type or (shaped and not is_free):
-            if own or (source, type, own) not in copies:
+            if (source, type, own) not in copies:
                 copies[source, type, own] = copy_of(graph, source, type)
             operands[node] = copies[source, type, own]
     edits = {node: (operand, *node.inputs[1:]) for node, operand in operands.items()}

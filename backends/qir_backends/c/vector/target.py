@@ -14,6 +14,7 @@ from qir_backends.c.kernel import Kernel
 from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
 from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.pieces import cut_wide_layers
 from qir_backends.c.vector.selection import adapt_inputs, choose_kernels
 
 
@@ -33,6 +34,7 @@ class VectorTarget(CTarget):
         return self.isa.prelude
 
     def prepare(self, graph: Graph) -> None:
+        cut_wide_layers(graph)
         adapt_inputs(graph, self.isa)
 
     def kernels(self, schedule: Schedule) -> list[Kernel]:

@@ -26,8 +26,6 @@ from qir_backends.c.vector.epilogue import BINARY, Epilogue, Pointer, varies_by_
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.simd import Operation, Simd, Vector
 
-_MOST_SHUFFLED_BYTES = 768  # of a table's entries and slopes; past this, gathering is as fast
-
 
 class Pair(NamedTuple):
     at: Position  # of its first vector
@@ -127,7 +125,7 @@ class WordEpilogue(Epilogue):
             case Copy():
                 return _in_steps([])
             case ops.Table():
-                return _shuffled_table(op, node.inputs[0].bounds, offsets[0])
+                return _shuffled_table(self.isa, op, node.inputs[0].bounds, offsets[0])
             case ops.Rescale(rounding="half_up" | "floor") if not varies_by_pixel(node):
                 rule = Rescaling.of(node, offsets, self.offsets[node])
                 steps = _rescale_steps(rule)
@@ -189,7 +187,7 @@ def _rescale_steps(rule: Rescaling) -> list[Step]:
     raise Declined
 
 
-def _shuffled_table(op: ops.Table, known: Bounds, offset: Array) -> PairEmitter:
+def _shuffled_table(isa: Isa, op: ops.Table, known: Bounds, offset: Array) -> PairEmitter:
     """It interpolates with one rounded high multiply: the rise to the next entry times the
     fraction of the way there."""
     demand(op.entries.ndim == 1 and op.shift <= 15)
@@ -212,7 +210,7 @@ def _shuffled_table(op: ops.Table, known: Bounds, offset: Array) -> PairEmitter:
     columns = [entries, rises << (15 - shift) * lifts_rises] if shift else [entries]
     planes = [wrapped(column >> bits, 8) for column in columns for bits in (0, 8)]
     varied = [i for i, plane in enumerate(planes) if plane.min() < plane.max()]
-    demand(len(varied) * round_up(len(entries), 16) <= _MOST_SHUFFLED_BYTES)
+    demand(len(varied) * round_up(len(entries), 16) <= isa.looked_up_bytes)
     centred = _in_steps([Step("add", -offset)])
     clamps = [Step("min_unsigned", ends.hi)] if is_even else _clamp_steps(known, ends)
     placed = _in_steps([*clamps, Step("add", -ends.lo)])

@@ -76,7 +76,7 @@ class Avx2Isa(X86Isa):
 class Avx512Isa(X86Isa):
     bytes, registers, constraint = 64, 32, "v"
     features = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2"
-    table_bytes = 64
+    table_bytes, looked_up_bytes = 64, 1024
     funnel_shifts = narrows_top_bytes = joins_halves = True
     latency = 4
     elementwise_vectors = 4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -42,8 +42,6 @@ _MNEMONICS = {  # with a place for the lanes' suffix
 
 class X86Simd(Simd):
     """What the two spell alike."""
-
-    repeating_load: ClassVar[str]  # of 16 bytes, into each 128 bits
 
     def instruction(self, text: str, a: str, b: Operand | None = None) -> str:
         result = self.code.name()
@@ -119,24 +117,6 @@ class X86Simd(Simd):
     def magnitude(self, words: str) -> str:
         return self.instruction("vpabsw", words)
 
-    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
-        """A shuffle looks in 16 entries, and gives 0 for a negative index. So each 16 are stored as
-        their XOR with the 16 before, and the index falls by 16 from one shuffle to the next."""
-        found, index = [""] * len(tables), indices
-        for start in range(0, len(tables[0]) if tables else 0, 16):
-            if start == 128:  # a byte cannot count down from further, so the chain starts again
-                index = self.op("xor", indices, self.splat(0x80808080))
-            elif start:
-                index = self.instruction("vpsubsb", index, self.splat(0x10101010))
-            for i, table in enumerate(tables):
-                entries = np.resize(table[start : start + 16], 16)
-                entries ^= table[start - 16 : start] if start % 128 else 0
-                if entries.any() or not found[i]:
-                    loaded = self._load(self.repeating_load, self.code.constant(entries), 16)
-                    part = self.instruction("vpshufb", loaded, index)
-                    found[i] = self.op("xor", found[i], part) if found[i] else part
-        return found
-
     def put_in_order(self, packed: str, size: int, *, interleaved: bool) -> str:
         if interleaved:
             order = np.arange(16, dtype=np.uint8).reshape(-1, 4, size)
@@ -151,8 +131,6 @@ class X86Simd(Simd):
 
 
 class Avx2Simd(X86Simd):
-    repeating_load = "vbroadcasti128"
-
     def store_part(self, pointer: str, value: str, start: int, size: int) -> None:
         if size == 32:
             self.store(pointer, value)
@@ -174,10 +152,28 @@ class Avx2Simd(X86Simd):
         return self._gather("%1, (%2,%3,4), %0", result, f"R({mask})", table, index)
 
     def load_table(self, pointer: str) -> str:
-        return self._load(self.repeating_load, pointer, 16)
+        return self._load("vbroadcasti128", pointer, 16)
 
     def shuffle(self, table: str, indices: str) -> str:
         return self.instruction("vpshufb", table, indices)
+
+    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+        """A shuffle looks in 16 entries, and gives 0 for a negative index. So each 16 are stored as
+        their XOR with the 16 before, and the index falls by 16 from one shuffle to the next."""
+        found, index = [""] * len(tables), indices
+        for start in range(0, len(tables[0]) if tables else 0, 16):
+            if start == 128:  # a byte cannot count down from further, so the chain starts again
+                index = self.op("xor", indices, self.splat(0x80808080))
+            elif start:
+                index = self.instruction("vpsubsb", index, self.splat(0x10101010))
+            for i, table in enumerate(tables):
+                entries = np.resize(table[start : start + 16], 16)
+                entries ^= table[start - 16 : start] if start % 128 else 0
+                if entries.any() or not found[i]:
+                    loaded = self.load_table(self.code.constant(entries))
+                    part = self.instruction("vpshufb", loaded, index)
+                    found[i] = self.op("xor", found[i], part) if found[i] else part
+        return found
 
     def add_weighted_bytes(self, total: str, values: str, weights: str) -> None:
         self.update(
@@ -191,8 +187,6 @@ def pairs_summed(simd: Simd, words: str) -> str:
 
 
 class Avx512Simd(X86Simd):
-    repeating_load = "vbroadcasti32x4"
-
     def spelling(self, operation: Operation, bits: int) -> str:
         return super().spelling(operation, bits) + "d" * (operation in ("and", "or", "xor"))
 
@@ -240,6 +234,29 @@ class Avx512Simd(X86Simd):
 
     def shuffle(self, table: str, indices: str) -> str:
         return self.instruction("vpermb", indices, table)
+
+    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+        """One permutation looks in 64 or 128 entries, and an index's top bit picks among two."""
+        found = []
+        for table in tables:
+            parts = [
+                self.code.constant(np.resize(x, 64))
+                for x in np.split(table, range(64, len(table), 64))
+            ]
+            halves = [self._permuted(parts[i : i + 2], indices) for i in range(0, len(parts), 2)]
+            for upper in halves[1:]:
+                mask, text = self.code.name(), "vpmovb2m %3, %1; vmovdqu8 %2, %0%{%1%}"
+                operands = f'"+" R({halves[0]}), "=Yk"({mask}) : R({upper}), R({indices})'
+                self.code.line(f'uint64_t {mask}; __asm__("{text}" : {operands});')
+            found.append(halves[0])
+        return found
+
+    def _permuted(self, parts: Sequence[str], indices: str) -> str:
+        if len(parts) == 1:
+            return self.instruction("vpermb", indices, Memory(parts[0], 64))
+        result = self.load(parts[0])
+        self.instruction_into("vpermt2b", result, indices, Memory(parts[1], 64))
+        return result
 
     def add_weighted_bytes(self, total: str, values: str, weights: str) -> None:
         self.instruction_into("vpdpbusd", total, values, weights)
