@@ -23,17 +23,25 @@ class RowSoftmax:
     head: Node[ops.IntAttention]
     query: str
     keys: str
+    spare: int = 0  # elements after the keys, which make the loops whole vectors and get any weight
 
     def write(self, code: Code, product: Callable[[], str], result: str) -> str:
         """`product` writes the code for the query times the key `s`. The weights end in the array
         `result`; what is returned is the reciprocal of their sum."""
         self._scores(code, product)
-        self._powers(code)
+        # The spare elements take the peak's weight, which is known, and so left out of the sums.
+        op, length = self.head.op, linear((self.keys, 1), offset=self.spare)
+        greatest = op.POLYNOMIAL[0] + 1 >> 1
+        if self.spare:
+            code.line(f"for (int s = {self.keys}; s < {length}; s++) row[s] = peak;")
+        code.line(f"int32_t total = {-self.spare * greatest};")
+        with code.loop("s", length):
+            self._power(code)
         code.line("int excess = 0;")
         code.line("while (total >> 16 >> excess) excess++;")
         code.line("const int32_t half = (int32_t)1 << excess >> 1;")
-        code.line("total = 0;")
-        with code.loop("s", self.keys):
+        code.line(f"total = {-self.spare} * (({greatest} + half) >> excess);")
+        with code.loop("s", length):
             weight = code.variable("const int32_t", "(row[s] + half) >> excess")
             code.line(f"{result}[s] = (int16_t){weight};")
             code.line(f"total += {weight};")
@@ -52,20 +60,21 @@ class RowSoftmax:
             code.line(f"row[s] = {score};")
             code.line(f"peak = {score} > peak ? {score} : peak;")
 
-    def _powers(self, code: Code) -> None:
+    def _power(self, code: Code) -> None:
+        """The polynomial is in high halves of 16-bit products, of which vectors hold the most."""
         op = self.head.op
-        code.line("int32_t total = 0;")
-        with code.loop("s", self.keys):
-            code.line(f"int32_t t = (peak - row[s]) >> {op.shift};")
-            code.line(f"t = (t < {op.widest_gap} ? t : {op.widest_gap}) * {op.multiplier};")
-            code.line(f"const int32_t fraction = t >> {op.EXPONENT_BITS - 15} & 0x7fff;")
-            code.line(f"int32_t power = {op.POLYNOMIAL[-1]};")
-            for coefficient in op.POLYNOMIAL[-2::-1]:
-                code.line(f"power = {coefficient} - (power * fraction >> 15);")
-            code.line(f"power = ((power >> (t >> {op.EXPONENT_BITS})) + 1) >> 1;")
-            if op.causal or self.head.inputs[3:]:
-                code.line(f"power &= -(int32_t)((row[s] != {op.HIDDEN_SCORE}) | (row[s] == peak));")
-            code.line("total += row[s] = power;")
+        code.line(f"int32_t t = (peak - row[s]) >> {op.shift};")
+        code.line(f"t = (t < {op.widest_gap} ? t : {op.widest_gap}) * {op.multiplier};")
+        code.line(f"const uint16_t fraction = (uint16_t)(t >> {op.EXPONENT_BITS - 16}) & 0xfffe;")
+        code.line(f"uint16_t sum = {op.POLYNOMIAL[-1]};")
+        for coefficient in op.POLYNOMIAL[-2::-1]:
+            code.line(
+                f"sum = (uint16_t)({coefficient} - (uint16_t)((uint32_t)sum * fraction >> 16));"
+            )
+        code.line(f"int32_t power = (((int32_t)sum >> (t >> {op.EXPONENT_BITS})) + 1) >> 1;")
+        if op.causal or self.head.inputs[3:]:
+            code.line(f"power &= -(int32_t)((row[s] != {op.HIDDEN_SCORE}) | (row[s] == peak));")
+        code.line("total += row[s] = power;")
 
 
 @lowers(ops.IntAttention, to="c")

@@ -11,7 +11,7 @@ from qir_backends.c.kernel import Kernel, Tile
 from qir_backends.c.portable.transformers import Rows
 from qir_backends.c.schedule import Layer
 
-ROWS = 8  # whose roots are found together: each alone is a long chain of dependent steps
+_ROWS = 8  # whose roots are found together: each alone is a long chain of dependent steps
 
 
 def write_statistics(kernel: Kernel, code: Code, rows: int) -> None:
@@ -63,7 +63,7 @@ class Normalization(Rows):
 
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
-        self.tile = self.tile._replace(x=min(ROWS, self.extent.x))
+        self.tile = self.tile._replace(x=min(_ROWS, self.extent.x))
 
     def compute(self, code: Code, tile: Tile) -> None:
         write_statistics(self, code, tile.x)

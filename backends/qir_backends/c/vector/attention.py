@@ -73,7 +73,6 @@ class Attention(VectorKernel):
             type = "int32_t" if name == "scores" else "int16_t"
             code.line(f"{type} *const {name} = (void *)(scratch + {start});")
             start += size
-        code.line(f"memset(weights, 0, {self.sizes['weights']});")  # for the ends of the rows
         super().write(code)
 
     def enter(self, code: Code, axis: str, tile: Tile) -> None:
@@ -98,14 +97,32 @@ class Attention(VectorKernel):
             for length in _blocks(code, "i", depth[0], step):
                 first = linear(("n", columns[1]), ("i", depth[1]))
                 place = linear(("n", self._padded(depth[0])), ("i", len(order) // step))
-                elements = (
-                    f"from[{n * columns[1] + i * depth[1]}]" if n < width and i < length else "0"
-                    for n, i in (divmod(number, step) for number in order)
-                )
-                # Read whole before any of it is written, so that compilers can merge the moves.
                 code.line(f"const int16_t *const from = {source} + {first};")
-                code.line(f"const int16_t packed[] = {{{', '.join(elements)}}};")
-                code.line(f"memcpy({to} + {place}, packed, sizeof packed);")
+                code.line(f"int16_t *const to = {to} + {place};")
+                offsets = [
+                    n * columns[1] + i * depth[1] if n < width and i < length else None
+                    for n, i in (divmod(number, step) for number in order)
+                ]
+                for start in range(0, len(offsets), 2 * lanes):
+                    self._pack_vector(
+                        self.isa.simd(code), start, offsets[start : start + 2 * lanes]
+                    )
+
+    def _pack_vector(self, simd: Simd, start: int, offsets: list[int | None]) -> None:
+        """Fill a vector from `to + start` on with the elements of `from` at `offsets`, or zeros."""
+        low, high = offsets[::2], offsets[1::2]
+        if None not in offsets and (np.diff([low, high]) == 1).all():  # two rows, interleaved
+            rows = [simd.widened(f"from + {x[0]}", np.dtype(np.uint16)) for x in (low, high)]
+            second = simd.shift("shift_left", rows[1], 16)
+            simd.store(f"to + {start}", simd.op("or", rows[0], second))
+            return
+        for i, (a, b) in enumerate(zip(low, high, strict=True)):
+            place = start + 2 * i
+            if a is not None and b == a + 1:
+                simd.code.line(f"memcpy(to + {place}, from + {a}, 4);")
+                continue
+            for k, x in enumerate((a, b)):
+                simd.code.line(f"to[{place + k}] = {'0' if x is None else f'from[{x}]'};")
 
     def _products(
         self, simd: Simd, rows: str, pitch: int, packed: str, depth: int, tile: Tile, start: int
@@ -134,7 +151,7 @@ class Attention(VectorKernel):
         with code.loop("r", tile.x):
             code.line(f"int32_t *const row = scores + r * {self.pitch};")
             code.line(f"int16_t *const shares = weights + r * {self.pitch};")
-            softmax = RowSoftmax(self, self.head, "(x + r)", str(self.keys))
+            softmax = RowSoftmax(self, self.head, "(x + r)", str(self.keys), self.pitch - self.keys)
             code.line(f"reciprocals[r] = {softmax.write(code, lambda: 'row[s]', 'shares')};")
 
         for count in _blocks(code, "n", tile.c, self.block):
