@@ -11,7 +11,7 @@ from qir_backends.c.neon.emulator import COMPILER, EMULATOR, missing_tools
 from qir_backends.c.neon.target import Neon, NeonDotProd
 from qir_backends.c.program import Program
 from qir_backends.c.vector.target import VectorTarget
-from qir_backends.c.x86.target import Avx2, Avx512
+from qir_backends.c.x86.target import Avx2, Avx512, Avx512Zen
 from tests.c.harness import check_files, check_native
 
 GCC, CLANG = (COMPILER,), ("clang", "--target=aarch64-linux-gnu")
@@ -32,7 +32,10 @@ class Machine:
         return Program.of(graph, self.target)
 
 
-@pytest.fixture(params=[Avx2(), Avx512(), Neon(), NeonDotProd()], ids=lambda target: target.name)
+TARGETS = Avx2(), Avx512(), Avx512Zen(), Neon(), NeonDotProd()
+
+
+@pytest.fixture(params=TARGETS, ids=lambda target: target.name)
 def machine(request, tmp_path):
     """Building every test with both compilers would take twice as long, so each gets half."""
     target = request.param

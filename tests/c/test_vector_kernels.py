@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+import qir
 from qir import ops
 from qir.ir import BIPOLAR, I32, DType
 from qir_backends.c.neon.emulator import missing_tools
 from qir_backends.c.neon.target import Neon, NeonDotProd
 from qir_backends.c.program import Program
-from qir_backends.c.x86.target import Avx2
+from qir_backends.c.x86.target import Avx2, Avx512Zen
 from tests.c.harness import check_native
 from tests.c.machines import Machine
 from tests.c.networks import I8, I16, U2, U8, Network, random_network
@@ -40,8 +41,8 @@ def test_winograd_on_the_largest_sums(machine, shape, filters, kind, size):
     net = Network(0)
     graph = net.finish(net.conv(net.input(shape, zero=3), filters, kind=kind))
     kernel = machine.check(graph, threads=2).plan.kernels[-1]
-    gains = {"avx2": (2, 4), "avx512": (4,), "neon": (2, 4), "neon-dotprod": ()}
-    if size in gains[machine.target.name]:
+    gains = {"avx2": (2, 4), "neon": (2, 4), "neon-dotprod": ()}
+    if size in gains.get(machine.target.name, (4,)):
         assert kernel.size == size
 
 
@@ -117,11 +118,62 @@ def test_a_rescale_that_saturates_32_bits_stays_in_vectors(machine):
     assert machine.check(graph).plan.kernels[-1].epilogue
 
 
+@pytest.mark.parametrize("shift", [9, 14, 16, 17])
+def test_a_steep_rescale_after_a_table_stays_in_16_bit_lanes(machine, shift):
+    net = Network(shift)
+    table = ops.Table(net.rng.integers(-900, 900, 33), -16 << 6, 6)
+    y = net.graph.add(table, net.input((5, 9, 40), DType.parse("i12")), dtype=I16)
+    multipliers = net.rng.integers(2**14, 2**15, 40) * net.rng.choice([-1, 1], 40)
+    op = ops.Rescale((multipliers,), np.resize([shift, 22, 19], 40))
+    result = net.graph.add(op, y, dtype=U8, zero=net.rng.integers(0, 99, 40))
+    paired = machine.check(net.finish(result)).plan.kernels[-1].epilogue.paired
+    assert result.name in {node.name for node in paired}
+
+
 def test_ties_round_away_from_zero(machine):
     net = Network(0)
     op = ops.Rescale((net.rng.integers(-9, 9, 20),), 2, rounding="half_away")
     graph = net.finish(net.graph.add(op, net.input((3, 5, 20), I8), dtype=I16))
     assert machine.check(graph).plan.kernels[-1].epilogue
+
+
+def is_crossed(graph, threads=1):
+    """Whether Zen's kernel for the last layer crosses products. Its results are checked too."""
+    if Avx512Zen().runs_here:
+        check_native(graph, Avx512Zen(), threads)
+    return bool(getattr(Program.of(graph, Avx512Zen()).plan.kernels[-1], "crossed", None))
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((37, 192), 1), ((3, 22, 101), 1), ((9, 35, 130), 2), ((2, 17, 299), 1)]
+)
+def test_crossed_products_on_the_largest_sums(shape, stride):
+    net = Network(0)
+    x = net.input(shape, DType.parse("u14"), zero=300)
+    sums = net.conv(x, 150, (1, 1), strides=(stride,) * 2) if shape[2:] else net.dense(x, 150)
+    assert is_crossed(net.finish(net.rescale(sums)), threads=2)
+
+
+def test_products_are_not_crossed_if_their_sums_outgrow_16_bits():
+    net = Network(0)
+    assert not is_crossed(net.finish(net.dense(net.input((37, 192), I16), 150)))
+
+
+@pytest.mark.parametrize(("greatest", "crossed"), [(107, True), (108, False)])
+def test_winograd_crosses_products_only_while_their_sums_fit(greatest, crossed):
+    """The input has the pattern whose transform is largest, and the filters likewise."""
+    net = Network(0)
+    x = net.input((20, 20, 125), zero=0)
+    weights = net.rng.integers(-9, 10, (72, 3, 3, 125))
+    weights[:8, ..., :24], weights[-8:, ..., :24] = greatest, -greatest
+    sums = net.graph.add_exact(ops.Conv(), x, net.graph.constant(weights, dtype=I8))
+    graph = net.finish(sums)
+    assert is_crossed(graph, threads=2) == crossed
+    if Avx512Zen().runs_here:
+        signs = np.resize([1, -1, -1, 1], 20)
+        image = np.repeat(np.float32(np.outer(signs, signs) > 0)[None, ..., None] * 255, 125, -1)
+        run = qir.build(graph, "native", target="avx512-zen")
+        np.testing.assert_array_equal(run(image), qir.build(graph, "numpy")(image))
 
 
 def test_pairs_of_products_do_not_saturate(x86):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from functools import partial, reduce
+from itertools import chain
 
 import numpy as np
 
-from qir.ir import Array
+from qir.integer_forms import I16
+from qir.ir import Array, Bounds
 from qir_backends.c.code import Code, round_up
 from qir_backends.c.filters import Filters
-from qir_backends.c.kernel import Tile
+from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.position import Position, grid, linear
 from qir_backends.c.schedule import Layer
+from qir_backends.c.vector.crossing import Crossed
 from qir_backends.c.vector.kernel import Slot
 from qir_backends.c.vector.products import Product
 from qir_backends.c.vector.simd import Simd, Vector, Wide
@@ -44,7 +47,7 @@ def direct_tiling(
         Work(
             Tile(rows // window[0], columns // window[1], channels),
             product,
-            height * runs * -(-length // product.depth),
+            height * runs * product.steps_for(length),
             tuple(dict.fromkeys(blocks)),
             filters.op.strides,
             window,
@@ -191,3 +194,53 @@ class Direct(Weighted):
         if self.product.sum_bits == 64:
             return Wide(*(simd.elements(self.bias, at, 64, half) for half in (0, 1)))
         return simd.elements(self.bias * exists, at)
+
+
+class CrossedDirect(Direct):
+    """A dense or 1x1 layer of `Crossed` products. It first writes the cross terms of the pixels
+    that a call needs to its scratch."""
+
+    def __init__(self, layer: Layer, product: Product, plain: Tiling) -> None:
+        assert layer.head
+        filters, isa = Filters(layer.head), product.isa
+        demand(isa.has_idle_adders and product == isa.word_product(filters))
+        op, self.inputs = filters.op, filters.weights.shape[3]
+        demand(filters.weights[0].size == self.inputs >= Crossed.depth and op.groups == 1)
+        demand(not layer.pool and not any(op.pads))
+        zero, weights = filters.source.type.zero, layer.head.inputs[1].bounds
+        stored = filters.source.bounds + Bounds(zero, zero)
+        demand(
+            I16.holds(
+                stored.least + min(weights.least, 0), stored.greatest + max(weights.greatest, 0)
+            )
+        )
+        self.crossed = Crossed(isa, product)
+        tiling = direct_tiling(filters, self.crossed, multiple=layer.output.interleave)
+        pixels = layer.head.type.size // layer.head.type.channels
+        terms = pixels * self.crossed.term_cycles(self.inputs)
+        demand(tiling and tiling.cycles + terms < plain.cycles)
+        assert tiling
+        super().__init__(layer, product, tiling)
+        self.bias = self.bias - self.crossed.weight_terms(filters.weights[:, 0, 0])
+        self.term_bytes = 4 * round_up(self.extent.x, isa.lanes)  # of a row
+        self.scratch_bytes = self.extent.y * self.term_bytes
+
+    def write(self, code: Code) -> None:
+        pitch = self.op.strides[1] * self.distances()[1]
+        with self.own_part(code, "y"):
+            inputs, target = (
+                self.inputs_at(self.corner("y", "0")),
+                f"scratch + y * {self.term_bytes}",
+            )
+            simd = self.isa.simd(code)
+            self.crossed.write_input_terms(simd, inputs, pitch, self.extent.x, self.inputs, target)
+        super().write(code)
+
+    def heads(self, simd: Simd, tile: Tile, at: Position) -> dict[Slot, Vector]:
+        first = simd.opaque(f"scratch + {linear((at.y, self.term_bytes), (at.x, 4))}")
+        terms = [f"{first} + {y * self.term_bytes + 4 * x}" for y, x in self.pixels(tile)]
+        starts = [
+            simd.elements(self.bias, at.moved(channels=c)) for c in range(0, tile.c, self.isa.lanes)
+        ]
+        sums = self.crossed.sums(simd, self.stream(simd, tile, at), self.inputs, starts, terms)
+        return dict(zip(self.slots(tile), chain(*sums), strict=True))

@@ -30,6 +30,7 @@ class Isa:
     word_lanes: ClassVar[bool] = False  # `pack_words` to `look_up`, and high multiplies in 16 bits
     narrows_top_bytes: ClassVar[bool] = False
     joins_halves: ClassVar[bool] = False  # `join_halves`, `repeat_half` and the loads of halves
+    has_idle_adders: ClassVar[bool] = False  # as many as multipliers; and `picked`
 
     latency: ClassVar[int] = 1  # cycles from one step of a sum to its next
     addition_cycles: ClassVar[float] = 0.25

@@ -49,6 +49,10 @@ class Product:
         """Of the weights of one step for one register of sums."""
         return self.channels * self.depth * np.dtype(self.weight_type).itemsize
 
+    def steps_for(self, length: int) -> float:
+        """How many steps' time so many neighbouring inputs take."""
+        return -(-length // self.depth)
+
     def pack(self, weights: Array) -> Array:
         """From [..., registers, channels, depth] to [..., registers, `register_bytes`]."""
         ordered = np.ascontiguousarray(weights, self.weight_type)

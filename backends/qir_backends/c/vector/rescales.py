@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -84,16 +85,17 @@ def sum_in_32_bits(rule: Rescaling, known: Sequence[Bounds]) -> Emitter:
 
 def _totals(rule: Rescaling, simd: Simd, at: Position) -> Callable[..., Wide]:
     """In 64 bits, for which even and odd lanes are summed apart."""
-    arrays = [wrapped(array, 64) for array in (rule.bias, *rule.multipliers)]
+    arrays = [*rule.multipliers, *[rule.bias] * bool(rule.bias.any())]
     constants = [[simd.elements(array, at, 64, half) for array in arrays] for half in (0, 1)]
 
     def apply(*operands: str) -> Wide:
         halves = []
-        for is_odd, (total, *factors) in enumerate(constants):
-            for x, factor in zip(operands, factors, strict=True):
-                lanes = simd.shift("shift_right_unsigned", x, 32, 64) if is_odd else x
-                total = simd.op("add", total, simd.op("mul_halves", lanes, factor, 64), 64)
-            halves.append(total)
+        for is_odd, own in enumerate(constants):
+            lanes = (
+                simd.shift("shift_right_unsigned", x, 32, 64) if is_odd else x for x in operands
+            )
+            terms = [simd.op("mul_halves", x, m, 64) for x, m in zip(lanes, own, strict=False)]
+            halves.append(reduce(partial(simd.op, "add", bits=64), terms + own[len(operands) :]))
         return Wide(*halves)
 
     return apply
@@ -103,20 +105,31 @@ def _shifted(shift: Array, simd: Simd, at: Position) -> Callable[[Wide], str]:
     """The low 32 bits of totals that are shifted right. An even result is left in the low half of
     its 64 bits and an odd one in the high half, so that one blend joins them."""
     first = np.minimum(shift, 32)
-    down = simd.elements(first, at, 64)
-    up = simd.elements(32 - first, at, 64, 1) if (first < 32).any() else None
     rest = with_constant("shift_right", shift - first, shift > 32)(simd, at)
+    if first.min() == first.max():
+        return lambda total: rest(simd.lanes_of(total, int(first.max())))
+    down, up = (simd.elements(n, at, 64, half) for half, n in enumerate((first, 32 - first)))
 
     def apply(total: Wide) -> str:
         even = simd.op("shift_right_unsigned", total.even, down, 64)
-        odd = simd.op("shift_left", total.odd, up, 64) if up else total.odd
-        return rest(simd.odd_from(even, odd))
+        return rest(simd.odd_from(even, simd.op("shift_left", total.odd, up, 64)))
 
     return apply
 
 
+def _in_whole_bytes(rule: Rescaling) -> Rescaling:
+    """The same rule, if it can be at a shift that `Simd.lanes_of` takes fewer instructions for."""
+    for least in (32, 24, 16):
+        raised = rule.raised(np.maximum(rule.shift, least))
+        fits = all(abs(m).max() < 2**31 for m in raised.multipliers)
+        if fits and raised.total.signed_bits <= 64:
+            return raised
+    return rule
+
+
 def sum_in_64_bits(rule: Rescaling) -> Emitter:
     """For a rule whose shifted total fits a lane."""
+    rule = _in_whole_bytes(rule)
 
     def emitter(simd: Simd, at: Position) -> Callable[..., str]:
         total, shifted = _totals(rule, simd, at), _shifted(rule.shift, simd, at)

@@ -17,7 +17,7 @@ from qir_backends.c.vector.arithmetic import choose_products, zero_for
 from qir_backends.c.vector.attention import Attention
 from qir_backends.c.vector.copies import RowConversion
 from qir_backends.c.vector.depthwise import Depthwise
-from qir_backends.c.vector.direct import Direct, direct_tiling
+from qir_backends.c.vector.direct import CrossedDirect, Direct, direct_tiling
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import VectorKernel
 from qir_backends.c.vector.lookup import Lookup, Lookups, ThresholdedLookup
@@ -114,4 +114,7 @@ def _linear_kernel(layer: Layer, product: Product) -> Weighted | None:
     if tiling and isinstance(product, Lookups):
         thresholded = partial(ThresholdedLookup, product=product, tiling=tiling)
         return first_fit(layer, thresholded) or Lookup(layer, product, tiling)
-    return tiling and Direct(layer, product, tiling)
+    if not tiling:
+        return None
+    crossed = partial(CrossedDirect, product=product, plain=tiling)
+    return first_fit(layer, crossed) or Direct(layer, product, tiling)

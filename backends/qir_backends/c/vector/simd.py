@@ -171,6 +171,10 @@ class Simd:
         """As `narrow` to bytes, but it takes the top byte of each lane."""
         raise NotImplementedError
 
+    def picked(self, a: str, b: str, places: Array) -> str:
+        """The bytes at `places` among those of `a` and then `b`."""
+        raise NotImplementedError
+
     def join_halves(self, a: str, b: str) -> str:
         """The first half of `a`, and the second half of `b`."""
         raise NotImplementedError
@@ -215,6 +219,12 @@ class Simd:
     def odd_from(self, even: str, odd: str) -> str:
         """The even lanes of one vector and the odd lanes of another."""
         return self.select(even, odd, np.array([0, -1], np.int32))
+
+    def lanes_of(self, value: Wide, first: int) -> str:
+        """The 32 bits of each value from bit `first` on, which is at most 32."""
+        even = self.shift("shift_right_unsigned", value.even, first, 64) if first else value.even
+        odd = self.shift("shift_left", value.odd, 32 - first, 64) if first < 32 else value.odd
+        return self.odd_from(even, odd)
 
     def load_groups(self, pointer: str, size: int) -> str:
         """Load `size` neighbouring bytes into the low end of each lane."""

@@ -107,37 +107,43 @@ def sum_tile(
     simd: Simd, product: Product, stream: Stream, vectors: int, start: Callable[[int], Vector]
 ) -> list[list[Vector]]:
     """The sums of each pixel for some vectors of channels, each from its `start`."""
-    registers, count = vectors * simd.isa.lanes // product.channels, len(stream.offsets)
     if product.run:
-        kept = sum_in_runs(simd, product, stream, registers)
+        kept = sum_in_runs(simd, product, stream, vectors * simd.isa.lanes // product.channels)
         rows = [[total for place in row for total in product.kept_sums(place)] for row in kept]
         starts = [start(v) for v in range(vectors)]
         form = "(V)((UnsignedV){} + (UnsignedV){})"
         return [[form.format(*pair) for pair in zip(row, starts, strict=True)] for row in rows]
-    steps, starts = _Steps(simd, product, stream, registers), [start(v) for v in range(vectors)]
+    starts = [start(v) for v in range(vectors)]
     flat = [half for first in starts for half in (first if isinstance(first, Wide) else [first])]
     if stream.folded:
         flat[-1] = simd.repeat_half(flat[-1], 0)
     totals = [[simd.copy(start) for start in flat] for _ in stream.pixels]
-    products = count * steps.taps * len(totals) * registers
-    products *= max(product.register_bytes // simd.isa.bytes, 1)
-    if products <= simd.isa.unrolled_products and not stream.limits:
-        for s in range(count):
-            steps.step(totals, s)
-    else:
-        first, stop = stream.limits or (0, count)
-        with simd.code.block():
-            # It is never empty, and saying so keeps the sums in one set of registers.
-            simd.code.line(f"long s = {first};")
-            with simd.code.block("do"):
-                steps.step(totals)
-            simd.code.line(f"while (++s < {stop});")
+    add_steps(simd, product, stream, totals)
     if stream.folded:
         for even, odd in zip(totals[::2], totals[1::2], strict=False):
             simd.code.line(f"{odd[-1]} = {simd.repeat_half(even[-1], 1)};")
     if isinstance(starts[0], Wide):
         return [[Wide(*row[i : i + 2]) for i in range(0, len(row), 2)] for row in totals]
     return [list(row) for row in totals]
+
+
+def add_steps(simd: Simd, product: Product, stream: Stream, totals: list[list[str]]) -> None:
+    """Add every step to the variables `totals`: for each pixel, its registers of sums."""
+    registers, count = len(totals[0]), len(stream.offsets)
+    steps = _Steps(simd, product, stream, registers)
+    products = count * steps.taps * len(totals) * registers
+    products *= max(product.register_bytes // simd.isa.bytes, 1)
+    if products <= simd.isa.unrolled_products and not stream.limits:
+        for s in range(count):
+            steps.step(totals, s)
+        return
+    first, stop = stream.limits or (0, count)
+    with simd.code.block():
+        # It is never empty, and saying so keeps the sums in one set of registers.
+        simd.code.line(f"long s = {first};")
+        with simd.code.block("do"):
+            steps.step(totals)
+        simd.code.line(f"while (++s < {stop});")
 
 
 def sum_in_runs(

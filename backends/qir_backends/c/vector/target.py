@@ -30,6 +30,11 @@ class VectorTarget(CTarget):
         return not _extensions_here().isdisjoint(self.extensions)
 
     @property
+    def suits_host(self) -> bool:
+        """Whether `host` may pick it."""
+        return self.runs_here
+
+    @property
     def prelude(self) -> str:
         return self.isa.prelude
 

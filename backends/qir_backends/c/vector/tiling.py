@@ -22,7 +22,7 @@ class Work(NamedTuple):
 
     extent: Tile
     product: Product
-    steps: int  # for each sum, of one tap each
+    steps: float  # for each sum, of one tap each
     # The blocks of taps that one step may take together, so as to share their inputs.
     blocks: tuple[tuple[int, int], ...] = ((1, 1),)
     strides: tuple[int, ...] = (1, 1)

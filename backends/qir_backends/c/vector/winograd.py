@@ -10,15 +10,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from itertools import product as combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from qir_backends.c.code import Code, narrowed, round_up
+from qir_backends.c.code import Code, narrowed, round_up, wrapped
 from qir_backends.c.filters import Filters
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
+from qir_backends.c.vector.crossing import Crossed
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import Slot
 from qir_backends.c.vector.products import Product
@@ -66,12 +69,13 @@ class _Transform(NamedTuple):
     results: Callable[[_Lanes, Sequence[str]], list[str]]
     odd: int  # the results come out times odd * 2**shift
     shift: int
+    input_gain: int  # the most by which a transformed byte exceeds 255 in size, as a factor
     additions: int  # what the transform of one vector of inputs, or of sums, costs about as much as
 
 
 _TRANSFORMS = {
     2: _Transform(
-        [[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], _inputs_of_2, _results_of_2, 1, 2, 80
+        [[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], _inputs_of_2, _results_of_2, 1, 2, 4, 80
     ),
     4: _Transform(
         [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]],
@@ -79,6 +83,7 @@ _TRANSFORMS = {
         _results_of_4,
         9,
         6,
+        68,
         240,
     ),
 }
@@ -101,6 +106,7 @@ class Plan(NamedTuple):
     band: int  # rows of tiles that are transformed together
     tiling: Tiling  # of the band's tiles, taken as one row of pixels
     weight_bytes: int
+    words: Product  # that the tiling is for
 
 
 def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
@@ -117,17 +123,28 @@ def winograd_plans(filters: Filters, isa: Isa) -> list[Plan]:
         product, points = Transformed(isa, size), (size + 2) ** 2
         weight_bytes = points * round_up(inputs, words.depth) * round_up(outputs, isa.lanes) * 2
         vectors = -(-inputs // (2 * isa.lanes)) + -(-outputs // isa.lanes)
-        for band in (n for n in range(1, rows + 1) if rows % n == 0):
-            steps = -(-inputs // words.depth)
-            tiling = best_tiling(Work(Tile(1, band * columns, outputs), words, steps))
+        options = [(words, 0.0)]
+        if isa.has_idle_adders and inputs >= Crossed.depth and _can_cross(filters, transform):
+            options.append((crossed := Crossed(isa, words), crossed.term_cycles(inputs)))
+        bands = (n for n in range(1, rows + 1) if rows % n == 0)
+        for band, (own, terms) in combinations(bands, options):
+            tiling = best_tiling(Work(Tile(1, band * columns, outputs), own, own.steps_for(inputs)))
             assert tiling
-            transforms = band * columns * vectors * transform.additions * isa.addition_cycles
-            cycles = rows // band * (points * tiling.cycles + transforms)
+            transforms = vectors * transform.additions * isa.addition_cycles + points * terms
+            cycles = rows // band * (points * tiling.cycles + band * columns * transforms)
             # Each band reads all the weights, and should itself stay in the cache.
             cycles += (weight_bytes > SECOND_LEVEL_BYTES) * (rows // band - 1) * weight_bytes / 16
-            cycles *= 1 + 0.05 * band * columns * points * inputs * 2 / SECOND_LEVEL_BYTES
-            plans.append(Plan(cycles, product, band, tiling, weight_bytes))
+            cycles *= 1 + 0.1 * band * columns * points * inputs * 2 / SECOND_LEVEL_BYTES
+            plans.append(Plan(cycles, product, band, tiling, weight_bytes, own))
     return plans
+
+
+def _can_cross(filters: Filters, transform: _Transform) -> bool:
+    """Whether 16 bits hold a transformed input plus a transformed weight."""
+    rule, sizes = np.abs(transform.filters), np.abs(filters.weights, dtype=np.int16)
+    taps = sizes.transpose(1, 2, 0, 3).reshape(9, -1).astype(np.float32)
+    largest = (np.unique(np.kron(rule, rule), axis=0).astype(np.float32) @ taps).max()
+    return bool(largest + 255 * transform.input_gain < 2**15)
 
 
 class Winograd(Weighted):
@@ -155,13 +172,27 @@ class Winograd(Weighted):
         self.tile_bytes = 2 * round_up(self.input.grid[2], self.isa.lanes)
         self.point_bytes = round_up(self.tiles * self.tile_bytes, 128) + 64
         self.sum_bytes = round_up(self.waiting * self.tile.c * 4, 128) + 64
-        self.scratch_bytes = self.points * (self.point_bytes + self.sum_bytes)
+        self.terms_start = self.points * (self.point_bytes + self.sum_bytes)
+        # Last come the cross terms, if the products have any.
+        self.crossed = plan.words if isinstance(plan.words, Crossed) else None
+        self.term_bytes = 4 * round_up(self.tiles, self.isa.lanes) if self.crossed else 0
+        self.scratch_bytes = self.terms_start + self.points * self.term_bytes
 
     def write(self, code: Code) -> None:
         self._pack_weights(code)
         first, stop = ("begin", "end") if self.split == "y" else (0, 1)
         with code.loop("band", stop, first):
             self._transform_inputs(code)
+            if self.crossed:
+                with code.loop("p", self.points):
+                    self.crossed.write_input_terms(
+                        self.isa.simd(code),
+                        f"scratch + p * {self.point_bytes}",
+                        self.tile_bytes,
+                        self.tiles,
+                        self.input.grid[2],
+                        f"scratch + {self.terms_start} + p * {self.term_bytes}",
+                    )
             for channels in self._loops(code, "c"):
                 for tiles in in_pieces(code, "first", self.tiles, self.waiting):
                     self._multiply(code, tiles, channels)
@@ -184,6 +215,11 @@ class Winograd(Weighted):
         in_bytes &= self.weight_bytes > 4 * SECOND_LEVEL_BYTES and in_bytes.mean() > 0.5
         in_bytes &= self.isa.word_product(self.filters, byte_weights=True).weight_type == np.int8
         points[in_bytes] //= self._factors[in_bytes, None].astype(np.int16)
+        if self.crossed and not in_bytes.all():
+            terms = self.crossed.weight_terms(
+                points.reshape(self.points, *taps.shape[1:])[..., :inputs]
+            )
+            self._starts = code.constant(wrapped(-terms))
         pairs = points.reshape(self.points, -1, lanes, taps.shape[2] // self.depth, self.depth)
         steps = pairs.transpose(0, 3, 1, 2, 4)
         kinds = (
@@ -270,8 +306,22 @@ class Winograd(Weighted):
                         register_bytes,
                         prefetch=(ahead, rate) if self.waiting == self.tiles else None,
                     )
-                    sums = sum_tile(simd, words, stream, registers, lambda _: simd.splat(0))
-                    self._store_sums(simd, words, [str(x) for row in sums for x in row], registers)
+                    self._store_sums(
+                        simd, words, self._sums(simd, words, stream, registers), registers
+                    )
+
+    def _sums(self, simd: Simd, words: Product, stream: Stream, registers: int) -> list[str]:
+        if not self.crossed or words != self.crossed.plain:
+            sums = sum_tile(simd, words, stream, registers, lambda _: simd.splat(0))
+            return [str(x) for row in sums for x in row]
+        lanes, pixels = self.isa.lanes, range(len(stream.pixels))
+        row = f"{self._starts} + p * {round_up(self.extent.c, lanes)} + c"
+        starts = [simd.load(f"{row} + {r * lanes}") for r in range(registers)]
+        first = simd.opaque(
+            f"scratch + {self.terms_start} + p * {self.term_bytes} + (first + t) * 4"
+        )
+        terms = [f"{first} + {4 * t}" for t in pixels]
+        return list(chain(*self.crossed.sums(simd, stream, self.input.grid[2], starts, terms)))
 
     def _store_sums(self, simd: Simd, words: Product, sums: list[str], registers: int) -> None:
         start, size = self.points * self.point_bytes, self.isa.bytes

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -176,15 +177,30 @@ def _rescale_steps(rule: Rescaling) -> list[Step]:
         demand(abs(rounded.multipliers[0]).max() < 2**15 and rule.shifted.signed_bits <= 16)
         return [Step("mul_high_rounded", rounded.multipliers[0]), Step("add", rounded.bias >> 15)]
     for least in (np.maximum(rule.shift.max(), 16), np.maximum(rule.shift, 18)):
-        high = rule.raised(least + 0 * rule.shift)
-        rest, total = high.shift - 16, high.total
-        fits = abs(high.multipliers[0]).max() < 2**15 and total.signed_bits <= 32
-        if fits and rest.max() <= 15 and not (high.bias % 2**16).any():
-            # There is no shift by a count for each lane, but a product's high half is one.
-            uniform = rest.min() == rest.max()
-            shift = Step("shift_right", rest) if uniform else Step("mul_upper", 1 << 16 - rest)
-            return [Step("mul_upper", high.multipliers[0]), Step("add", high.bias >> 16), shift]
-    raise Declined
+        with suppress(Declined):
+            return _upper_steps(rule.raised(least + 0 * rule.shift))
+    # A multiplier that would outgrow 16 bits gives some of its factors of 2 to the operand, which
+    # has room for them once it is clamped to where the result saturates.
+    (known,), narrow = rule.operands, rule.saturated()
+    high, factor = narrow.raised(np.maximum(rule.shift, 18)), 1 << np.maximum(18 - rule.shift, 0)
+    lifted = narrow.operands[0] * Bounds(factor, factor)
+    demand(lifted.signed_bits <= 16)
+    needed = known * Bounds(factor, factor)
+    lo = np.where(needed.lo < I16.lo, narrow.operands[0].lo, known.lo)
+    rest = replace(high, operands=[Bounds(lo * factor, lifted.hi)], multipliers=rule.multipliers)
+    clamps = _clamp_steps(known, Bounds(lo, narrow.operands[0].hi))
+    return [*clamps, Step("mul", factor), *_upper_steps(rest)]
+
+
+def _upper_steps(rule: Rescaling) -> list[Step]:
+    """For a shift of at least 16."""
+    rest = rule.shift - 16
+    demand(abs(rule.multipliers[0]).max() < 2**15 and rule.total.signed_bits <= 32)
+    demand(rest.max() <= 15 and not (rule.bias % 2**16).any())
+    # There is no shift by a count for each lane, but a product's high half is one.
+    uniform = rest.min() == rest.max()
+    shift = Step("shift_right", rest) if uniform else Step("mul_upper", 1 << 16 - rest)
+    return [Step("mul_upper", rule.multipliers[0]), Step("add", rule.bias >> 16), shift]
 
 
 def _shuffled_table(isa: Isa, op: ops.Table, known: Bounds, offset: Array) -> PairEmitter:

@@ -94,6 +94,11 @@ class Avx512Isa(X86Isa):
         return SharedLongs(self)
 
 
+@dataclass(frozen=True)
+class ZenIsa(Avx512Isa):
+    has_idle_adders = True
+
+
 def _lane_sums(segments: Array, depth: int) -> list[Array]:
     """The sums of positive weights, and of negative ones, as [outputs, runs, 2]: `vpmaddubsw` has
     a 16-bit lane for each half of four inputs, and a run takes `depth` of those."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.vector.simd import Memory, Operand, Operation, Shift, Simd
+from qir_backends.c.vector.simd import Memory, Operand, Operation, Shift, Simd, Wide
 
 MACROS = """\
 #define OP1(m, r, a) V r; __asm__(m " %1, %0" : "=" R(r) : R(a))
@@ -222,6 +222,17 @@ class Avx512Simd(X86Simd):
         operands = f'"+" R({total}), "=Yk"({mask}) : R({a}), R({b}), R({self.splat(-1)})'
         self.code.line(f'uint32_t {mask}; __asm__("{text}" : {operands});')
 
+    def lanes_of(self, value: Wide, first: int) -> str:
+        if first % 8:
+            return super().lanes_of(value, first)
+        places = np.arange(128, dtype=np.uint8).reshape(2, 8, 8)[..., first // 8 :][..., :4]
+        return self.picked(*value, places.swapaxes(0, 1))
+
+    def picked(self, a: str, b: str, places: Array) -> str:
+        result = self.copy(a)
+        self.instruction_into("vpermt2b", result, self.pattern(np.uint8(places).ravel()), b)
+        return result
+
     def _wide_maximum(self, a: str, b: str) -> str:
         return self.op("max", a, b, 64)
 
@@ -276,9 +287,7 @@ class Avx512Simd(X86Simd):
         from_second = np.repeat(np.array([0, 0, -1, -1], np.int8), 16).reshape(4, 16)
         if interleaved:
             tops, from_second = tops.T, from_second.T
-        halves = [self.copy(x) for x in (a, c)[: (len(vectors) + 1) // 2]]
-        for half, other in zip(halves, (b, d), strict=False):
-            self.instruction_into("vpermt2b", half, self.pattern(tops.ravel()), other)
+        halves = [self.picked(*x, tops) for x in ((a, b), (c, d))[: (len(vectors) + 1) // 2]]
         return self.select(halves[0], halves[1], from_second.ravel()) if halves[1:] else halves[0]
 
     def join_halves(self, a: str, b: str) -> str:

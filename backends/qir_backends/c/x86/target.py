@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import ClassVar
 
 from qir import WeightLimit
 from qir.ir import Node
 from qir_backends.c.vector.target import VectorTarget
 from qir_backends.c.wishes import PAIRS, byte_wishes, multiplies_bytes
-from qir_backends.c.x86.isa import Avx2Isa, Avx512Isa, X86Isa
+from qir_backends.c.x86.isa import Avx2Isa, Avx512Isa, X86Isa, ZenIsa
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,22 @@ class Avx512(X86):
     name = "avx512"
     isa = Avx512Isa()
     extensions = ("AVX512_ICL",)
+
+
+@dataclass(frozen=True)
+class Avx512Zen(Avx512):
+    """As `avx512`, tuned for AMD's Zen 4 and later, which add while they multiply."""
+
+    name = "avx512-zen"
+    isa = ZenIsa()
+
+    @property
+    def suits_host(self) -> bool:
+        return self.runs_here and _is_amd()
+
+
+@cache
+def _is_amd() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return "AuthenticAMD" in lines.read(256)
+    return False
