@@ -30,7 +30,9 @@ def program(model: Model, pipeline: str, target: str, recompute: bool) -> Graph:
     return qir.load(path)
 
 
-def print_race(programs: dict[str, Graph], target: str, threads: int, batch: int) -> None:
+def print_race(
+    programs: dict[str, Graph], target: str, threads: int, batch: int, avx2: bool
+) -> None:
     print(f"\nMedian microseconds a call, batch {batch}, {threads} thread(s).\n")
     print_header("Model", "qir", "Fastest peer", "Its time", "Ratio")
     ratios = []
@@ -38,7 +40,9 @@ def print_race(programs: dict[str, Graph], target: str, threads: int, batch: int
         x = np.ascontiguousarray(MODELS[name].calib.x[:batch])
         run = qir.build(graph, "native", threads=threads, target=target)
         np.testing.assert_array_equal(run(x), qir.build(graph, "numpy")(x))
-        seconds = race({"qir": partial(run, x), **peer_calls(MODELS[name], x, threads)})
+        peers = peer_calls(MODELS[name], x, threads)
+        peers = {peer: call for peer, call in peers.items() if "OpenVINO" in peer or not avx2}
+        seconds = race({"qir": partial(run, x), **peers})
         own = seconds.pop("qir")
         peer = min(seconds, key=seconds.__getitem__)
         ratio = seconds[peer] / own
@@ -86,6 +90,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--target", default="host")
+    parser.add_argument(
+        "--avx2",
+        action="store_true",
+        help="on a newer processor, hold qir to AVX2, and race the one peer that can be: OpenVINO",
+    )
     parser.add_argument("--recompute", action="store_true", help="quantize again")
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.models if name not in MODELS]:
@@ -96,10 +105,12 @@ def main() -> None:
         return
     names = arguments.models or [*NINE, *WITH_SILU, "hwgq_cifar"]
     programs = {name: program(MODELS[name], "int8", target, recompute) for name in names}
+    if arguments.avx2:  # the programs stay those of `--target`
+        target, os.environ["ONEDNN_MAX_CPU_ISA"] = "avx2", "AVX2"
     if arguments.table == "build":
         print_builds(programs, target)
     else:
-        print_race(programs, target, arguments.threads, arguments.batch)
+        print_race(programs, target, arguments.threads, arguments.batch, arguments.avx2)
 
 
 if __name__ == "__main__":

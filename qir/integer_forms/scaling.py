@@ -165,6 +165,7 @@ class _Sum(NamedTuple):
     spans: list[Floats]  # the most that each term can be
     offset: Floats
     reach: Floats  # where the result saturates
+    varies: Array  # whether the result can take more than one value
 
     @staticmethod
     def of(terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid) -> _Sum:
@@ -177,7 +178,11 @@ class _Sum(NamedTuple):
         ratios = [np.clip(ratio, -s, s) for (_, ratio), s in zip(terms, steepest, strict=True)]
         spans = [np.abs(ratio) * size for ratio, size in zip(ratios, sizes, strict=True)]
         limit = sum(spans) + reach
-        return _Sum(sizes, ratios, spans, np.clip(offset, -limit, limit), reach)
+        total = Bounds(offset, offset)
+        for node, ratio in terms:
+            total += node.bounds * Bounds(ratio, ratio)
+        least, most = (np.clip(np.rint(x + grid.zero), lo, hi) for x in (total.lo, total.hi))
+        return _Sum(sizes, ratios, spans, np.clip(offset, -limit, limit), reach, least < most)
 
     @property
     def magnitude(self) -> Floats:
@@ -203,10 +208,12 @@ class _Sum(NamedTuple):
         lo, hi = grid.limits
         others = int(np.max(sum(self.spans) - reduce(np.maximum, self.spans)))
         preferred = min(_LANE_BITS - (hi - lo + others).bit_length(), _LANE_BITS - 8)
-        # A sum that always fits a lane needs no clamp before it.
-        unclamped = _LANE_BITS + 1 - np.frexp(np.max(self.magnitude + self.reach))[1]
-        if needed.max() < unclamped < preferred:
-            preferred = int(unclamped)
+        # A sum that always fits a lane needs no clamp before it. One shift for all is cheapest.
+        unclamped = _LANE_BITS + 1 - np.frexp(self.magnitude + self.reach)[1]
+        unclamped = np.where(self.varies, unclamped, _SUM_BITS)
+        for shift in (unclamped.min(), unclamped):
+            if ((needed < shift) | ~self.varies).all() and np.min(shift) < preferred:
+                return np.asarray(np.maximum(needed, np.minimum(shift, preferred)))
         return np.asarray(np.maximum(needed, preferred))
 
 

@@ -98,7 +98,9 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     grid = Grid(dtype, step, lo=-span // 2, hi=max(int(slope * hi / step) + 1, span // 2))
     # This rescale takes the place of the 16-bit quantizer in front of the function.
     value = out.value(operand.source.inputs[0]).clipped(lo, hi)
-    x = add_rescale(graph, value, grid, f"{name}.x", allowed / float(step))
+    # A fine channel of the result saturates early, so it feels little of the error at full scale.
+    in_proportion = slope * _ALLOWED_ERROR * hi / 2**result.dtype.bits
+    x = add_rescale(graph, value, grid, f"{name}.x", max(allowed, in_proportion) / float(step))
 
     step = step if slope else np.asarray(np.abs(entries).max() / I16.hi)
     op = ops.Table(np.rint(entries / step), -span // 2, shift).of(node.op, rectified=bool(slope))

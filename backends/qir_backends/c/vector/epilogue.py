@@ -50,14 +50,18 @@ class Epilogue:
         free_offset: Array = _ZERO,
         flips: bool = False,
         top_bytes: bool = True,
+        clamps: bool = False,
     ) -> None:
         """If the head is a sum in so many `head_bits`, its kernel adds `head_offset` to it. That
         is `free_offset`, which costs the kernel nothing, unless another saves more.
 
         A kernel that `flips` stores the integers of `self.result`, and if that is not the layer's
-        own result, with their top bits flipped."""
+        own result, with their top bits flipped. One that `clamps` brings them into
+        `self.late_limits` once they are narrowed, when that takes fewer instructions."""
         self.layer, self.isa, self.head_bits = layer, isa, head_bits
         self._may_use_top_bytes = top_bytes and isa.narrows_top_bytes
+        self._may_clamp_late = clamps
+        self.late_limits: tuple[int | None, int | None] = None, None
         self.in_top_bytes = False  # whether the results end in the top byte of their lanes
         self.result_bits = 32  # that the results are known to fit
         self.result = _before_flip(layer.result) if flips and layer.chain[1:] else layer.result
@@ -169,7 +173,16 @@ class Epilogue:
             self.result_bits = max(rule.shifted.signed_bits, rule.limits.signed_bits)
         total = rescales.sum_in_32_bits(rule, operands) if narrow else rescales.sum_in_64_bits(rule)
         self.unclamped[node] = own or total, rule
-        return in_turn(own or total, clamp(self.saturated(node, rule), rule.limits))
+        known, (lo, hi) = self.saturated(node, rule), (rule.limits.lo, rule.limits.hi)
+        is_uniform = lo.min() == lo.max() and hi.min() == hi.max()
+        if self._may_clamp_late and is_stored and storage.itemsize < 4 and is_uniform:
+            least, greatest = rule.limits.least, rule.limits.greatest
+            self.late_limits = (
+                least if known.least < least else None,
+                greatest if known.greatest > greatest else None,
+            )
+            return own or total
+        return in_turn(own or total, clamp(known, rule.limits))
 
     def saturated(self, node: Node, rule: Rescaling) -> Bounds:
         """What a rescale's clamp must reckon with: narrowing saturates, which may be enough."""

@@ -7,6 +7,8 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qir_backends.c.buffers import Buffer
 from qir_backends.c.code import Code
 from qir_backends.c.kernel import Tile, first_fit
@@ -15,7 +17,7 @@ from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 from qir_backends.c.vector.epilogue import Epilogue, Pointer
 from qir_backends.c.vector.isa import Isa
-from qir_backends.c.vector.simd import Simd, Vector, Wide
+from qir_backends.c.vector.simd import Operation, Simd, Vector, Wide
 from qir_backends.c.vector.words import WordEpilogue
 
 
@@ -41,6 +43,7 @@ class VectorKernel(ScalarKernel):
             "isa": isa,
             "head_bits": head_bits,
             "flips": not isa.narrows_top_bytes,
+            "clamps": True,
         }
         kinds = (partial(kind, **options) for kind in (WordEpilogue, Epilogue))
         self.epilogue: Epilogue | None = first_fit(layer, *kinds)
@@ -152,7 +155,17 @@ class VectorKernel(ScalarKernel):
             return vectors[0]
         if epilogue.in_top_bytes:
             return simd.narrow_top_bytes(vectors, interleaved=interleaved)
-        return simd.narrow(vectors, dtype, interleaved=interleaved, bits=epilogue.result_bits)
+        lo, hi = epilogue.late_limits
+        if lo == 0 and hi is not None:  # narrowing to an unsigned type then does one of the two
+            dtype, lo = np.dtype(f"u{dtype.itemsize}"), None
+        packed = simd.narrow(vectors, dtype, interleaved=interleaved, bits=epilogue.result_bits)
+        signed: tuple[Operation, ...] = ("max", "min")
+        operations = ("max_unsigned", "min_unsigned") if dtype.kind == "u" else signed
+        for operation, limit in zip(operations, (lo, hi), strict=True):
+            if limit is not None:
+                limits = simd.pattern(np.array([limit], dtype))
+                packed = simd.op(operation, packed, limits, 8 * dtype.itemsize)
+        return packed
 
     def _with_padding(self, simd: Simd, packed: str, pixels: int, at: Position) -> str:
         """Give the zero point to the pixels of an interleaved group that lie past the row's end."""

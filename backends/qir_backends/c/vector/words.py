@@ -47,9 +47,9 @@ class Step(NamedTuple):
 class WordEpilogue(Epilogue):
     """It declines a chain without a table that is short enough."""
 
-    def __init__(self, layer: Layer, isa: Isa, *, head_bits: int = 0, flips: bool = False) -> None:
+    def __init__(self, layer: Layer, isa: Isa, **options: Any) -> None:
         demand(isa.word_lanes and any(isinstance(x.op, ops.Table) for x in layer.chain))
-        super().__init__(layer, isa, head_bits=head_bits, flips=flips, top_bytes=False)
+        super().__init__(layer, isa, top_bytes=False, **options)
         self.paired: dict[Node, PairEmitter] = {}
         for node in layer.chain:
             packed = {x for other in self.paired for x in (other, *other.inputs)}
