@@ -43,7 +43,7 @@ class NeonIsa(Isa):
     latency = 2
     addition_cycles, lookup_cycles = 0.5, 1.0
     elementwise_vectors = 4
-    unrolled_products = 640
+    unrolled_products, looped_products = 768, 400
 
     @property
     def prelude(self) -> str:

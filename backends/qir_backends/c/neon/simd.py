@@ -43,7 +43,7 @@ _MNEMONICS = {
 }
 # A variable of `Simd.opaque` and offsets in bytes; a constant, a variable and one in elements.
 _BYTES_ON = re.compile(r"\(?(v\d+)((?: \+ -?\d+)*)\)?")
-_ELEMENTS_ON = re.compile(r"(k\d+) \+ \((v\d+) \+ (\d+)\)")
+_ELEMENTS_ON = re.compile(r"(\w+) \+ \((v\d+) \+ (\d+)\)")
 _IN_ROW = ("v28", "v29", "v30", "v31")  # one load can fill only neighbouring registers
 
 
@@ -95,7 +95,7 @@ class NeonSimd(Simd):
         """
         if match := _BYTES_ON.fullmatch(pointer):
             base, offset = match[1], sum(map(int, match[2].split("+")[1:]))
-        elif match := _ELEMENTS_ON.fullmatch(pointer):
+        elif (match := _ELEMENTS_ON.fullmatch(pointer)) and match[1] in self.code.unit.constants:
             base = f"(const uint8_t *)({match[1]} + {match[2]})"
             offset = int(match[3]) * self.code.unit.constants[match[1]].itemsize
         else:

@@ -139,6 +139,7 @@ class Direct(Weighted):
             block,
             self._register_bytes,
             self._limits(simd.code, at),
+            len(self._offsets) * self.block[0] // self.filters.weights.shape[1],
             self._prefetch(block),
             self._folds(tile),
         )

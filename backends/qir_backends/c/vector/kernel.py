@@ -66,7 +66,9 @@ class VectorKernel(ScalarKernel):
 
     def compute(self, code: Code, tile: Tile) -> None:
         simd = self.isa.simd(code)
-        at = Position(self.at.shape, *(simd.opaque(axis, "long") for axis in "yxc"))
+        # Compilers may step addresses from pixel to pixel, but would keep one for every constant.
+        y, x = (code.variable("long", axis) for axis in "yx")
+        at = Position(self.at.shape, y, x, simd.opaque("c", "long"))
         self.compute_at(simd, tile, at)
 
     def compute_at(self, simd: Simd, tile: Tile, at: Position) -> None:

@@ -255,7 +255,7 @@ class Simd:
         values = collapsed(wrapped(array, bits))
         if values.size == 1:
             return self.splat(int(values.item())) if bits == 32 else self.pattern(values.ravel())
-        index = at.within(values.shape).flat
+        index = at.c if values.ndim == 1 else at.within(values.shape).flat
         if values.shape[-1] == 1:
             return self.broadcast(f"{self.code.constant(values)} + {index}", bits)
         flat = np.append(values, np.zeros(self.isa.lanes + values.size % 2, values.dtype))

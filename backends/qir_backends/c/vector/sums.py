@@ -10,6 +10,7 @@ from itertools import chain
 import numpy as np
 
 from qir.ir import Array
+from qir_backends.c.code import round_up
 from qir_backends.c.vector.products import Product, WholeSteps
 from qir_backends.c.vector.simd import Operand, Simd, Vector, Wide
 
@@ -25,6 +26,7 @@ class Stream:
     weights: str  # a pointer to bytes: for each step, for each tap, the registers of the tile
     register_bytes: int  # of weights in memory
     limits: tuple[str, str] | None = None  # the steps to take, if the others add nothing
+    grain: int = 0  # if there are limits, what they are multiples of
     prefetch: tuple[str, int] | None = None  # what to bring into the cache, and how much a step
     # Whether pixels go in pairs through the last vector of channels, which only half exist.
     folded: bool = False
@@ -54,17 +56,25 @@ class _Steps:
             return f"{self.simd.code.constant(self.stream.offsets.astype(np.int32))}[s]"
         return f"s * {int(gaps.sum())}"
 
-    def step(self, totals: list[list[str]], s: int | None = None) -> None:
-        """Write step `s`, or that of the variable `s`."""
+    def write(self, totals: list[list[str]], count: int = 1, *, in_loop: bool = True) -> None:
+        """Write so many steps: from that of the variable `s` on, or else from the first."""
+        simd, stream = self.simd, self.stream
+        inputs, offsets = self.inputs, stream.offsets[:count]
+        if in_loop:
+            inputs, offsets = simd.opaque(f"{inputs} + {self._offset()}"), offsets - offsets[0]
+        for s, offset in enumerate(offsets):
+            if stream.prefetch:
+                rate = stream.prefetch[1]
+                for line in range(round_up(s * rate, 64), (s + 1) * rate, 64):
+                    place = f"{self.ahead} + {f's * {rate} + ' * in_loop}{line}"
+                    simd.code.line(f"__builtin_prefetch({place}, 0, 2);")
+            self._step(totals, f"{inputs} + {offset}", s * self.step_bytes)
+        if in_loop and not isinstance(self.product, WholeSteps):
+            simd.code.line(f"{self.weights} += {count * self.step_bytes};")
+
+    def _step(self, totals: list[list[str]], inputs: str, first: int) -> None:
+        """Its weights lie `first` bytes on, unless the product itself moves their pointer."""
         simd, product, stream = self.simd, self.product, self.stream
-        if s is None:
-            inputs, first = simd.opaque(f"{self.inputs} + {self._offset()}"), 0
-        else:
-            inputs, first = f"{self.inputs} + {stream.offsets[s]}", s * self.step_bytes
-        if stream.prefetch:
-            place = f"{self.ahead} + {'s' if s is None else s} * {stream.prefetch[1]}"
-            for line in range(0, stream.prefetch[1], 64):
-                simd.code.line(f"__builtin_prefetch({place} + {line}, 0, 2);")
         if isinstance(product, WholeSteps):
             pointers = [f"{inputs} + {offset}" for (offset,) in stream.pixels]
             product.write_step(simd, totals, pointers, self.weights)
@@ -92,8 +102,6 @@ class _Steps:
                     elif pixel == len(totals) - 1:
                         self._add(total, x, weights(tap, r))
             before = str(x)
-        if s is None:
-            simd.code.line(f"{self.weights} += {self.step_bytes};")
 
     def _add(self, total: str, x: Operand, weights: str) -> None:
         if total in self.empty:
@@ -131,19 +139,29 @@ def add_steps(simd: Simd, product: Product, stream: Stream, totals: list[list[st
     """Add every step to the variables `totals`: for each pixel, its registers of sums."""
     registers, count = len(totals[0]), len(stream.offsets)
     steps = _Steps(simd, product, stream, registers)
-    products = count * steps.taps * len(totals) * registers
+    products = steps.taps * len(totals) * registers
     products *= max(product.register_bytes // simd.isa.bytes, 1)
-    if products <= simd.isa.unrolled_products and not stream.limits:
-        for s in range(count):
-            steps.step(totals, s)
+    if count * products <= simd.isa.unrolled_products and not stream.limits:
+        steps.write(totals, count, in_loop=False)
         return
     first, stop = stream.limits or (0, count)
+    together = _together(stream, simd.isa.looped_products // products)
     with simd.code.block():
         # It is never empty, and saying so keeps the sums in one set of registers.
         simd.code.line(f"long s = {first};")
         with simd.code.block("do"):
-            steps.step(totals)
-        simd.code.line(f"while (++s < {stop});")
+            steps.write(totals, together)
+        simd.code.line(f"while ((s += {together}) < {stop});")
+
+
+def _together(stream: Stream, most: int) -> int:
+    """How many steps a loop can take at a time: their inputs must always lie alike."""
+    grain = stream.grain if stream.limits else len(stream.offsets)
+    for count in (n for n in range(most, 1, -1) if grain % n == 0):
+        gaps = np.diff(stream.offsets.reshape(-1, count))
+        if (gaps == gaps[0]).all():
+            return count
+    return 1
 
 
 def sum_in_runs(
@@ -168,7 +186,7 @@ def sum_in_runs(
     def take(length: int, *, is_last: bool) -> None:
         """With `staggered` sums, some are widened after each step, so that stores never queue."""
         for i in range(length):
-            steps.step(narrow)
+            steps.write(narrow)
             code.line("s++;")
             due = pairs[i::run] if product.staggered else pairs * (i == run - 1)
             for register, place in pairs if is_last and i == length - 1 else due:
