@@ -109,7 +109,7 @@ class Measurer:
         if self.task:
             return self.task.output if self.task.classifies else None
         first = next(iter(self.outputs))
-        return first if self.quantities.are_class_scores(first) else None
+        return first if self.quantities.has_winners(first) else None
 
     def metrics(self, outputs: Mapping[str, Array], kept: Any = slice(None)) -> dict[str, float]:
         """The scores of the `kept` samples of `outputs`. The first is the one to keep high."""

@@ -42,12 +42,15 @@ def _is_flat(measurer: Measurer) -> bool:
 def _is_saturated(measurer: Measurer) -> bool:
     """Whether a classifier of raw bytes is absurdly sure of every one."""
     source, layers = measurer.reference, _weighted(measurer)
-    if not (measurer.class_scores and layers) or Preprocessing.recorded(source):
+    output = next(iter(measurer.outputs))
+    if not (measurer.quantities.are_class_scores(output) and layers) or Preprocessing.recorded(
+        source
+    ):
         return False
     peaks = (_some_reals(measurer, x).max() for x in source.data_inputs)
     if source.stage is not Stage.FLOAT or not any(_BYTES[0] < x <= _BYTES[1] for x in peaks):
         return False
-    scores = measurer.outputs[measurer.class_scores]
+    scores = measurer.outputs[output]
     scores = scores.reshape(len(scores), -1)
     if any(each.is_probability for each in measurer.quantities):
         return bool(np.median(np.sort(scores)[:, -2]) < _RUNNER_UP)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qir.ir import Array, Bools, Floats, Graph, Ints, Node, Trait
-from qir.ops import Clip, Table
+from qir.ops import Clip, IntNormalize, Normalize, Table
 
 _CHUNK_ELEMENTS = 1 << 20
 _MOST_COLUMNS = 32  # with more, as in an embedding, those of one scale are measured together
@@ -98,6 +98,15 @@ class Quantities(Sequence[Quantity]):
             np.divide(noise, self.signal, np.zeros_like(noise), where=self.signal > 0)
         )
 
+    def has_winners(self, output: str) -> bool:
+        """Whether, besides, the samples are such that some class clearly wins."""
+        return self._outputs[output].has_winners
+
+    def weights(self, output: str) -> Floats:
+        """For each element of an output, what its squared error adds to the mean of `relative`."""
+        own = [each.output == output for each in self._all]
+        return self._outputs[output].spread(self.relative(np.ones(len(self)))[own] / len(self))
+
     def are_class_scores(self, output: str) -> bool:
         """Whether an output looks like a score for each class, when no label says what it is."""
         return self._outputs[output].are_class_scores
@@ -107,6 +116,7 @@ class _Columns:
     """One output, as columns along one axis, which are grouped into quantities."""
 
     def __init__(self, name: str, node: Node, y: Array, *, whole: bool) -> None:
+        self._whole_shape = y.shape[1:]
         self._shape = tuple(n for n in y.shape[1:] if n > 1) or (1,)
         y = y.reshape(len(y), *self._shape)
         mean = y.mean(0, dtype=np.float64)
@@ -143,8 +153,11 @@ class _Columns:
         self.are_class_scores = is_list and (
             bool(np.allclose(y.sum(1), 1, atol=0.1))
             if probable.all()
-            else len(y) < FEWEST_SAMPLES or _compete(mean, variance)
+            else _is_a_head(node) and (len(y) < FEWEST_SAMPLES or _compete(mean, variance))
         )
+        # Among many classes the winner stands out. No feature of an embedding does.
+        is_unclear = probable.all() or len(signal) <= _MOST_COLUMNS or len(y) < FEWEST_SAMPLES
+        self.has_winners = self.are_class_scores and (is_unclear or _stand_out(y, mean))
 
     def __len__(self) -> int:
         return len(self.quantities)
@@ -156,6 +169,12 @@ class _Columns:
         columns = np.nan_to_num(squares.sum(others), nan=1e200, posinf=1e200)
         members = self._group[:, None] == np.arange(len(self))
         return np.asarray(columns.reshape(len(error), -1) @ members)
+
+    def spread(self, by_quantity: Floats) -> Floats:
+        """Each quantity's value at all of its elements."""
+        shape = [n if axis == self._axis else 1 for axis, n in enumerate(self._shape)]
+        columns = by_quantity[self._group].reshape(shape)
+        return np.broadcast_to(columns, self._shape).reshape(self._whole_shape)
 
     def _by_column(self, elements: Array) -> Floats:
         others = tuple(axis for axis in range(elements.ndim) if axis != self._axis)
@@ -203,16 +222,35 @@ def _compete(mean: Floats, variance: Floats) -> bool:
     return bool(most < _LIKE_VARIANCE * least and best - second < _WITHIN_REACH * most**0.5)
 
 
+def _is_a_head(output: Node) -> bool:
+    """Whether no norm comes after the last weights before `output`, as one does in an embedding."""
+    return not any(isinstance(x.op, Normalize | IntNormalize) for x in _tail(output))
+
+
+def _stand_out(y: Array, mean: Floats) -> bool:
+    """Whether a sample's greatest score usually lies beyond the greatest of normal deviates."""
+    peaks = [
+        (x := y[part] - mean).max(1) - x.mean(1) > x.std(1) * np.sqrt(2 * np.log(len(mean)))
+        for part in chunks(y)
+    ]
+    return bool(np.concatenate(peaks).mean() >= 0.5)
+
+
+def _tail(output: Node) -> list[Node]:
+    """The nodes from `output` back to the last layers with weights."""
+    found, seen = [output], {output}
+    for node in found:
+        if not node.has(Trait.WEIGHTED):
+            found += (fresh := [x for x in dict.fromkeys(node.variables) if x not in seen])
+            seen.update(fresh)
+    return found
+
+
 def is_squashed(output: Node) -> bool:
     """Whether a function that gives probabilities comes after the last weights before `output`."""
-    pending, seen = [output], {output}
-    while pending:
-        node = pending.pop()
-        if node.op.name in ("sigmoid", "hard_sigmoid", "softmax") or isinstance(node.op, Table):
-            return True
-        if isinstance(node.op, Clip) and (node.op.lo, node.op.hi) == (0, 1):
-            return True
-        if not node.has(Trait.WEIGHTED):
-            pending += (fresh := [x for x in node.variables if x not in seen])
-            seen.update(fresh)
-    return False
+    return any(
+        x.op.name in ("sigmoid", "hard_sigmoid", "softmax")
+        or isinstance(x.op, Table)
+        or (isinstance(x.op, Clip) and (x.op.lo, x.op.hi) == (0, 1))
+        for x in _tail(output)
+    )

@@ -118,3 +118,18 @@ def test_folders_for_only_some_classes_are_no_labels(tmp_path):
         (tmp_path / name).mkdir()
         Image.new("RGB", (1, 1), colour).save(tmp_path / name / "a.png")
         assert (qir.evaluate(graph, tmp_path).top1 is None) == (name != "blue")
+
+
+@pytest.mark.parametrize(
+    ("width", "tail", "classifies"),
+    [(10, "relu(a)", True), (10, "normalize(a, axes=[0])", False), (200, "relu(a)", None)],
+)
+def test_an_embedding_is_not_taken_for_class_scores(width, tail, classifies):
+    """Class scores are held to a far lower goal, and are compared by their argmax."""
+    rng = np.random.default_rng(0)
+    graph = graph_of(f"x = input() : f32[{width}]  a = mul(x, 2.0)  y = {tail}  output y")
+    x = np.float32(rng.normal(5, 1, (64, width)))
+    assert (qir.evaluate(graph, x, against=graph).agreement is not None) == bool(classifies)
+    if classifies is None:  # the same width, where each sample has a winner
+        x[np.arange(64), rng.integers(width, size=64)] += 8
+        assert qir.evaluate(graph, x, against=graph).agreement == 100
