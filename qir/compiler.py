@@ -187,12 +187,17 @@ class Compilation:
             return measured
 
         context, samples = self._divided()
+        context = replace(
+            context, draft=samples is not None and any(x.action.polishes for x in self.steps)
+        )
         self.measured, accuracy = make(context), None
         if not are_comparable(self.measured, self.source):
             samples = None
         if samples is not None and self.measured.stage is Stage.INTEGER:
             best, accuracy = self._check(samples, context).run(self.measured, context, make)
             self.measured, context = best.program, best.context
+        elif context.draft:
+            self.measured = make(context := replace(context, draft=False))
         graph, self.records = runs[self.measured]
         graph.accuracy = accuracy
         self.context = replace(self.context, findings=context.findings, files=context.files)

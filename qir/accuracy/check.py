@@ -82,7 +82,7 @@ class Check:
     def run(
         self, program: Graph, context: Context, make: Callable[[Context], Graph]
     ) -> tuple[Attempt, Accuracy]:
-        """`program`, which `make` gave in `context`, or its best repair."""
+        """`program`, which `make` gave in `context`, or its best repair. A draft is finished."""
         first = Attempt(program, context, self.measurer.measure(program))
         goals, reporter = self._goals(program), context.reporter
         if fault := misfed(self.measurer):
@@ -96,6 +96,12 @@ class Check:
         )
         is_wasted = self.goal is None and (is_huge or (fault and not is_small(program)))
         best = first if is_wasted else repair(first, make, goals, self.leeway)
+        if context.draft:
+            own = replace(best.context, draft=False, findings={}, files={})
+            program = make(own)
+            best = replace(
+                best, program=program, context=own, measured=self.measurer.measure(program)
+            )
         reached, cause = best.measured.worst_sqnr, None
         if reached < (goals.enough if self.goal is not None else min(goals.enough, _GOOD)):
             cause = None if is_wasted else self._cause(best)
@@ -126,7 +132,7 @@ class Check:
             goal=max(goals.enough, 0),
             first_guess=first.measured.worst_sqnr,
             repairs=repairs,
-            cost=Price() if best is first else _growth(first.program, best.program),
+            cost=_growth(first.program, best.program) if repairs else Price(),
             cause=cause,
         )
 

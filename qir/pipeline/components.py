@@ -33,6 +33,7 @@ class Pass(Component):
 
     needs: ClassVar[tuple[Stage, ...]] = tuple(Stage)  # the stages that it accepts
     leaves: ClassVar[Stage | None] = None  # the stage after it, if that is another one
+    polishes: ClassVar[bool] = False  # whether it is so slow that a `Context.draft` does without it
 
     def run(self, graph: Graph, context: Context) -> Graph | None:
         """Edit `graph`, which is the pipeline's own, or return another to take its place."""

@@ -88,6 +88,7 @@ class Context:
     metric: Callable[..., float] | None = None
     loss: Callable[..., Any] | None = None
     goal: float | None = None  # dB to which outputs are repaired, if not the default; 0 for never
+    draft: bool = False  # whether this run is one trial of a search, which will be run again
     history: tuple[Pass, ...] = ()  # the passes of this pipeline that have placed or changed steps
     earlier: tuple[Pass, ...] = ()  # all the passes of this pipeline that have run
 

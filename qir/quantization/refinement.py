@@ -49,7 +49,7 @@ class Refinement(Pass):
         narrow = any(x.type.dtype.bits <= _FEW_BITS for x in weights)
         count = self.samples or max(_SAMPLES, narrow * _FEW_BIT_ELEMENTS // sum(sizes))
         count = min(count, max(_MOST_ELEMENTS // max(sizes), 1))
-        self.refine(graph, some_samples(graph, data, count), context)
+        graph = self.refine(graph, some_samples(graph, data, count), context) or graph
         steps = loop_data(graph, data)
         for loop in loops(graph):
             if any(map(is_placed, (body := loop[0].op.body).nodes)):
@@ -57,8 +57,9 @@ class Refinement(Pass):
                 set_body(graph, loop, self.run(body.copy(), inner))
         return graph
 
-    def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
-        """Edit the steps of placed quantizers, or give layers other weights with `set_weights`."""
+    def refine(self, graph: Graph, data: Dataset, context: Context) -> Graph | None:
+        """Edit the steps of placed quantizers, or give layers other weights with `set_weights`.
+        A graph that is returned takes the place of `graph`."""
         raise NotImplementedError
 
 

@@ -194,3 +194,13 @@ def test_dead_features_of_an_embedding_are_no_failure():
     graph = n.finish(n.add(ops.Mul(), y, n.graph.constant(gains)))
     accuracy = qir.compile(graph, calib=random_inputs(graph, 64)).accuracy
     assert accuracy.worst_sqnr > 30 and not accuracy.repairs
+
+
+@pytest.mark.parametrize("refinement", ["biascorrect", "errorfeedback"])
+def test_what_pads_a_sentence_takes_no_part_in_a_fit(refinement):
+    graph = text_encoder()
+    x = sentences(graph, 48, 0)
+    other = {**x, "ids": np.where(x["mask"], x["ids"], 77)}
+    calibrated = qir.compile(graph, "calibrate", calib=x)
+    texts = [qir.to_text(qir.compile(calibrated, refinement, calib=each)) for each in (x, other)]
+    assert texts[0] == texts[1] != qir.to_text(calibrated)

@@ -23,7 +23,8 @@ def _masked_softmax(node: Node[ops.MaskedSoftmax], out: Differentiable, *given: 
 
 @lowers(ops.Embedding, to="torch")
 def _embedding(node: Node, out: Differentiable, indices: Tensor, table: Tensor) -> Tensor:
-    return table[0][indices.round().long().clamp(0, table.shape[1] - 1)]
+    rows = table[0][indices.round().long().clamp(0, table.shape[1] - 1)]
+    return rows + 0 * indices[..., None]  # so that what follows can be differentiated
 
 
 @lowers(ops.Ranking, to="torch")

@@ -81,7 +81,7 @@ class Mixed(Pass):
             trial = best_within(search, strategy, ladder)
             if limits.on_accuracy and not limits.allow(trial.verdict.measured):
                 raise unmet(trial, "allow more memory, or more loss")
-        trial = trial or search.trial(ladder[-1])
+        trial = search.finished(trial or search.trial(ladder[-1]))
 
         outcome = _outcome(trial)
         for line in outcome:

@@ -67,6 +67,7 @@ class Search:
     def __init__(
         self, source: Graph, context: Context, then: str, limits: Limits, low: int, high: int
     ) -> None:
+        context = replace(context, draft=True)
         self.source, self.context, self.then, self.low = source, context, then, low
         self.limits = limits
         self.pipeline = then if source.stage is Stage.FLOAT else f"requantize(then=[{then}])"
@@ -164,6 +165,17 @@ class Search:
                 )
             self.trials[key] = Trial(self, weights, activations, context, program)
         return self.trials[key]
+
+    def finished(self, trial: Trial) -> Trial:
+        """`trial` with the slow passes that drafts leave out, unless it then breaks a limit."""
+        steps = plan(self.then, self.context.registry, Stage.FLOAT)
+        if not any(step.action.polishes for step in steps):
+            return trial
+        context = replace(trial.context, draft=False, findings={}, files={})
+        final = replace(trial, context=context, program=context.run(self.source, self.pipeline))
+        limits = self.limits
+        is_short = limits.allow(trial.verdict.measured) and not limits.allow(final.verdict.measured)
+        return trial if is_short or any(limits.excess(final.cost)) else final
 
 
 def _check_names(source: Graph, context: Context) -> None:

@@ -2,6 +2,7 @@
 
 from qir import Pass
 from qir_passes.quantization.batch_norm import FoldBatchNorm
+from qir_passes.quantization.distillation.distill import Distill
 from qir_passes.quantization.equalization.equalize import Equalize
 from qir_passes.quantization.quantize import Calibrate, QuantizeModel
 from qir_passes.quantization.refinement.feedback import BiasCorrect, ErrorFeedback
@@ -15,4 +16,5 @@ QUANTIZATION: tuple[type[Pass], ...] = (
     StepSearch,
     ErrorFeedback,
     BiasCorrect,
+    Distill,
 )

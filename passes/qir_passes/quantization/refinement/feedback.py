@@ -1,26 +1,25 @@
 """The passes `errorfeedback` and `biascorrect`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from qir import Context
+from qir import Context, Target
 from qir.data import Dataset
 from qir.errors import PipelineError
 from qir.ir import Array, Floats, Graph, Ints, Node, Trait, ancestry
-from qir.quantization import Refinement, float_network, has_placed_weights, set_weights
+from qir.quantization import Refinement, float_network, has_placed_weights, set_weights, spread
 from qir_passes.quantization.contribution import place_weights
 from qir_passes.quantization.grids import least_ratio, value_limits
-from qir_passes.quantization.refinement.least_squares import polished, pose, round_with_feedback
+from qir_passes.quantization.refinement.least_squares import Grids, coupled, nearest_filters, pose
 from qir_passes.quantization.refinement.limits import Budget, Limits
 from qir_passes.quantization.refinement.rows import (
+    Rows,
     by_group,
-    chosen_rows,
-    input_rows,
-    output_rows,
     weighted_rows,
 )
 from qir_passes.quantization.refinement.sweep import Sweep
@@ -38,6 +37,9 @@ _MOST_ELEMENTS = 8192  # of a filter; past this, the data has far too few rows t
 _PART_ELEMENTS = 1536  # that are fitted together; their matrices take 20 MB each
 _RUN = 8  # parts are cut at multiples of so many channels
 _GRAM_PRODUCTS = 2**31  # for each unit of `rows`, the most work that one layer's matrix may take
+
+# From a layer, the sweep that has reached it, and how many rows it is worth.
+ChooseRows = Callable[[Node, Sweep, int], Rows]
 
 
 class _Part(NamedTuple):
@@ -80,27 +82,36 @@ class ErrorFeedback(Refinement):
             raise PipelineError("candidates and rows must each be at least 1")
 
     def refine(self, graph: Graph, data: Dataset, context: Context) -> None:
-        layers = [node for node in graph.nodes if node.has(Trait.WEIGHTED)]
-        inner = set(ancestry(layer.inputs[0] for layer in layers))
-
-        sweep, places = Sweep(graph, data, context.reporter, self.alone), {}
+        places = {}
         if self.contribution != "uniform":
             reference = float_network(graph)
-            twins = [reference.named[x.name] for x in layers if has_placed_weights(x)]
+            twins = [reference.named[x.name] for x in graph.nodes if has_placed_weights(x)]
             places = place_weights(reference, twins, self.contribution, data, context)
-        limits = Limits(graph, context.target)
+
+        def rows(layer: Node, sweep: Sweep, count: int) -> Rows:
+            counted = sweep.counted(layer)
+            if layer.name in places:
+                return Rows(
+                    layer, weighted_rows(places[layer.name][sweep.samples] * counted, count)
+                )
+            every = np.flatnonzero(counted)
+            return Rows(layer, every[spread(len(every), count)])
+
+        self.fit(graph, Sweep(graph, data, context.reporter, self.alone), context.target, rows)
+
+    def fit(self, graph: Graph, sweep: Sweep, target: Target, choose: ChooseRows) -> None:
+        """Round each layer for the least squared error over the rows that `choose` gives it."""
+        layers = [node for node in graph.nodes if node.has(Trait.WEIGHTED)]
+        inner, limits = set(ancestry(x.inputs[0] for x in layers)), Limits(graph, target)
 
         def adjust(layer: Node, x: Array, wanted: Array) -> None:
             if layer.inputs[1].type.size > _MOST_ELEMENTS * layer.type.channels:
                 return
-            if layer.name in places:
-                rows = weighted_rows(places[layer.name][sweep.samples], self._row_count(layer))
-            else:
-                rows = chosen_rows(layer, len(x), self._row_count(layer))
-            parts, results = _parts(layer, x, rows), output_rows(layer, wanted, rows)
-            novelty = min(2 * data.subset(sweep.samples).novel.mean(), 1)  # a few do no harm
-            novelty *= len(np.unique(rows)) / len(rows)
-            whole, steps = self._rounded(layer, parts, results, novelty, limits)
+            rows = choose(layer, sweep, self._row_count(layer))
+            parts, results = _parts(layer, x, rows), rows.results(wanted)
+            novelty = min(2 * sweep.data.subset(sweep.samples).novel.mean(), 1)  # a few do no harm
+            novelty *= len(np.unique(rows.places)) / len(rows.places)
+            whole, steps = self._rounded(layer, parts, results, novelty, limits, rows.coupling)
             if self.keep_variance and layer in inner and has_free_steps(layer):
                 sums = sum(part.inputs @ whole[:, part.elements] for part in parts)
                 steps = steps * _variance_ratio(results, np.asarray(sums), steps) ** 0.5
@@ -119,7 +130,13 @@ class ErrorFeedback(Refinement):
         return max(effort * min(max(size, fewest), _GRAM_PRODUCTS // size**2), 2 * size)
 
     def _rounded(
-        self, layer: Node, parts: list[_Part], results: Array, novelty: float, limits: Limits
+        self,
+        layer: Node,
+        parts: list[_Part],
+        results: Array,
+        novelty: float,
+        limits: Limits,
+        coupling: Array | None,
     ) -> tuple[Array, Floats]:
         """The integers, [groups, elements, filters], and each filter's step. Centres the inputs.
 
@@ -135,10 +152,6 @@ class ErrorFeedback(Refinement):
         tried = self._steps_to_try(layer, filters, live)
         budget: Budget | None = None
 
-        def side_by_side(per_filter: Array) -> Array:
-            each = np.broadcast_to(per_filter, tried.shape).astype(np.float32)
-            return each.reshape(len(tried), groups, -1).swapaxes(0, 1).reshape(groups, -1)
-
         result = np.empty_like(weights)
         for elements, inputs in parts:
             problem, own = pose(inputs, errors, novelty), weights[:, elements]
@@ -148,23 +161,23 @@ class ErrorFeedback(Refinement):
                     steady[part.elements] = np.ptp(part.inputs[0], 0) < 0.5
                 if chosen := limits.choose(layer, problem, errors, steady):
                     budget, tried = chosen[0], chosen[1][None]
-            whole, losses = round_with_feedback(
-                problem._replace(predictable=np.tile(problem.predictable, len(tried))),
-                np.tile(own, len(tried)),
-                side_by_side(tried),
-                (side_by_side(lo), side_by_side(hi)),
-                partial(budget.spend, elements) if budget else None,
+            is_narrow = dtype.bits < 8 and not budget
+            search = partial(
+                nearest_filters,
+                spend=partial(budget.spend, elements) if budget else None,
+                polishes=is_narrow and filters.size <= _MOST_POLISHED,
             )
-            best = losses.reshape(groups, len(tried), -1).argmin(1)
-            whole = whole.reshape(groups, len(elements), len(tried), -1)
-            whole = np.take_along_axis(whole, best[:, None, None], 2)[:, :, 0]
+            grids = Grids(
+                *(x.astype(np.float32).reshape(-1, groups, own.shape[2]) for x in (tried, lo, hi))
+            )
+            if is_narrow and coupling is not None:
+                whole, best = coupled(search, problem, own, grids, coupling)
+            else:
+                whole, best = search(problem, own, grids)
             tried = tried[best.ravel(), np.arange(len(filters))][None]
-            step = side_by_side(tried)
-            if dtype.bits < 8 and not budget and filters.size <= _MOST_POLISHED:
-                whole = polished(problem, whole, own, step, (side_by_side(lo), side_by_side(hi)))
             result[:, elements] = whole
             if len(parts) > 1:
-                errors -= inputs @ (whole * step[:, None] - own)
+                errors -= inputs @ (whole * grids.chosen(best)[:, None] - own)
         return result, tried[0]
 
     def _steps_to_try(self, layer: Node, filters: Array, live: Array) -> Floats:
@@ -179,7 +192,7 @@ class ErrorFeedback(Refinement):
         return np.vstack([current, np.where(live, widest * ratios, current)])
 
 
-def _parts(layer: Node, x: Array, rows: Ints) -> list[_Part]:
+def _parts(layer: Node, x: Array, rows: Rows) -> list[_Part]:
     """The filters' elements, cut between channels so that each part's matrices stay small."""
     shape, groups = layer.inputs[1].shape, getattr(layer.op, "groups", 1)
     elements = np.arange(math.prod(shape[1:])).reshape(shape[1:])
@@ -190,7 +203,7 @@ def _parts(layer: Node, x: Array, rows: Ints) -> list[_Part]:
     parts = []
     for start in range(0, shape[-1], width):
         channels = slice(start, start + width) if count > 1 else slice(None)
-        own, inputs = elements[..., channels].ravel(), input_rows(layer, x[..., channels], rows)
+        own, inputs = elements[..., channels].ravel(), rows.inputs(x[..., channels])
         inputs *= (1 / steps[..., own]).astype(np.float32)
         parts.append(_Part(own, inputs))
     return parts

@@ -24,6 +24,8 @@ _LEAST_VARIANCE = 1 / 100
 # (Mallows's Cp), and that is the share, as far as the inputs are independent.
 _LEAST_DAMPING = 0.0005  # it keeps the factor accurate in float32, however many rows there are
 _POOLED_VARIANCE = 0.3  # of the mean variance, added for inputs that were quiet by chance; measured
+_TURNS = 12  # in which coupled filters are rounded; those of one turn cannot help each other
+_COUPLING_DAMPING = 0.3  # what a filter makes up for must not push its weights out of their range
 _PROBED = 384  # inputs, of which a matrix inverse still takes only milliseconds
 
 
@@ -31,6 +33,17 @@ class Problem(NamedTuple):
     order: Ints  # of the filter elements in the other two, least important first
     factor: Array  # L: [groups, elements, elements]
     predictable: Array  # z: [groups, elements, filters]
+
+
+class Grids(NamedTuple):
+    """The steps to try and the ends of the integers' range, each [choices, groups, filters]."""
+
+    steps: Array
+    lo: Array
+    hi: Array
+
+    def chosen(self, best: Ints) -> Array:
+        return np.asarray(np.take_along_axis(self.steps, best[None], 0)[0])
 
 
 def pose(x: Array, errors: Array, novelty: float = 1) -> Problem:
@@ -80,6 +93,58 @@ def _solve_lower(factor: Array, right: Array) -> Array:
         known = factor[:, block, :start] @ right[:, :start]
         right[:, block] = np.linalg.inv(factor[:, block, block]) @ (right[:, block] - known)
     return right
+
+
+def nearest_filters(
+    problem: Problem,
+    weights: Array,
+    grids: Grids,
+    spend: Callable[[int, Array], None] | None,
+    *,
+    polishes: bool,
+) -> tuple[Array, Ints]:
+    """Integers for `weights`, [groups, elements, filters], and which step each filter takes."""
+    count, groups, _ = grids.steps.shape
+    steps, lo, hi = (
+        np.broadcast_to(x, grids.steps.shape).swapaxes(0, 1).reshape(groups, -1) for x in grids
+    )
+    side_by_side = problem._replace(predictable=np.tile(problem.predictable, count))
+    whole, losses = round_with_feedback(
+        side_by_side, np.tile(weights, count), steps, (lo, hi), spend
+    )
+    best = losses.reshape(groups, count, -1).argmin(1)
+    whole = whole.reshape(*weights.shape[:2], count, -1)
+    whole = np.take_along_axis(whole, best[:, None, None], 2)[:, :, 0]
+    if polishes:
+        whole = polished(problem, whole, weights, grids.chosen(best), (grids.lo[0], grids.hi[0]))
+    return whole, best
+
+
+def coupled(
+    search: Callable[[Problem, Array, Grids], tuple[Array, Ints]],
+    problem: Problem,
+    weights: Array,
+    grids: Grids,
+    coupling: Array,
+) -> tuple[Array, Ints]:
+    """`search`, for one group whose filters' errors `e` cost `e' coupling e`. Filters make up for
+    those before them, as the elements of each one do."""
+    coupling = coupling.astype(np.float64)
+    diagonal = np.einsum("ii->i", coupling)
+    diagonal += _COUPLING_DAMPING * (diagonal + _POOLED_VARIANCE * diagonal.mean()) + 1e-30
+    order = np.argsort(diagonal * grids.steps[0, 0].astype(float) ** 2, kind="stable")
+    factor = np.linalg.cholesky(coupling[np.ix_(order, order)])
+    whole, best = np.empty_like(weights), np.empty(grids.steps.shape[1:], np.int64)
+    errors = np.zeros_like(weights)  # in the terms of `predictable`, and in `order`
+    for turn in reversed(np.array_split(np.arange(len(order)), min(_TURNS, len(order)))):
+        own, aim = order[turn], problem.predictable[..., order[turn]]
+        feedback = factor[:, turn] @ np.linalg.inv(factor[np.ix_(turn, turn)])
+        shifted = problem._replace(predictable=aim - errors @ feedback.astype(np.float32))
+        some = Grids(*(x[..., own] for x in grids))
+        whole[..., own], best[:, own] = search(shifted, weights[..., own], some)
+        moved = whole[..., own] * some.chosen(best[:, own])[:, None] - weights[..., own]
+        errors[..., turn] = problem.factor.swapaxes(1, 2) @ moved.take(problem.order, 1) - aim
+    return whole, best
 
 
 def round_with_feedback(

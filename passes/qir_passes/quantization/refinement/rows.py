@@ -12,6 +12,21 @@ from qir_passes.quantization.refinement.sweep import chunks
 _DRAWS = 3  # for each place at most, which leaves out few of even the lightest
 
 
+class Rows:
+    """The sums at some `places`, numbered in order over all the samples."""
+
+    coupling: Array | None = None  # [filters, filters]: how their errors add up, if that is known
+
+    def __init__(self, layer: Node, places: Ints) -> None:
+        self._layer, self.places = layer, places
+
+    def inputs(self, x: Array) -> Array:
+        return input_rows(self._layer, x, self.places)
+
+    def results(self, y: Array) -> Array:
+        return output_rows(self._layer, y, self.places)
+
+
 def chosen_rows(layer: Node, samples: int, count: int) -> Ints:
     """Up to `count` of the layer's places in all the samples, numbered in order."""
     return spread(samples * layer.type.size // layer.type.channels, count)
@@ -34,7 +49,11 @@ def input_rows(layer: Node, x: Array, rows: Ints) -> Array:
     out = np.empty((groups, len(rows), *window, x.shape[-1] // groups), x.dtype)
     for part in chunks(len(x), x[0].size // 8 + 1):
         here = slice(*np.searchsorted(sample, (part.start, part.stop)))
-        patches = op.patches(x[part], window)[sample[here] - part.start, down[here], across[here]]
+        if here.start == here.stop:
+            continue
+        first, last = sample[here][[0, -1]]
+        patches = op.patches(x[first : last + 1], window)
+        patches = patches[sample[here] - first, down[here], across[here]]
         out[:, here] = np.moveaxis(patches.reshape(*patches.shape[:3], groups, out.shape[-1]), 3, 0)
     return out.reshape(groups, len(rows), math.prod(out.shape[2:]))
 

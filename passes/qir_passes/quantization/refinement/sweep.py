@@ -16,6 +16,7 @@ from qir import Reporter
 from qir.data import Dataset
 from qir.ir import (
     Array,
+    Bools,
     Form,
     Graph,
     Ints,
@@ -30,6 +31,7 @@ from qir.ops import Add, Div, Input, Quantize
 from qir.quantization import has_placed_weights, is_placed, original, spread
 from qir_passes.quantization.bias import shift_bias
 from qir_passes.quantization.grids import rounded, value_limits
+from qir_passes.quantization.refinement.padding import real_tokens
 
 _CHUNK_ELEMENTS = 1 << 16  # samples go through a layer in groups that stay in the cache
 _HELD_ELEMENTS = 3 << 23  # of each network, over the samples: 200 MB for the two
@@ -44,10 +46,12 @@ Adjust = Callable[[Node, Array, Array], None]
 
 class Sweep:
     def __init__(
-        self, graph: Graph, data: Dataset, reporter: Reporter, alone: bool = False
+        self, graph: Graph, data: Dataset, reporter: Reporter, alone: bool = False, room: int = 1
     ) -> None:
-        """With `alone`, every layer gets the input that it has in the float network."""
-        self._graph, self._data, self._reporter, self._alone = graph, data, reporter, alone
+        """With `alone`, every layer gets the input that it has in the float network. `room` is a
+        factor on the memory."""
+        self._graph, self.data, self._reporter, self._alone = graph, data, reporter, alone
+        self._held = room * _HELD_ELEMENTS
         # Each node in turn, with the operands that no later one reads.
         nodes = [x for x in ancestry(graph.outputs.values()) if x.variables]
         unread = Counter(x for node in nodes for x in node.variables)
@@ -56,6 +60,7 @@ class Sweep:
             unread.subtract(node.variables)
             self._steps.append((node, [x for x in dict.fromkeys(node.variables) if not unread[x]]))
         self.samples: Ints = np.zeros(0, np.int64)  # those that the current layer sees
+        self._real_tokens: dict[int, Bools] = {}
 
     def run(self, description: str, adjust: Adjust | None = None) -> None:
         """Let `adjust` change each layer's weights, and then cancel the layer's mean error."""
@@ -63,17 +68,29 @@ class Sweep:
         if not counts:
             return
         first = next(iter(counts.values()))
-        self.samples = spread(len(self._data), first)
-        values = _Values(self._graph, self._data, self.samples, self._alone)
+        self._take(spread(len(self.data), first))
+        values = _Values(self._graph, self.data, self.samples, self._alone)
         steps = self._reporter.progress(self._steps, description, len(self._steps))
         for position, (node, done) in enumerate(steps):
             count, held = counts.get(node, 0), len(self.samples)
-            if count >= 1.5 * held or held < count == len(self._data):
+            if count >= 1.5 * held or held < count == len(self.data):
                 self._catch_up(values, position, count, max(first // _CATCHING_UP, 1))
             values.advance(node, done)
             if node in counts:
                 self._refine(node, values, adjust)
             values.drop(done)
+
+    def counted(self, layer: Node) -> Bools:
+        """[samples, places]: where the layer's result matters."""
+        places = layer.type.size // layer.type.channels
+        is_sequence = places in self._real_tokens and places in layer.shape[:-1]
+        if is_sequence and (real := self._real_tokens[places]).any():
+            return real
+        return np.ones((len(self.samples), places), bool)
+
+    def _take(self, samples: Ints) -> None:
+        self.samples = samples
+        self._real_tokens = real_tokens(self._graph, self.data, samples)
 
     def _counts(self) -> dict[Node, int]:
         """How many samples each layer is worth, as far as they will fit from there on."""
@@ -83,24 +100,24 @@ class Sweep:
             in_place = node.has(Trait.ELEMENTWISE) and freed >= node.type.size
             sizes.append(live + node.type.size * (not in_place))
             live += node.type.size - freed
-        ahead, total = np.maximum.accumulate(sizes[::-1])[::-1], len(self._data)
+        ahead, total = np.maximum.accumulate(sizes[::-1])[::-1], len(self.data)
         counts = {}
         for (node, _), size in zip(self._steps, ahead, strict=True):
             if has_placed_weights(node):
                 places = node.type.size // node.type.channels
                 worth = max(_VARIED_SAMPLES, total // 4, _PLACES // places)
-                counts[node] = int(min(worth, max(_HELD_ELEMENTS // size, _FEWEST_SAMPLES), total))
+                counts[node] = int(min(worth, max(self._held // size, _FEWEST_SAMPLES), total))
         return counts
 
     def _catch_up(self, values: _Values, position: int, count: int, group: int) -> None:
         """Bring more samples through the finished layers, until there are `count`."""
         held = len(self.samples)
-        others = np.setdiff1d(np.arange(len(self._data)), self.samples)
-        self.samples = np.concatenate([self.samples, others[spread(len(others), count - held)]])
+        others = np.setdiff1d(np.arange(len(self.data)), self.samples)
+        self._take(np.concatenate([self.samples, others[spread(len(others), count - held)]]))
         values.lengthen(count)
         group = max(group, _CHUNK_ELEMENTS * 16 // max(x.type.size for x, _ in self._steps))
         for start in range(held, count, group):
-            late = _Values(self._graph, self._data, self.samples[start:][:group], self._alone)
+            late = _Values(self._graph, self.data, self.samples[start:][:group], self._alone)
             for node, done in self._steps[:position]:
                 late.advance(node, done)
                 if has_placed_weights(node):
@@ -123,10 +140,12 @@ class Sweep:
         if adjust:
             adjust(layer, values.actual[layer.inputs[0]], wanted)
         result = values.actual[layer] = values.apply(layer, values.actual, [], lambda x: x)
-        change = np.zeros(layer.type.channels, np.float32)
+        change, counted = np.zeros(layer.type.channels, np.float32), self.counted(layer)
         for part in chunks(len(result), layer.type.size):
-            change += np.einsum("ij->j", (wanted[part] - result[part]).reshape(-1, len(change)))
-        change *= len(change) / result.size
+            errors = (wanted[part] - result[part]).reshape(-1, len(change))
+            errors[~counted[part].ravel()] = 0
+            change += np.einsum("ij->j", errors)
+        change *= 1 / int(np.count_nonzero(counted))
         result += change
         if self._alone:
             result[...] = values.exact[layer]

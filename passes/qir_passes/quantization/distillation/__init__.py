@@ -1,0 +1,1 @@
+"""The `distill` pass: refinement by the gradients of the float network's outputs."""

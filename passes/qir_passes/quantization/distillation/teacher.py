@@ -1,0 +1,80 @@
+"""The float network, as the measure of a quantized one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qir import Context
+from qir.accuracy import Quantities
+from qir.data import Dataset
+from qir.differentiable import Differentiable, differentiable
+from qir.ir import Array, Graph
+from qir.quantization import float_network, original
+from qir_passes.quantization.contribution import logits_of
+
+_BATCH_ELEMENTS, _LARGEST_BATCH = 1 << 26, 32  # activations over all layers; samples
+_LEAST_LOSS = 0.1  # of the mean, added to each: what is nearly exact cannot gain much
+
+
+class Teacher:
+    """The loss is the noise in each output over its variance, with logits for a softmax: the few
+    doubtful samples that move a probability say too little."""
+
+    def __init__(self, graph: Graph, data: Dataset, context: Context) -> None:
+        self._context = context
+        ends = (logits_of(x) for x in graph.outputs.values() if not x.is_constant)
+        # The node that is judged in a quantized graph, by the name of its float twin.
+        self.ends = {original(x).name: x.name for x in ends}
+        self.model = self.runner(float_network(graph))
+        elements = sum(x.type.size for x in graph.nodes if not x.is_constant)
+        self.batch = int(np.clip(_BATCH_ELEMENTS // elements, 1, _LARGEST_BATCH))
+        reference = self.model.graph.cut(self.ends)
+        quantities = Quantities(reference, self.answers(data), None)
+        self.weights = {x: self.model.tensor(quantities.weights(x)) for x in self.ends}
+
+    def runner(self, graph: Graph) -> Differentiable:
+        return differentiable(graph, self._context, torch.get_num_threads())
+
+    def answers(self, data: Dataset, model: Differentiable | None = None) -> dict[str, Array]:
+        """What the float network, or a quantized `model`, gives at the `ends`."""
+        names = self.ends if model else {name: name for name in self.ends}
+        with torch.no_grad():
+            parts = [
+                (model or self.model).forward(batch.x, names.values())
+                for batch in data.batches(self.batch)
+            ]
+        return {k: torch.cat([part[x] for part in parts]).cpu().numpy() for k, x in names.items()}
+
+    def tensors(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        return {name: self.model.tensor(y) for name, y in arrays.items()}
+
+    def losses(self, actual: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Tensor:
+        """One for each sample."""
+        squares = [(actual[k] - y).square() * self.weights[k] for k, y in wanted.items()]
+        return torch.cat([x.reshape(len(x), -1) for x in squares], 1).sum(1)
+
+
+class Examiner:
+    """Keeps the best of the graphs that it is shown, by their loss on `data`. That is a geometric
+    mean, since in an arithmetic one the luck of one or two samples would decide."""
+
+    def __init__(self, teacher: Teacher, data: Dataset, first: Graph) -> None:
+        self._teacher, self._data = teacher, data
+        self._wanted = teacher.tensors(teacher.answers(data))
+        self.best = first
+        self.first_loss = self.best_loss = self._loss(first)
+
+    def admit(self, graph: Graph) -> bool:
+        """Whether `graph` is the new best."""
+        if is_better := (loss := self._loss(graph)) < self.best_loss:
+            self.best, self.best_loss = graph, loss
+        return is_better
+
+    def _loss(self, graph: Graph) -> float:
+        actual = self._teacher.answers(self._data, self._teacher.runner(graph))
+        losses = self._teacher.losses(self._teacher.tensors(actual), self._wanted)
+        return float((losses + _LEAST_LOSS * losses.mean()).log().mean().exp())
