@@ -17,6 +17,8 @@ from benchmarks.tables import print_header, print_row
 from benchmarks.timing import race
 from qir.ir import Graph
 
+WIDENINGS = (12, 8), (8, 12), (12, 12), (8, 16), (12, 16), (16, 16), (8, 24)  # weights, activations
+
 
 def program(model: Model, pipeline: str, target: str, recompute: bool) -> Graph:
     """The model's integer program. It takes the same preprocessed reals as the peers."""
@@ -81,9 +83,23 @@ def print_widths(names: list[str], target: str, recompute: bool) -> None:
         print_row(name, f"{wide * 1e6:.1f}", f"{narrow * 1e6:.1f}", f"{wide / narrow:.2f}")
 
 
+def print_widening(names: list[str], target: str) -> None:
+    """With every layer widened alike. Only speed is asked, so a few samples calibrate."""
+    print("\nTime of a call, as a multiple of that with 8-bit weights and activations.\n")
+    print_header("Model", *(f"w{weights}a{activations}" for weights, activations in WIDENINGS))
+    for model in (MODELS[name] for name in names):
+        source, x, calls = qir.load(model.path), model.calib.x[:8], {}
+        for weights, activations in ((8, 8), *WIDENINGS):
+            pipeline = f"calibrate(weights={weights}, activations={activations}),lower,prune"
+            run = qir.build(qir.compile(source, pipeline, calib=x, goal=0), "native", target=target)
+            calls[pipeline] = partial(run, np.ascontiguousarray(x[:1]))
+        narrow, *wide = race(calls).values()
+        print_row(model.name, *(f"{seconds / narrow:.1f}" for seconds in wide))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.inference", description=__doc__)
-    parser.add_argument("table", choices=("race", "build", "w4a8"))
+    parser.add_argument("table", choices=("race", "build", "w4a8", "widening"))
     parser.add_argument(
         "models", nargs="*", help="by default, the nine, two with SiLU and hwgq_cifar"
     )
@@ -103,14 +119,18 @@ def main() -> None:
     if arguments.table == "w4a8":
         print_widths(arguments.models or ["resnet18"], target, recompute)
         return
+    built_for = "avx2" if arguments.avx2 else target
+    if arguments.avx2:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    if arguments.table == "widening":
+        print_widening(arguments.models or ["yolox_nano"], built_for)
+        return
     names = arguments.models or [*NINE, *WITH_SILU, "hwgq_cifar"]
     programs = {name: program(MODELS[name], "int8", target, recompute) for name in names}
-    if arguments.avx2:  # the programs stay those of `--target`
-        target, os.environ["ONEDNN_MAX_CPU_ISA"] = "avx2", "AVX2"
     if arguments.table == "build":
-        print_builds(programs, target)
+        print_builds(programs, built_for)
     else:
-        print_race(programs, target, arguments.threads, arguments.batch, arguments.avx2)
+        print_race(programs, built_for, arguments.threads, arguments.batch, arguments.avx2)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,17 @@ def test_wide_layers_are_cut_into_pieces(machine, inputs, weights, pieces, group
     assert all(kernel.epilogue for kernel in layers)
 
 
+def test_a_layer_that_is_a_little_too_wide_is_sliced(machine):
+    net = Network(0)
+    x = net.input((4, 7, 76), DType.parse("u16"), zero=net.rng.integers(0, 99, 76))
+    sums = net.conv(x, 20, (1, 1), "i12")
+    narrow = ops.Rescale((net.rng.integers(-999, 999, 20),), 27, 12345)
+    program = machine.check(net.finish(net.graph.add(narrow, sums, dtype=I16)))
+    heads = (kernel.layer.head for kernel in program.plan.kernels)
+    widths = [x.inputs[1].shape[-1] for x in heads if x and isinstance(x.op, ops.Conv)]
+    assert sorted(widths) == [12, 32, 32]
+
+
 @pytest.mark.parametrize("entries", [17, 64, 65, 128, 129, 256])
 def test_tables_of_every_length_are_looked_up(machine, entries):
     net = Network(entries)
