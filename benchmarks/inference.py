@@ -17,7 +17,7 @@ from benchmarks.tables import print_header, print_row
 from benchmarks.timing import race
 from qir.ir import Graph
 
-WIDENINGS = (12, 8), (8, 12), (12, 12), (8, 16), (12, 16), (16, 16), (8, 24)  # weights, activations
+WIDENINGS = (12, 8), (8, 12), (12, 12), (8, 16), (12, 16), (16, 16)  # weights, activations
 
 
 def program(model: Model, pipeline: str, target: str, recompute: bool) -> Graph:

@@ -50,6 +50,16 @@ def test_any_batch_gives_the_reference_reals(make, threads):
     np.testing.assert_array_equal(native(x=x[:1]), reference(x[:1]))
 
 
+def test_steps_and_zero_points_may_change_from_row_to_row():
+    graph, rows = Graph(), np.repeat([1, 2, 5], [20, 9, 6])[:, None]
+    x = graph.input("x", (35, 85), I16, step=rows / np.arange(3, 88), zero=rows * np.arange(85))
+    graph.set_outputs({"y": x})
+    given = np.float32(np.random.default_rng(0).normal(0, 99, (2, 35, 85)))
+    np.testing.assert_array_equal(
+        qir.build(graph, "native")(given), qir.build(graph, "numpy")(given)
+    )
+
+
 def test_results_are_the_callers_own():
     run, x = qir.build(perceptron(), "native"), batch(perceptron(), 2)
     first = run(x[:1])

@@ -11,7 +11,7 @@ import numpy as np
 from qir import ops
 from qir.ir import BIPOLAR, Array, Node
 from qir_backends.c.buffers import Buffer
-from qir_backends.c.code import Code, c_type
+from qir_backends.c.code import Code, c_type, round_up
 from qir_backends.c.position import linear
 from qir_backends.c.program import Program
 
@@ -43,7 +43,11 @@ class _Elements:
         period = max((tails[-1 - len(shape)] for shape in varied), default=1)
         steady = min((tails[-1 - len(shape)] // math.prod(shape) for shape in varied), default=size)
         lengths = (n for n in range(_RUN, 4 * _RUN, _VECTOR) if size % n == 0)
-        fallback = min((n for n in tails if n >= _RUN), default=size)
+        inner = max(n for n in tails if n < _RUN)
+        outer = min((n for n in tails if n >= _RUN), default=size)
+        fallback = next(
+            (n for n in range(round_up(_RUN, inner), outer, inner) if outer % n == 0), outer
+        )
         self.run = next((n for n in lengths if n % period == 0 or steady % n == 0), fallback)
         self.runs = node.type.size // self.run
 
@@ -53,7 +57,11 @@ class _Elements:
         table = table[:1] if (table == table[:1]).all() else table
         table = table[:, :1] if (table == table[:, :1]).all() else table
         rows, columns = table.shape
-        index = linear(("o", columns * (rows > 1)), ("i", int(columns > 1)))
+        row = "o"
+        if rows > 1 and columns > 1:  # as after a concatenation, where few runs differ
+            table, numbers = np.unique(table, axis=0, return_inverse=True)
+            row = f"{self.code.constant(numbers.astype(np.int32))}[o]"
+        index = linear((row, columns * (rows > 1)), ("i", int(columns > 1)))
         return f"{self.code.constant(table.astype(dtype))}[{index}]"
 
     @contextmanager
