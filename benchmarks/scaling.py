@@ -107,7 +107,8 @@ def pass_seconds(
         *Registry().classes("pass").items(),
         *dict.fromkeys(Registry().classes("preset")).items(),
     ]:
-        if only and name not in only:
+        takes_minutes = name.endswith("-best") or (cls and cls.polishes)
+        if name not in only and (only or takes_minutes):
             continue
         first = "" if cls is None or qir.Stage.FLOAT in cls.needs else "calibrate"
         source, first = prepared.get(name, (floating, first))

@@ -39,12 +39,13 @@ class Differentiable(Protocol):
     def forward(
         self,
         inputs: Mapping[str, Array | torch.Tensor],
-        wanted: Iterable[str] | None = None,
+        wanted: Iterable[str | Node] | None = None,
         *,
         guided: bool = False,
     ) -> dict[str, torch.Tensor]:
         """The batches of the `wanted` nodes and outputs, by default of the outputs.
 
+        A name means the output, if a node has it too. A node may be that of another copy.
         `torch.autograd.grad` can differentiate any of them by any that it depends on. With
         `guided`, rectifiers let only positive gradients back (guided backpropagation).
         """

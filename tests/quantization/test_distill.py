@@ -108,7 +108,7 @@ def test_pinned_widths_and_the_targets_limits_hold(tmp_path):
 )
 def test_repairs_and_searches_distill_only_their_result(monkeypatch, pipeline, goal):
     runs = []
-    monkeypatch.setattr(lessons.Lessons, "run", lambda self: runs.append(self))
+    monkeypatch.setattr(lessons.Lessons, "run", lambda self, deadline: runs.append(self))
     graph = residual_net()
     qir.compile(graph, pipeline, calib=samples(graph), goal=goal)
     assert len(runs) == 1
@@ -124,6 +124,13 @@ def test_tokens_and_masks_are_left_as_they_are():
     )
     wanted = qir.build(graph)(unseen)[real]
     assert decibels(wanted, best) > decibels(wanted, quick) - 0.2
+
+
+def test_an_output_may_have_the_name_of_an_earlier_node():
+    net = Net(1, 12)
+    last = net.dense(net.relu(net.dense(net.relu(net.dense(net.x, 32)), 32)), 4, name="y0")
+    graph = net.done(net.op(ops.Reshape((4,)), last))
+    assert quality(graph, BEST) > quality(graph, BEST.replace("distill,", ""))
 
 
 def test_a_move_is_natural_if_the_answer_stays():

@@ -91,11 +91,14 @@ class TorchRunner(Runner):
     def forward(
         self,
         inputs: Mapping[str, Array | Tensor],
-        wanted: Iterable[str] | None = None,
+        wanted: Iterable[str | Node] | None = None,
         *,
         guided: bool = False,
     ) -> dict[str, Tensor]:
-        nodes = {name: self.graph[name] for name in (wanted or self.graph.outputs)}
+        nodes = dict(
+            (x, self.graph[x]) if isinstance(x, str) else (x.name, self.graph.named[x.name])
+            for x in (wanted or self.graph.outputs)
+        )
         kept, tensors = set(nodes.values()), dict[Node, Tensor]()
         with self._settings():
             for node in self._nodes:

@@ -126,8 +126,7 @@ def _gradient_maps(
     model = differentiable(graph, context)
     import torch
 
-    names = [x.name for x in tensors]
-    logits = [logits_of(x).name for x in graph.outputs.values() if not x.is_constant]
+    logits = [logits_of(x) for x in graph.outputs.values() if not x.is_constant]
 
     random = np.random.default_rng(0)
 
@@ -140,9 +139,9 @@ def _gradient_maps(
         given = {
             k: torch.tensor(v, device=model.device, requires_grad=True) for k, v in inputs.items()
         }
-        found = model.forward(given, [*names, *logits], guided=guided)
-        score: Any = sum(objective(found[name].reshape(len(found[name]), -1)) for name in logits)
-        values = [found[name] for name in names]
+        found = model.forward(given, [*tensors, *logits], guided=guided)
+        score: Any = sum(objective(found[x.name].reshape(len(found[x.name]), -1)) for x in logits)
+        values = [found[x.name] for x in tensors]
         slopes = torch.autograd.grad(score, values, materialize_grads=True)
         return flattened(values), flattened(slopes)
 

@@ -1,5 +1,6 @@
 """The pass `distill`. torch loads only when it runs."""
 
+import time
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,6 +47,7 @@ class Distill(Refinement):
             return graph
         from qir_passes.quantization.distillation.lessons import Lessons, OutOfTimeError
 
+        deadline = time.monotonic() + 60 * self.minutes
         held = spread(len(data), min(len(data) // _HELD_SHARE, _MOST_HELD))
         fit = data.subset(np.setdiff1d(np.arange(len(data)), held))
         # Weights that were rounded to fit the held-out samples would be flattered by them. So a
@@ -56,7 +58,7 @@ class Distill(Refinement):
                 first = action.run(first, blind)
         lessons = Lessons(first, fit, data.subset(held), context, 60 * self.minutes)
         try:
-            lessons.run()
+            lessons.run(deadline)
         except OutOfTimeError:
             context.reporter.warn(
                 f"distill stopped at its budget of {self.minutes:g} minutes, so the program "

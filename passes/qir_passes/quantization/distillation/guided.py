@@ -46,13 +46,14 @@ class Slopes:
     def _measure(self, layers: list[Node], samples: Ints) -> None:
         teacher = self._teacher
         sizes = np.cumsum([x.type.size for x in layers]) * len(samples)
-        for x in layers[: max(int(np.searchsorted(sizes, _HELD_SLOPES)), 1)]:
+        layers = layers[: max(int(np.searchsorted(sizes, _HELD_SLOPES)), 1)]
+        for x in layers:
             self._held[x.name] = np.empty((len(samples), *x.shape), np.float32)
         for start in range(0, len(samples), teacher.batch):
             part = slice(start, start + teacher.batch)
             inputs = self._data.read(samples[part]).x
-            found = teacher.model.forward(inputs, [*self._held, *teacher.ends])
-            score = torch.stack([self._probe(x, found[x]) for x in teacher.ends]).sum()
+            found = teacher.model.forward(inputs, [*layers, *teacher.ends])
+            score = torch.stack([self._probe(x.name, found[x.name]) for x in teacher.ends]).sum()
             results = [found[name] for name in self._held]
             slopes = torch.autograd.grad(score, results, materialize_grads=True)
             for held, slope in zip(self._held.values(), slopes, strict=True):

@@ -35,12 +35,13 @@ class OutOfTimeError(Exception):
 
 
 class Lessons:
-    """Improves on `graph` with the samples `fit`, as far as the samples `held` confirm."""
+    """Improves on `graph` with the samples `fit`, as far as the samples `held` confirm. The work
+    is planned to take at most `seconds`."""
 
     def __init__(
         self, graph: Graph, fit: Dataset, held: Dataset, context: Context, seconds: float
     ) -> None:
-        self._fit, self._context, self._deadline = fit, context, time.monotonic() + seconds
+        self._fit, self._context, self._deadline = fit, context, np.inf
         nodes = [x for x in graph.live_nodes if not x.is_constant]
         each = sum(
             operations(x) * _SECONDS_PER_OPERATION + x.type.size * _SECONDS_PER_ELEMENT
@@ -52,7 +53,9 @@ class Lessons:
         examined = self._views(held, min(_VIEWS_TO_EXAMINE, self._affordable / 50))
         self.examiner = Examiner(self._teacher, examined, graph)
 
-    def run(self) -> None:
+    def run(self, deadline: float) -> None:
+        """Past `deadline`, on the monotonic clock, it raises `OutOfTimeError`."""
+        self._deadline = deadline
         self._round()
         for rounds in (False, True):
             self._tune(rounds=rounds)

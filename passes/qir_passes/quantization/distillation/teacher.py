@@ -17,7 +17,7 @@ from qir.quantization import float_network, original
 from qir_passes.quantization.contribution import logits_of
 
 _BATCH_ELEMENTS, _LARGEST_BATCH = 1 << 26, 32  # activations over all layers; samples
-_LEAST_LOSS = 0.1  # of the mean, added to each: what is nearly exact cannot gain much
+_LEAST_LOSS = 0.5  # of the mean, added to each, so that the worst samples still count
 
 
 class Teacher:
@@ -27,27 +27,27 @@ class Teacher:
     def __init__(self, graph: Graph, data: Dataset, context: Context) -> None:
         self._context = context
         ends = (logits_of(x) for x in graph.outputs.values() if not x.is_constant)
-        # The node that is judged in a quantized graph, by the name of its float twin.
-        self.ends = {original(x).name: x.name for x in ends}
-        self.model = self.runner(float_network(graph))
+        # The nodes that are judged: in the float network, and in a quantized graph.
+        self.ends = {original(x): x for x in ends}
+        self.model = self.runner(reference := float_network(graph))
         elements = sum(x.type.size for x in graph.nodes if not x.is_constant)
         self.batch = int(np.clip(_BATCH_ELEMENTS // elements, 1, _LARGEST_BATCH))
-        reference = self.model.graph.cut(self.ends)
+        reference.set_outputs({x.name: reference.named[x.name] for x in self.ends})
         quantities = Quantities(reference, self.answers(data), None)
-        self.weights = {x: self.model.tensor(quantities.weights(x)) for x in self.ends}
+        self.weights = {x: self.model.tensor(quantities.weights(x)) for x in reference.outputs}
 
     def runner(self, graph: Graph) -> Differentiable:
         return differentiable(graph, self._context, torch.get_num_threads())
 
     def answers(self, data: Dataset, model: Differentiable | None = None) -> dict[str, Array]:
         """What the float network, or a quantized `model`, gives at the `ends`."""
-        names = self.ends if model else {name: name for name in self.ends}
+        nodes = {x.name: twin if model else x for x, twin in self.ends.items()}
         with torch.no_grad():
             parts = [
-                (model or self.model).forward(batch.x, names.values())
+                (model or self.model).forward(batch.x, nodes.values())
                 for batch in data.batches(self.batch)
             ]
-        return {k: torch.cat([part[x] for part in parts]).cpu().numpy() for k, x in names.items()}
+        return {k: torch.cat([y[x.name] for y in parts]).cpu().numpy() for k, x in nodes.items()}
 
     def tensors(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         return {name: self.model.tensor(y) for name, y in arrays.items()}

@@ -47,11 +47,12 @@ class Tuner:
     ) -> None:
         self._teacher, self._outputs = teacher, {k: x.name for k, x in graph.outputs.items()}
         student = graph.copy()
-        student.set_outputs({name: student[x] for name, x in teacher.ends.items()})
+        judged = {f"{x.name} judged": student.named[x.name] for x in teacher.ends.values()}
+        student.set_outputs({**judged, **student.outputs})
         self._module = module = Trainable(student, teacher.runner(student))
         layers = [x for x in module.graph.live_nodes if has_placed_weights(x) and x.variables]
         with torch.no_grad():
-            results = teacher.model.forward(some.x, [x.name for x in layers])
+            results = teacher.model.forward(some.x, layers)
         self._filters = [self._of(x, results[x.name]) for x in layers if x.inputs[2:]]
         narrow = {x: part for x, part in module.parts.items() if x.type.dtype.bits < FEW_BITS}
         free = [narrow.get(x.inputs[1]) for x in layers if rounds and not target.weight_limit(x)]
@@ -109,7 +110,7 @@ class Tuner:
         # A GPU would otherwise convolve with 10-bit mantissas, and in any order.
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             given = module(*(teacher.model.tensor(batch.x[x.name]) for x in module.graph.inputs))
-            actual = dict(zip(wanted, given if len(wanted) > 1 else [given], strict=True))
+            actual = dict(zip(wanted, given, strict=False))  # the graph's own outputs come after
             # The logarithm keeps one bad batch from counting for many.
             (teacher.losses(actual, wanted).mean() + 1e-30).log().backward()  # type: ignore[no-untyped-call]
         for x in self._filters:
@@ -125,7 +126,7 @@ class Tuner:
         if not all(x.isfinite().all() for x in self._module.parameters()):
             return None
         graph = self._module.to_graph()
-        graph.set_outputs({name: graph[x] for name, x in self._outputs.items()})
+        graph.set_outputs({name: graph.named[x] for name, x in self._outputs.items()})
         for layer in filter(has_placed_weights, graph.nodes):
             shift_bias(graph, layer, np.zeros(()))
         return graph

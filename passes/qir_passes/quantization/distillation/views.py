@@ -44,6 +44,8 @@ class Views(Dataset):
 
     def __init__(self, data: Dataset, count: int, name: str | None, moves: Sequence[Move]) -> None:
         self._data, self._count, self._name, self._moves = data, count, name, moves
+        if name is None:
+            self.scenes = np.arange(len(self)) // count
 
     def __len__(self) -> int:
         return len(self._data) * self._count
