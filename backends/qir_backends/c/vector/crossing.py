@@ -123,7 +123,8 @@ class Crossed(WholeSteps):
         the weights' cross terms, and `terms` point to those of each pixel's inputs."""
         totals = [[simd.op("sub", start, Memory(x, 4)) for start in starts] for x in terms]
         whole = length // self.depth * _PARTS
-        ahead = stream.prefetch and (stream.prefetch[0], stream.prefetch[1] * _PARTS)
+        ahead = stream.prefetch  # all of which these steps take on
+        ahead = ahead and (ahead[0], -(-ahead[1] * len(stream.offsets) * _PARTS // whole))
         add_steps(
             simd,
             self,

@@ -184,15 +184,7 @@ class Winograd(Weighted):
         with code.loop("band", stop, first):
             self._transform_inputs(code)
             if self.crossed:
-                with code.loop("p", self.points):
-                    self.crossed.write_input_terms(
-                        self.isa.simd(code),
-                        f"scratch + p * {self.point_bytes}",
-                        self.tile_bytes,
-                        self.tiles,
-                        self.input.grid[2],
-                        f"scratch + {self.terms_start} + p * {self.term_bytes}",
-                    )
+                self._write_terms(code, self.crossed)
             for channels in self._loops(code, "c"):
                 for tiles in in_pieces(code, "first", self.tiles, self.waiting):
                     self._multiply(code, tiles, channels)
@@ -215,7 +207,9 @@ class Winograd(Weighted):
         in_bytes &= self.weight_bytes > 4 * SECOND_LEVEL_BYTES and in_bytes.mean() > 0.5
         in_bytes &= self.isa.word_product(self.filters, byte_weights=True).weight_type == np.int8
         points[in_bytes] //= self._factors[in_bytes, None].astype(np.int16)
-        if self.crossed and not in_bytes.all():
+        if in_bytes.all():
+            self.crossed = None
+        if self.crossed:
             terms = self.crossed.weight_terms(
                 points.reshape(self.points, *taps.shape[1:])[..., :inputs]
             )
@@ -280,6 +274,21 @@ class Winograd(Weighted):
             for x, column in enumerate(zip(*rows, strict=True)):
                 for y, value in enumerate(rule(column)):
                     simd.store(f"{target} + {(y * side + x) * self.point_bytes}", value)
+
+    def _write_terms(self, code: Code, crossed: Crossed) -> None:
+        """Those of the weights are fetched meanwhile, since they are read in no simple order."""
+        channels = round_up(self.extent.c, self.isa.lanes)
+        with code.loop("p", self.points):
+            with code.loop("i", channels, step=self.isa.lanes):
+                code.line(f"__builtin_prefetch({self._starts} + p * {channels} + i, 0, 2);")
+            crossed.write_input_terms(
+                self.isa.simd(code),
+                f"scratch + p * {self.point_bytes}",
+                self.tile_bytes,
+                self.tiles,
+                self.input.grid[2],
+                f"scratch + {self.terms_start} + p * {self.term_bytes}",
+            )
 
     def _multiply(self, code: Code, tiles: int, channels: int) -> None:
         simd = self.isa.simd(code)
