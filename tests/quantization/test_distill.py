@@ -47,9 +47,9 @@ def test_it_beats_error_feedback_on_unseen_samples():
 def test_equal_inputs_give_an_equal_program_that_runs_exactly():
     graph = residual_net()
     x = samples(graph)
-    first, second = (qir.compile(graph, "w4a4-best", calib=x) for _ in range(2))
+    first, second = (qir.compile(graph, "w4a8-best", calib=x) for _ in range(2))
     assert qir.to_text(first) == qir.to_text(second)
-    assert qir.to_text(first) != qir.to_text(qir.compile(graph, "w4a4", calib=x))
+    assert qir.to_text(first) != qir.to_text(qir.compile(graph, "w4a8", calib=x))
     assert (qir.build(first, "native")(x) == qir.build(first, "numpy")(x)).all()
     assert layers(first)["first"].inputs[1].type.dtype.bits == 4
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qir import Context
-from qir.accuracy import sqnr
 from qir.data import Dataset
 from qir.differentiable import differentiable
 from qir.errors import PipelineError
@@ -64,10 +63,8 @@ class Distill(Refinement):
                 f"distill stopped at its budget of {self.minutes:g} minutes, so the program "
                 "depends on this machine's speed; give it more with minutes="
             )
-        examiner = lessons.examiner
-        if examiner.best is first:
-            context.reporter.note("distill found nothing better, and left the program as it was")
+        if (gain := lessons.examiner.sure_gain()) is None:
+            context.reporter.note("distill found no sure gain, and left the program as it was")
             return graph
-        gain = sqnr(examiner.first_loss, examiner.best_loss)
         context.reporter.note(f"distill gained {gain:.1f} dB on {len(held)} held-out samples")
-        return examiner.best
+        return lessons.examiner.best

@@ -11,8 +11,9 @@ from qir import Context
 from qir.accuracy import operations
 from qir.data import Batch, Dataset
 from qir.ir import Graph, Node
+from qir_passes.quantization.distillation.examiner import Examiner
 from qir_passes.quantization.distillation.guided import Slopes
-from qir_passes.quantization.distillation.teacher import Examiner, Teacher
+from qir_passes.quantization.distillation.teacher import Teacher
 from qir_passes.quantization.distillation.tuning import Tuner
 from qir_passes.quantization.distillation.views import Augmenter
 from qir_passes.quantization.refinement.feedback import ErrorFeedback
@@ -51,7 +52,7 @@ class Lessons:
         self._teacher = Teacher(graph, fit, context)
         self._augmenter = Augmenter(graph, self._teacher, fit)
         examined = self._views(held, min(_VIEWS_TO_EXAMINE, self._affordable / 50))
-        self.examiner = Examiner(self._teacher, examined, graph)
+        self.examiner = Examiner(self._teacher, examined, len(held), graph)
 
     def run(self, deadline: float) -> None:
         """Past `deadline`, on the monotonic clock, it raises `OutOfTimeError`."""

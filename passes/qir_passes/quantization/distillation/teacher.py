@@ -17,7 +17,6 @@ from qir.quantization import float_network, original
 from qir_passes.quantization.contribution import logits_of
 
 _BATCH_ELEMENTS, _LARGEST_BATCH = 1 << 26, 32  # activations over all layers; samples
-_LEAST_LOSS = 0.5  # of the mean, added to each, so that the worst samples still count
 
 
 class Teacher:
@@ -56,25 +55,3 @@ class Teacher:
         """One for each sample."""
         squares = [(actual[k] - y).square() * self.weights[k] for k, y in wanted.items()]
         return torch.cat([x.reshape(len(x), -1) for x in squares], 1).sum(1)
-
-
-class Examiner:
-    """Keeps the best of the graphs that it is shown, by their loss on `data`. That is a geometric
-    mean, since in an arithmetic one the luck of one or two samples would decide."""
-
-    def __init__(self, teacher: Teacher, data: Dataset, first: Graph) -> None:
-        self._teacher, self._data = teacher, data
-        self._wanted = teacher.tensors(teacher.answers(data))
-        self.best = first
-        self.first_loss = self.best_loss = self._loss(first)
-
-    def admit(self, graph: Graph) -> bool:
-        """Whether `graph` is the new best."""
-        if is_better := (loss := self._loss(graph)) < self.best_loss:
-            self.best, self.best_loss = graph, loss
-        return is_better
-
-    def _loss(self, graph: Graph) -> float:
-        actual = self._teacher.answers(self._data, self._teacher.runner(graph))
-        losses = self._teacher.losses(self._teacher.tensors(actual), self._wanted)
-        return float((losses + _LEAST_LOSS * losses.mean()).log().mean().exp())
