@@ -25,9 +25,9 @@ def cheapest(
     sizes = estimate_cost(program)
     whole = sizes.flash_bytes + sizes.arena_bytes, sum(map(operations, program.live_nodes))
 
-    def relative(price: Price) -> float:
-        grown = price.weight_bytes + price.tensor_bytes
-        return _FREE + grown / max(whole[0], 1) + price.operations / max(whole[1], 1)
+    def relative(remedy: Remedy) -> float:
+        grown = remedy.price.weight_bytes + remedy.price.tensor_bytes
+        return _FREE + grown / max(whole[0], 1) + remedy.time / max(whole[1], 1)
 
     ladders = {cause: remedies(cause, program, leeway) for cause in found.causes}
     bought = {cause: Remedy(cause, {}, 1, Price()) for cause in ladders}
@@ -41,7 +41,7 @@ def cheapest(
             for remedy in (each for each in ladder if each.left < bought[cause].left):
                 removed = cause.noise * (bought[cause].left - remedy.left)
                 share = float((removed[failing] / ratios[failing]).max())
-                cost = max(relative(remedy.price) - relative(bought[cause].price), 0) + _FREE
+                cost = max(relative(remedy) - relative(bought[cause]), 0) + _FREE
                 is_bargain = share > 0.5 and cost < _BARGAIN_PRICE
                 if share > least_share if reached < aim else is_bargain:
                     offers.append((share / cost, remedy, removed))

@@ -22,6 +22,7 @@ _WIDTHS = {"weights": (8, 12, 16), "activations": (8, 12, 16, 24, 31)}
 # New samples pass the range that calibration saw. So 12 bits get twice the range, and from 16 up
 # the calibrator itself takes about three bits for that.
 _ROOMY_WIDTH, _WIDE_SPARE_BITS = 12, 3
+_SLOWNESS = {20: 2, 24: 2.25, 28: 3.5, 32: 6, 48: 12}  # by the bits of both operands together
 _UNLIKE = 8  # steps per channel are tried where they would have this many times less power
 _SPARE_RANGE = 1.5  # beyond the farthest value that was clipped
 _STILL_CLIPPED = 0.05  # the share of clipping's error that more range is taken to leave
@@ -53,6 +54,7 @@ class Remedy:
     options: dict[str, dict[str, Any]]  # for the quantizer, by the name of a layer of the source
     left: float  # the share of the cause's noise that it is expected to leave
     price: Price
+    time: float = 0  # that it adds, in operations on bytes
 
 
 @dataclass(frozen=True)
@@ -110,14 +112,16 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
     floor = max(_bits(x) for x in _concatenated(base.cause.nodes[0], program))
     for width in (width for width in _WIDTHS["activations"] if width > least and width >= floor):
         options, price = {layer: dict(given) for layer, given in base.options.items()}, Price()
-        spare = 0
+        spare, time = 0, 0.0
         for node in (x for x in dict.fromkeys(nodes) if _bits(x) < width):
             if node.has(Trait.WEIGHTED) and width not in _WIDTHS["weights"]:
                 return
             given, unused = _widened(node, width, program, leeway)
             options.setdefault(leeway.layer(node), {}).update(given)
             price, spare = price + _price(node, width, program), max(spare, unused)
-        yield Remedy(base.cause, options, base.left * 4.0 ** -max(width - least - spare, 1), price)
+            time += _added_time(node, width, program)
+        left = base.left * 4.0 ** -max(width - least - spare, 1)
+        yield Remedy(base.cause, options, left, price, time)
 
 
 def _joined(node: Node, program: Graph, leeway: Leeway) -> list[Node]:
@@ -185,14 +189,39 @@ def _price(node: Node, width: int, program: Graph) -> Price:
     slows = kind.dtype.bits <= 8 < width or kind.dtype.bits <= 16 < width
     if node.has(Trait.WEIGHTED):
         return Price(kind.size * (width - kind.dtype.bits) // 8, 0, slows * operations(node))
-    readers, pending = set(), [node]
-    while pending:  # a move or a pool passes the width on
-        fresh = [x for x in program.readers(pending.pop()) if x not in readers]
-        readers.update(fresh)
-        pending += [x for x in fresh if x.type.dtype == kind.dtype and not x.has(Trait.WEIGHTED)]
     stored = [max(8, 1 << (bits - 1).bit_length()) for bits in (width, kind.dtype.bits)]
     grown = kind.size * (stored[0] - (stored[1] if kind.dtype.bits > 4 else kind.dtype.bits)) // 8
-    return Price(0, grown, slows * sum(operations(x) for x in readers if x.has(Trait.WEIGHTED)))
+    return Price(0, grown, slows * sum(map(operations, _multipliers(node, program))))
+
+
+def _multipliers(node: Node, program: Graph) -> list[Node]:
+    """The layers with weights that read the integers of `node`."""
+    readers: dict[Node, None] = {}
+    pending = [node]
+    while pending:  # a move or a pool passes the width on
+        fresh = [x for x in program.readers(pending.pop()) if x not in readers]
+        readers |= dict.fromkeys(fresh)
+        pending += [
+            x for x in fresh if x.type.dtype == node.type.dtype and not x.has(Trait.WEIGHTED)
+        ]
+    return [x for x in readers if x.has(Trait.WEIGHTED)]
+
+
+def _added_time(node: Node, width: int, program: Graph) -> float:
+    added = 0.0
+    for layer in [node] if node.has(Trait.WEIGHTED) else _multipliers(node, program):
+        x, weights = (each.type.dtype.bits for each in layer.inputs[:2])
+        after = _slowness(x, width) if layer is node else _slowness(width, weights)
+        added += operations(layer) * max(after - _slowness(x, weights), 0)
+    return added
+
+
+def _slowness(*bits: int) -> float:
+    """The time of a product, where that of two bytes is 1. Once either operand is wider, both are
+    16-bit words; and once sums need over 32 bits, the layer is cut into pieces."""
+    return (
+        1 if max(bits) <= 8 else float(np.interp(sum(bits), *zip(*_SLOWNESS.items(), strict=True)))
+    )
 
 
 @dataclass(frozen=True)
