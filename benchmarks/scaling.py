@@ -107,8 +107,9 @@ def pass_seconds(
         *Registry().classes("pass").items(),
         *dict.fromkeys(Registry().classes("preset")).items(),
     ]:
-        takes_minutes = name.endswith("-best") or (cls and cls.polishes)
-        if name not in only and (only or takes_minutes):
+        # These take minutes, or need a model over time.
+        is_apart = name.endswith("-best") or name in ("distill", "stream")
+        if name not in only and (only or is_apart):
             continue
         first = "" if cls is None or qir.Stage.FLOAT in cls.needs else "calibrate"
         source, first = prepared.get(name, (floating, first))

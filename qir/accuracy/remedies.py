@@ -219,9 +219,9 @@ def _added_time(node: Node, width: int, program: Graph) -> float:
 def _slowness(*bits: int) -> float:
     """The time of a product, where that of two bytes is 1. Once either operand is wider, both are
     16-bit words; and once sums need over 32 bits, the layer is cut into pieces."""
-    return (
-        1 if max(bits) <= 8 else float(np.interp(sum(bits), *zip(*_SLOWNESS.items(), strict=True)))
-    )
+    if max(bits) <= 8:
+        return 1
+    return float(np.interp(sum(bits), list(_SLOWNESS), list(_SLOWNESS.values())))
 
 
 @dataclass(frozen=True)
