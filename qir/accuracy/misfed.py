@@ -43,9 +43,8 @@ def _is_saturated(measurer: Measurer) -> bool:
     """Whether a classifier of raw bytes is absurdly sure of every one."""
     source, layers = measurer.reference, _weighted(measurer)
     output = next(iter(measurer.outputs))
-    if not (measurer.quantities.are_class_scores(output) and layers) or Preprocessing.recorded(
-        source
-    ):
+    classifies = measurer.quantities.are_class_scores(output)  # misfed, it has no clear winners
+    if not (classifies and layers) or Preprocessing.recorded(source):
         return False
     peaks = (_some_reals(measurer, x).max() for x in source.data_inputs)
     if source.stage is not Stage.FLOAT or not any(_BYTES[0] < x <= _BYTES[1] for x in peaks):

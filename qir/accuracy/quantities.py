@@ -99,7 +99,7 @@ class Quantities(Sequence[Quantity]):
         )
 
     def has_winners(self, output: str) -> bool:
-        """Whether, besides, the samples are such that some class clearly wins."""
+        """Whether an output looks like class scores, and some class clearly wins in a sample."""
         return self._outputs[output].has_winners
 
     def weights(self, output: str) -> Floats:

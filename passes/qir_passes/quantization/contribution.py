@@ -106,10 +106,10 @@ def _classifier(graph: Graph, x: Node) -> Node | None:
     if not (reader and reader.has(Trait.WEIGHTED)):
         return None
     per_class = reader.inputs[1].type.size == reader.type.size * x.type.channels
-    return reader if per_class and reader in map(logits_of, graph.outputs.values()) else None
+    return reader if per_class and reader in map(before_softmax, graph.outputs.values()) else None
 
 
-def logits_of(output: Node) -> Node:
+def before_softmax(output: Node) -> Node:
     while isinstance(output.op, Softmax | Reshape):
         output = output.inputs[0]
     return output
@@ -126,7 +126,7 @@ def _gradient_maps(
     model = differentiable(graph, context)
     import torch
 
-    logits = [logits_of(x) for x in graph.outputs.values() if not x.is_constant]
+    logits = [before_softmax(x) for x in graph.outputs.values() if not x.is_constant]
 
     random = np.random.default_rng(0)
 

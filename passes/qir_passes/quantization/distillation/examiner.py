@@ -16,7 +16,7 @@ class Examiner:
 
     def __init__(self, teacher: Teacher, data: Dataset, samples: int, first: Graph) -> None:
         self._teacher, self._data, self._samples = teacher, data, samples
-        self._wanted = teacher.tensors(teacher.answers(data))
+        self._wanted = teacher.answers(data.batches(teacher.batch))
         self.best = first
         self._first_logs = self._best_logs = self._logs(first)
 
@@ -39,7 +39,7 @@ class Examiner:
 
     def _logs(self, graph: Graph) -> Floats:
         teacher = self._teacher
-        actual = teacher.tensors(teacher.answers(self._data, teacher.runner(graph)))
+        actual = teacher.answers(self._data.batches(teacher.batch), teacher.runner(graph))
         losses = teacher.losses(actual, self._wanted).double().cpu().numpy()
         logs = np.log(losses + _LEAST_LOSS * losses.mean() + 1e-300)
         return np.asarray(logs.reshape(self._samples, -1).mean(1))

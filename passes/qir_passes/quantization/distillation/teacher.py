@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from qir import Context
 from qir.accuracy import Quantities
-from qir.data import Dataset
+from qir.data import Batch, Dataset
 from qir.differentiable import Differentiable, differentiable
-from qir.ir import Array, Graph
+from qir.ir import Graph
 from qir.quantization import float_network, original
-from qir_passes.quantization.contribution import logits_of
+from qir_passes.quantization.contribution import before_softmax
 
 _BATCH_ELEMENTS, _LARGEST_BATCH = 1 << 26, 32  # activations over all layers; samples
 
@@ -25,31 +25,28 @@ class Teacher:
 
     def __init__(self, graph: Graph, data: Dataset, context: Context) -> None:
         self._context = context
-        ends = (logits_of(x) for x in graph.outputs.values() if not x.is_constant)
+        ends = (before_softmax(x) for x in graph.outputs.values() if not x.is_constant)
         # The nodes that are judged: in the float network, and in a quantized graph.
         self.ends = {original(x): x for x in ends}
         self.model = self.runner(reference := float_network(graph))
         elements = sum(x.type.size for x in graph.nodes if not x.is_constant)
         self.batch = int(np.clip(_BATCH_ELEMENTS // elements, 1, _LARGEST_BATCH))
         reference.set_outputs({x.name: reference.named[x.name] for x in self.ends})
-        quantities = Quantities(reference, self.answers(data), None)
+        answers = self.answers(data.batches(self.batch))
+        quantities = Quantities(reference, {k: y.cpu().numpy() for k, y in answers.items()}, None)
         self.weights = {x: self.model.tensor(quantities.weights(x)) for x in reference.outputs}
 
     def runner(self, graph: Graph) -> Differentiable:
         return differentiable(graph, self._context, torch.get_num_threads())
 
-    def answers(self, data: Dataset, model: Differentiable | None = None) -> dict[str, Array]:
+    def answers(
+        self, batches: Iterable[Batch], model: Differentiable | None = None
+    ) -> dict[str, Tensor]:
         """What the float network, or a quantized `model`, gives at the `ends`."""
         nodes = {x.name: twin if model else x for x, twin in self.ends.items()}
         with torch.no_grad():
-            parts = [
-                (model or self.model).forward(batch.x, nodes.values())
-                for batch in data.batches(self.batch)
-            ]
-        return {k: torch.cat([y[x.name] for y in parts]).cpu().numpy() for k, x in nodes.items()}
-
-    def tensors(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
-        return {name: self.model.tensor(y) for name, y in arrays.items()}
+            parts = [(model or self.model).forward(batch.x, nodes.values()) for batch in batches]
+        return {name: torch.cat([y[x.name] for y in parts]) for name, x in nodes.items()}
 
     def losses(self, actual: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Tensor:
         """One for each sample."""

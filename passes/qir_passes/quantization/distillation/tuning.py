@@ -105,8 +105,7 @@ class Tuner:
 
     def _differentiate(self, batch: Batch) -> None:
         teacher, module = self._teacher, self._module
-        with torch.no_grad():
-            wanted = teacher.model.forward(batch.x, teacher.ends)
+        wanted = teacher.answers([batch])
         # A GPU would otherwise convolve with 10-bit mantissas, and in any order.
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             given = module(*(teacher.model.tensor(batch.x[x.name]) for x in module.graph.inputs))

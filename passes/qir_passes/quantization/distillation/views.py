@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qir.data import Batch, Dataset
-from qir.ir import Array, Graph, Ints
+from qir.ir import Array, Graph, Ints, Node
 from qir.quantization import spread
 from qir_passes.quantization.distillation.teacher import Teacher
 
@@ -70,36 +70,28 @@ class Views(Dataset):
 
 
 class Augmenter:
-    """Finds the moves that suit a model. One with several inputs, or with tokens, gets none."""
+    """Finds the moves that suit a model. One with state or several inputs gets none, and integers,
+    such as tokens, are never blended."""
 
     def __init__(self, graph: Graph, teacher: Teacher, data: Dataset) -> None:
         node, *others = graph.data_inputs
-        self._name = None if others or graph.state else node.name
-        self.moves: list[Move] = []
-        if self._name:
-            probes = data.subset(spread(len(data), _PROBES))
-            axes = [axis for axis, size in enumerate(node.shape) if size >= _SHORTEST_AXIS]
-            tried = [Move(axis, mirrors) for axis in axes for mirrors in (False, True)]
-            self.moves = [x for x in tried if self._change(teacher, probes, x) < _MOST_CHANGE]
-        if not (self.moves or node.is_float):
-            self._name = None
+        is_alone = not (others or graph.state)
+        self.moves = _natural_moves(node, teacher, data) if is_alone else []
+        self._name = node.name if is_alone and (self.moves or node.is_float) else None
 
     def views(self, data: Dataset, count: int) -> Dataset:
         return Views(data, count, self._name, self.moves)
 
-    def _change(self, teacher: Teacher, data: Dataset, move: Move) -> float:
-        moved = _Moved(data, str(self._name), move)
-        before, after = (teacher.tensors(teacher.answers(x)) for x in (data, moved))
-        return float(teacher.losses(after, before).mean())
 
+def _natural_moves(node: Node, teacher: Teacher, data: Dataset) -> list[Move]:
+    probes = list(data.subset(spread(len(data), _PROBES)).batches(teacher.batch))
+    before = teacher.answers(probes)
 
-class _Moved(Dataset):
-    def __init__(self, data: Dataset, name: str, move: Move) -> None:
-        self._data, self._name, self._move = data, name, move
+    def is_natural(move: Move) -> bool:
+        moved = (np.stack([move.apply(x, 1) for x in batch.x[node.name]]) for batch in probes)
+        after = teacher.answers(Batch({node.name: x}, None) for x in moved)
+        return float(teacher.losses(after, before).mean()) < _MOST_CHANGE
 
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def read(self, indices: Ints) -> Batch:
-        x = self._data.read(indices).x[self._name]
-        return Batch({self._name: np.stack([self._move.apply(each, 1) for each in x])}, None)
+    axes = [axis for axis, size in enumerate(node.shape) if size >= _SHORTEST_AXIS]
+    tried = (Move(axis, mirrors) for axis in axes for mirrors in (False, True))
+    return list(filter(is_natural, tried))
