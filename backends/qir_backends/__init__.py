@@ -30,8 +30,8 @@ def qir_targets() -> list[type[Target]]:
     from qir_backends.c.host import Host
     from qir_backends.c.neon.target import Neon, NeonDotProd
     from qir_backends.c.target import Portable
-    from qir_backends.c.x86.target import Avx2, Avx512, Avx512Zen
+    from qir_backends.c.x86.target import Avx2, Avx2Vnni, Avx512, Avx512Zen
     from qir_backends.tflite import Tflite
 
-    vectors = Avx2, Avx512, Avx512Zen, Neon, NeonDotProd
+    vectors = Avx2, Avx2Vnni, Avx512, Avx512Zen, Neon, NeonDotProd
     return [Host, Portable, *vectors, CortexM0, CortexM4, CortexM7, CortexM33, CortexM55, Tflite]

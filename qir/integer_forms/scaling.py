@@ -18,7 +18,7 @@ from qir.ir.rounding import ShiftRounding, round_real, rounding_term
 from qir.ops import Maximum, Minimum, Rescale, Reshape
 from qir.ops.quantizers import Saturating
 
-_SUM_BITS = 62
+_SUM_BITS, _MULTIPLIER_BITS = 62, 31
 _LEAST_SUM_PRECISION = 12  # bits below full scale to which a sum of several operands is right
 _LANE_BITS = 30  # a clamped sum this narrow can be rescaled in 32-bit vector lanes
 _WIDEST_OPERAND = 40  # wider ones leave too few bits for a multiplier
@@ -64,12 +64,12 @@ def add_rescale(
     grid: Grid,
     name: str,
     tolerance: float | None = None,
-    multiplier_bits: int = 31,
+    most_shift: int = _SUM_BITS,
 ) -> Node:
     """Put `value` on `grid` with one rounding.
 
-    Multipliers get `multiplier_bits`, unless a `tolerance`, in steps at full scale, lets them be
-    shorter. Short ones are faster on vector units, and smaller in flash.
+    Multipliers get 31 bits, unless `most_shift` leaves them fewer, or a `tolerance`, in steps at
+    full scale, lets them be shorter. Short ones are faster on vector units, and smaller in flash.
     """
     if not all(np.isfinite(array).all() for array in value.arrays[:-2]):
         raise UnsupportedError(f"{name!r} scales by infinity or NaN, which integers cannot")
@@ -79,7 +79,7 @@ def add_rescale(
     count = len(in_steps.terms)
     in_lanes = tolerance is not None and count == 1 and grid.dtype.bits <= _WIDEST_FROM_A_LANE
     terms = [_narrowed(graph, in_steps, i, grid, name, in_lanes) for i in range(count)]
-    op = _fit(terms, in_steps.offset, grid, tolerance, multiplier_bits)
+    op = _fit(terms, in_steps.offset, grid, tolerance, most_shift)
     operands = [_with_rank(graph, node, len(value.shape)) for node, _ in terms]
     # The full shape may have come from a constant alone, which has since been collapsed.
     if op.infer(*(x.type for x in operands)).shape != value.shape:
@@ -139,17 +139,17 @@ def _narrowed(
 
 
 def _fit(
-    terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid, tolerance: float | None, bits: int
+    terms: list[tuple[Node, Floats]], offset: Floats, grid: Grid, tolerance: float | None, most: int
 ) -> Rescale:
     """The rescale for `sum(node * ratio) + offset`, which is in steps of `grid`."""
     total = _Sum.of(terms, offset, grid)
-    shift, offset = total.finest_shift(bits, minds_fine_terms=tolerance is None), total.offset
+    shift, offset = total.finest_shift(minds_fine_terms=tolerance is None), total.offset
     if tolerance is not None:
         shift = np.minimum(shift, total.short_shift(grid, tolerance))
         if (np.abs(offset) < tolerance / 8).all():
             offset = np.zeros(())
     # One shift per channel at most: factors that vary by position share theirs.
-    shift = np.atleast_1d(np.clip(shift, 0, _SUM_BITS)).astype(np.int64)
+    shift = np.atleast_1d(np.clip(shift, 0, most)).astype(np.int64)
     shift = shift.min(tuple(range(shift.ndim - 1)))
     *multipliers, bias = (np.rint(x * 2.0**shift).astype(np.int64) for x in (*total.ratios, offset))
     if tolerance is not None and len(terms) == 1 and terms[0][0].has(Trait.WEIGHTED):
@@ -188,10 +188,10 @@ class _Sum(NamedTuple):
     def magnitude(self) -> Floats:
         return np.asarray(sum(self.spans) + np.abs(self.offset))
 
-    def finest_shift(self, bits: int, *, minds_fine_terms: bool) -> Ints:
-        """The shift that gives multipliers all their `bits`, as far as the sum fits 64."""
+    def finest_shift(self, *, minds_fine_terms: bool) -> Ints:
+        """The shift that gives multipliers all their bits, as far as the sum fits 64."""
         largest = reduce(np.maximum, map(np.abs, self.ratios))
-        shift = bits - np.frexp(largest * (1 + 2.0 ** (1 - bits)))[1]
+        shift = _MULTIPLIER_BITS - np.frexp(largest * (1 + 2.0 ** (1 - _MULTIPLIER_BITS)))[1]
         if minds_fine_terms and len(self.ratios) > 1:
             # Beside a coarse operand, a very fine one would be left a multiplier of a bit or two.
             fine = np.frexp(sum(self.sizes) / self.reach)[1] + _LEAST_SUM_PRECISION

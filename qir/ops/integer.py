@@ -1,6 +1,7 @@
 """The ops that exist only in integers. Steps say what their results mean, and take no part."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -142,6 +143,9 @@ class Table(Op):
     `start + (i << shift)`.
 
     Values between entries are interpolated, rounding half up; values outside take the nearest end.
+    With `bows`, one for each entry, segments are parabolas: at the fraction `t` of its way, a
+    segment's rise grows by its bow times `1 - t`, rounded likewise. If it is `mirrored`, the
+    table is looked up for the operand's magnitude.
     `function` and its `parameters` take no part: they name the op that the table was made from,
     for exporters. If it is `rectified`, the table leaves out `max(x, 0)`.
     """
@@ -157,6 +161,8 @@ class Table(Op):
     function: str = ""
     parameters: tuple[float, ...] = ()
     rectified: bool = False
+    bows: Ints = default(0)
+    mirrored: bool = False
 
     def of(self, source: Pointwise | None, *, rectified: bool = False) -> "Table":
         """This table, remembering the op that it stands for."""
@@ -180,6 +186,12 @@ class Table(Op):
         require(0 <= self.shift <= 24, "shift must be 0 to 24")
         largest = max(abs(unbounded(self.entries)).max(), abs(self.start), self.span)
         require(largest < 2**31, "its entries and their positions must fit 32 bits")
+        require(not (self.mirrored and self.start), "a mirrored table starts at 0")
+        if self.is_bowed:
+            require(self.bows.shape == shape == shape[-1:], "it needs one row, with a bow an entry")
+            require(0 < self.shift < 16 and self.span <= 2**16, "bows need a span of 16 bits")
+            sizes = abs(unbounded(self.entries)) + abs(unbounded(self.bows))
+            require(sizes.max() < 2**30, "its entries and their bows must fit 31 bits")
         return result
 
     @property
@@ -187,23 +199,49 @@ class Table(Op):
         """How far the last entry is from the first."""
         return int(self.entries.shape[-1] - 1) << self.shift
 
+    @property
+    def is_bowed(self) -> bool:
+        return bool(self.bows.any())
+
+    @property
+    def rises(self) -> Ints:
+        """From each entry to the next."""
+        return np.diff(self.entries, append=self.entries[..., -1:])
+
+    @cached_property
+    def _extremes(self) -> Bounds:
+        reached = self.along(np.arange(self.span + 1)) if self.is_bowed else self.entries
+        return Bounds(np.asarray(reached.min(-1)), np.asarray(reached.max(-1)))
+
     def bounds(self, node: Node) -> Bounds:
-        return Bounds(np.asarray(self.entries.min(-1)), np.asarray(self.entries.max(-1)))
+        return self._extremes
+
+    def along(self, position: Array) -> Array:
+        """The results at distances from `start`, which are at most `span`."""
+        rows = np.arange(0, self.entries.size, self.entries.shape[-1])
+        index, shift = (position >> self.shift) + rows, np.asarray(self.shift)
+        if not shift:
+            return np.asarray(self.entries.take(index))
+        fraction, rises = position & ((1 << self.shift) - 1), self.rises.take(index)
+        if self.is_bowed:
+            left = (1 << self.shift) - fraction
+            rises = rises + shift_right(self.bows.take(index) * left, shift, "half_up")
+        between = shift_right(rises * fraction, shift, "half_up")
+        return np.asarray(self.entries.take(index) + between)
 
     def kernel(self, node: Node) -> Kernel:
-        count = self.entries.shape[-1]
-        rows = np.arange(self.entries.size // count) * count
-        entries = self.entries.ravel().astype(working_type(node.bounds))
-        rises = np.diff(self.entries, append=self.entries[..., -1:]).ravel()
-        shift = np.asarray(self.shift)
+        result = working_type(node.bounds)
 
-        def run(x: Array) -> Array:
-            position = np.clip(x.astype(np.int64), self.start, self.start + self.span) - self.start
-            index = (position >> shift if shift else position) + rows
-            if not shift:
-                return np.asarray(entries.take(index))
-            fraction = position & ((1 << self.shift) - 1)
-            between = shift_right(rises.take(index) * fraction, shift, "half_up")
-            return np.asarray(entries.take(index) + between, entries.dtype)
+        def position(x: Array) -> Array:
+            x = abs(x.clip(-self.span)) if self.mirrored else x
+            return np.asarray(x.clip(self.start, self.start + self.span) - self.start)
 
-        return run
+        def computed(x: Array) -> Array:
+            return self.along(position(x.astype(np.int64))).astype(result)
+
+        known = node.inputs[0].bounds
+        least, count = known.least, known.greatest - known.least + 1
+        if self.entries.ndim > 1 or count > node.type.size or known.signed_bits > 32:
+            return computed
+        every = computed(np.arange(count) + least)  # which takes less time than one sample
+        return lambda x: every.take(np.subtract(x, least, dtype=np.intp), mode="clip")

@@ -11,7 +11,7 @@ from qir_backends.c.neon.emulator import COMPILER, EMULATOR, missing_tools
 from qir_backends.c.neon.target import Neon, NeonDotProd
 from qir_backends.c.program import Program
 from qir_backends.c.vector.target import VectorTarget
-from qir_backends.c.x86.target import Avx2, Avx512, Avx512Zen
+from qir_backends.c.x86.target import Avx2, Avx2Vnni, Avx512, Avx512Zen
 from tests.c.harness import check_files, check_native
 
 GCC, CLANG = (COMPILER,), ("clang", "--target=aarch64-linux-gnu")
@@ -32,7 +32,7 @@ class Machine:
         return Program.of(graph, self.target)
 
 
-TARGETS = Avx2(), Avx512(), Avx512Zen(), Neon(), NeonDotProd()
+TARGETS = Avx2(), Avx2Vnni(), Avx512(), Avx512Zen(), Neon(), NeonDotProd()
 
 
 @pytest.fixture(params=TARGETS, ids=lambda target: target.name)

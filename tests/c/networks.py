@@ -126,18 +126,20 @@ class Network:
         wide = DType.integer(max(bits + 1, 16), signed=True)
         half, shift = self.pick(4, 16, 17, 64, 127), self.pick(0, 3, 7, 8)
         entries = self.rng.integers(-(size := self.pick(3, 100, 9000)), size, 2 * half + 1)
-        if self.pick(True, False):
-            entries[half:] = entries[half::-1]
+        mirrored = self.pick(True, False)
         if self.pick(True, False):
             entries[[0, 1, -2, -1]] = 0
-        y = graph.add(ops.Table(entries, -half << shift, shift), fine, dtype=I16)
+        bows = self.rng.integers(-size, size, len(entries)) if shift else 0
+        shaped = {"bows": self.pick(0, bows), "mirrored": mirrored}
+        table = ops.Table(entries, 0 if mirrored else -half << shift, shift, **shaped)
+        y = graph.add(table, fine, dtype=I16)
         if self.pick(True, True, False):
             positive = graph.add(ops.Maximum(), fine, graph.constant(0, dtype=I16), dtype=wide)
             y = graph.add(ops.Add(), y, positive, dtype=wide)
         ending = self.pick("short", "short", "short", "any", "none")
         if ending != "short":
             return self.rescale(y, fine) if ending == "any" else y
-        shift = self.pick(15, 17, 21, self.rng.integers(17, 23, channels))
+        shift = self.pick(15, 15, 21, self.rng.integers(11, 16, channels))
         multipliers = self.rng.integers(-(2**15) + 1, 2**15, channels) >> self.pick(0, 4, 7)
         op = ops.Rescale((multipliers,), shift, lo=self.pick(None, 1), hi=self.pick(None, 100))
         zero = self.pick(0, self.rng.integers(0, 99, channels))

@@ -9,6 +9,7 @@ from qir.ir import BIPOLAR, I32, DType
 from qir_backends.c.neon.emulator import missing_tools
 from qir_backends.c.neon.target import Neon, NeonDotProd
 from qir_backends.c.program import Program
+from qir_backends.c.vector import bands
 from qir_backends.c.x86.target import Avx2, Avx512Zen
 from tests.c.harness import check_native
 from tests.c.machines import Machine
@@ -90,6 +91,83 @@ def test_wide_layers_are_cut_into_pieces(machine, inputs, weights, pieces, group
     assert all(kernel.epilogue for kernel in layers)
 
 
+@pytest.mark.parametrize("weights", ["i8", "i11"])
+def test_a_wide_layer_in_front_of_thresholds_is_cut_where_that_is_faster(machine, weights):
+    net = Network(0)
+    sums = net.conv(net.input((6, 7, 3), I32), 40, kind=weights)
+    program = machine.check(net.finish(net.thresholds(sums, U2)))
+    assert ("Longs" in kinds(program)) == isinstance(machine.target, Neon)
+    assert program.plan.kernels[-1].epilogue
+
+
+def focus(graph, x):
+    parts = [
+        graph.add(ops.Slice((row, column, 0), x.shape, (2, 2, 1)), x)
+        for column, row in np.ndindex(2, 2)
+    ]
+    return graph.add(ops.Concat(2), *parts)
+
+
+def regrouped(split, order, shape):
+    def moves(graph, x):
+        for op in (ops.Reshape(split), ops.Transpose(order), ops.Reshape(shape)):
+            x = graph.add(op, x)
+        return x
+
+    return moves
+
+
+@pytest.mark.parametrize(
+    ("moves", "is_skipped"),
+    [
+        (focus, True),
+        (regrouped((4, 3, 6, 2, 6), (0, 2, 4, 1, 3), (4, 6, 36)), True),  # space to depth
+        (regrouped((12, 12, 2, 3), (0, 1, 3, 2), (12, 12, 6)), True),  # channel shuffle
+        (regrouped((3, 4, 2, 6, 6), (1, 3, 0, 2, 4), (4, 6, 36)), False),  # blocks of far pixels
+        (lambda graph, x: graph.add(ops.Transpose((1, 0, 2)), x), False),
+    ],
+)
+def test_a_convolution_reads_past_moves_that_only_regroup(machine, moves, is_skipped):
+    net = Network(0)
+    x = moves(net.graph, net.input((12, 12, 6), zero=7))
+    layers = net.conv(x, 9, (3, 2), strides=(1, 2), pads=(1, 0, 2, 1)), net.conv(x, 8, (1, 1))
+    nodes = machine.check(net.finish(*layers)).schedule.graph.nodes
+    assert any(isinstance(x.op, ops.Transpose | ops.Concat) for x in nodes) != is_skipped
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_networks_in_bands(machine, monkeypatch, seed):
+    net = Network(seed + 6 * len(machine.target.name))
+    monkeypatch.setattr(bands, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(bands, "_WINDOW_BYTES", net.pick(0, 8000, 20000))
+    x = net.input((net.pick(29, 36, 47), net.pick(1, 6, 9), net.pick(3, 16, 20)), zero=9)
+    x = net.depthwise(net.rescale(net.conv(x, net.pick(8, 24, 33), (1, 1))))
+    for _ in range(2):
+        x = net.pick(net.plain, net.depthwise, net.pool, net.residual, net.few_bit)(x)
+    assert "Bands" in kinds(machine.check(net.finish(x), threads=1 + seed % 3))
+
+
+def test_a_band_may_read_nothing_but_padding(machine, monkeypatch):
+    monkeypatch.setattr(bands, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(bands, "_WINDOW_BYTES", 0)
+    net = Network(0)
+    x = net.rescale(net.conv(net.input((23, 5, 8)), 8, (1, 1)))
+    graph = net.finish(net.conv(x, 8, (2, 1), strides=(3, 1), pads=(9, 0, 11, 0)))
+    assert "Bands" in kinds(machine.check(graph))
+
+
+def test_the_wide_tensors_of_a_mobile_block_are_never_stored(x86):
+    net = Network(0)
+    x = net.rescale(net.conv(net.input((160, 96, 16)), 96, (1, 1)), dtype=U8)
+    expanded = x.type.size
+    x = net.rescale(net.conv(x, 96, groups=96), dtype=U8)
+    graph = net.finish(net.rescale(net.conv(x, 16, (1, 1)), dtype=U8))
+    cost = check_native(graph, x86, threads=2).program.cost()
+    assert cost.arena_bytes < expanded
+    layers = (x for x in graph.nodes if isinstance(x.op, ops.Conv))
+    assert all(cost.layers[x.name].weight_bytes >= x.inputs[1].type.size for x in layers)
+
+
 def test_a_layer_that_is_a_little_too_wide_is_sliced(machine):
     net = Network(0)
     x = net.input((4, 7, 76), DType.parse("u16"), zero=net.rng.integers(0, 99, 76))
@@ -101,12 +179,18 @@ def test_a_layer_that_is_a_little_too_wide_is_sliced(machine):
     assert sorted(widths) == [12, 32, 32]
 
 
-@pytest.mark.parametrize("entries", [17, 64, 65, 128, 129, 256])
+@pytest.mark.parametrize("entries", [17, 32, 33, 65, 128, 129, 256, 300])
 def test_tables_of_every_length_are_looked_up(machine, entries):
     net = Network(entries)
-    x = net.input((5, 9, 32), DType.parse("i14"))
-    table = ops.Table(net.rng.integers(-9000, 9000, entries), -entries << 5, 6)
-    machine.check(net.finish(net.graph.add(table, x, dtype=I16)))
+    x = net.input((5, 9, 32), I16)
+    values, bows = net.rng.integers(-9000, 9000, (2, entries))
+    tables = [
+        ops.Table(values, -entries << 5, 6),
+        ops.Table(values // 300, 0, 7, mirrored=True),
+        ops.Table(values, -entries << 6, 7, bows=bows),
+        ops.Table(values // 30, 0, 6, bows=bows // 90, mirrored=True),
+    ]
+    machine.check(net.finish(*(net.graph.add(table, x, dtype=I16) for table in tables)))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -129,13 +213,13 @@ def test_a_rescale_that_saturates_32_bits_stays_in_vectors(machine):
     assert machine.check(graph).plan.kernels[-1].epilogue
 
 
-@pytest.mark.parametrize("shift", [9, 14, 16, 17])
+@pytest.mark.parametrize("shift", [5, 9, 14, 15])
 def test_a_steep_rescale_after_a_table_stays_in_16_bit_lanes(machine, shift):
     net = Network(shift)
     table = ops.Table(net.rng.integers(-900, 900, 33), -16 << 6, 6)
     y = net.graph.add(table, net.input((5, 9, 40), DType.parse("i12")), dtype=I16)
-    multipliers = net.rng.integers(2**14, 2**15, 40) * net.rng.choice([-1, 1], 40)
-    op = ops.Rescale((multipliers,), np.resize([shift, 22, 19], 40))
+    multipliers = net.rng.integers(1, 2**14, 40) * net.rng.choice([-1, 1], 40)
+    op = ops.Rescale((multipliers,), np.resize([shift, 15, 13], 40))
     result = net.graph.add(op, y, dtype=U8, zero=net.rng.integers(0, 99, 40))
     paired = machine.check(net.finish(result)).plan.kernels[-1].epilogue.paired
     assert result.name in {node.name for node in paired}

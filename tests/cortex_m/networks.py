@@ -1,5 +1,7 @@
 """Random networks of the layers that the Cortex-M kernels take, scaled as a quantizer would."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from qir import ops
@@ -130,6 +132,8 @@ def mobile_network(seed):
             y = net.rescale(y, dtype="u16", zero=net.zero_point("u16", filters))
             rows, (lo, hi) = net.pick((), (filters,)), net.pick((-(2**15), 2**15), (0, 2**16))
             table = ops.Table(rng.integers(lo, hi, (*rows, 90)), -5000, net.pick(0, 7, 14, 15))
+            if table.shift == 7 and not rows:
+                table = replace(table, start=0, bows=table.entries // 5, mirrored=True)
             y = net.graph.add_exact(table, y)
         elif ending == "gate":
             y = net.rescale(y, zero=net.zero_point("u8", filters))

@@ -80,10 +80,12 @@ def staircase(node, index, x):
 
 def table(node, index, x):
     op = node.op
-    cell, fraction = divmod(max(x[index] - op.start, 0), 2**op.shift)
+    cell, fraction = divmod(max((abs if op.mirrored else int)(x[index]) - op.start, 0), 2**op.shift)
     last = op.entries.shape[-1] - 1
     a, b = (at(op.entries[..., min(i, last)], index[-1:]) for i in (cell, cell + 1))
-    return a + rounded((b - a) * fraction, op.shift)
+    bow = int(op.bows[cell]) if op.bows.ndim and cell < last else 0
+    rise = b - a + rounded(bow * (2**op.shift - fraction), op.shift)
+    return a + rounded(rise * fraction, op.shift)
 
 
 def binary(node, index, a, b):

@@ -45,7 +45,7 @@ def test_the_table_is_short_and_adds_little_to_the_rounding(op, gain):
     got = qir.build(program.cut([stored.name]))(x)
     assert np.mean((got - exact) ** 2) < 1.25 * np.mean((rounded - exact) ** 2)
     if gain <= 1:
-        assert len(table.op.entries) <= 129
+        assert len(table.op.entries) <= 65
         assert table.op.source.name == op.name
 
 
@@ -60,7 +60,7 @@ def test_a_result_of_16_bits_is_as_accurate_as_its_operand(op, gain):
     exact = op.function(qir.build(quantized.cut([operand.inputs[0].name]))(x))
     rounded, got = (qir.build(g.cut([stored.name]))(x) for g in (quantized, program))
     assert np.std(got - exact) < np.hypot(np.std(rounded - exact), operand.type.step / 2)
-    assert len(table.op.entries) <= 513
+    assert len(table.op.entries) <= 129
 
 
 def test_silu_is_an_even_table_plus_relu_in_16_bits():
@@ -68,10 +68,10 @@ def test_silu_is_an_even_table_plus_relu_in_16_bits():
     program = qir.compile(graph, "int8", calib=x)
     (add,) = (node for node in program.nodes if isinstance(node.op, ops.Add))
     table, positive = add.inputs
-    assert np.array_equal(table.op.entries, table.op.entries[::-1])
+    assert table.op.mirrored
     assert constant_values(positive.inputs[1]) == 0
     assert {str(node.type.dtype) for node in (add, table, positive, *table.inputs)} == {"i16"}
-    assert program.sole_reader(add).op.multipliers[0].max() < 2**15
+    assert program.sole_reader(add).op.shift.max() <= 15
 
 
 def test_the_qdq_export_names_the_function(tmp_path):

@@ -1,5 +1,7 @@
 """Random integer programs, over every integer op and attribute."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from qir import ops
@@ -167,7 +169,13 @@ class IntegerGrower(Grower):
         rows = (x.type.channels,) if np.ndim(declared["zero"]) else self.per(x.type.channels)
         stored = self.draw(dtype, (*rows, ((hi - lo) >> shift) + 2))
         entries = stored - np.asarray(declared["zero"])[..., None]
-        return self.add(ops.Table(entries, lo, shift), x, **declared)
+        op = ops.Table(entries, lo, shift)
+        if lo < 0 < hi and entries.flat[0] % 3 == 0:
+            op = replace(op, start=0, mirrored=True)
+        if entries.ndim == 1 and shift and op.span <= 2**16 and entries[0] % 2:
+            # A parabola whose bow is under its rise stays between its entries.
+            op = replace(op, bows=op.rises * np.resize([3, -2, 0, 1, -3], len(entries)) // 4)
+        return self.add(op, x, **declared)
 
     def arithmetic(self, x):
         op = self.pick((ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum, ops.Div))

@@ -24,7 +24,7 @@ class Buffer:
     node: Node
     owner: Buffer | None = None  # the buffer whose bytes this one views under another type
     plain: bool = False  # it must stay one dense array: an input, an output, or a view's bytes
-    memory: str = "arena"  # or "state", which lasts between calls
+    memory: str = "arena"  # or "state", which lasts between calls, or a window's moving origin
     offset: int = 0  # of its first byte in that memory or, for a view, in its owner
     margins: tuple[int, ...] = (0, 0, 0, 0)  # pixels of value 0: top, left, bottom, right
     spare: int = 0  # channels that follow each pixel's own, and may hold anything

@@ -168,3 +168,17 @@ class Code:
 
     def function(self, signature: str) -> str:
         return "\n".join([signature, "{", *self.lines, "}"])
+
+
+def cut(length: int, size: int) -> list[tuple[int, int]]:
+    """How many tiles there are of each size."""
+    return [pair for pair in ((length // size, size), (1, length % size)) if all(pair)]
+
+
+def in_pieces(code: Code, index: str, length: int, size: int) -> Iterator[int]:
+    """Open a loop over whole pieces and then one for the rest, and yield their sizes."""
+    start = 0
+    for count, piece in cut(length, size):
+        with code.loop(index, start + count * piece, start, piece):
+            yield piece
+        start += count * piece

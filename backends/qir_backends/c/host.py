@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from qir_backends.c.neon.target import Neon, NeonDotProd
 from qir_backends.c.target import CTarget, Portable
-from qir_backends.c.x86.target import Avx2, Avx512, Avx512Zen
+from qir_backends.c.x86.target import Avx2, Avx2Vnni, Avx512, Avx512Zen
 
 
 @dataclass(frozen=True)
@@ -15,5 +15,5 @@ class Host(Portable):
     name = "host"
 
     def on_host(self) -> CTarget:
-        best_first = Avx512Zen(), Avx512(), Avx2(), NeonDotProd(), Neon()
+        best_first = Avx512Zen(), Avx512(), Avx2Vnni(), Avx2(), NeonDotProd(), Neon()
         return next((target for target in best_first if target.suits_host), Portable())

@@ -21,14 +21,13 @@ from qir_backends.c.code import (
     content_name,
     identifier,
     literal,
-    string,
 )
 from qir_backends.c.delays import make_rings
 from qir_backends.c.kernel import Kernel
+from qir_backends.c.layer_code import write_layer
 from qir_backends.c.loops import Loop, make_loops
-from qir_backends.c.margins import write_margins
 from qir_backends.c.planner import Plan
-from qir_backends.c.schedule import Schedule, lowered, schedule
+from qir_backends.c.schedule import Layer, Schedule, lowered, schedule
 from qir_backends.c.state import StateLayout
 
 if TYPE_CHECKING:
@@ -173,11 +172,10 @@ class Program:
             self.plan.kernels, self.bodies, self._code_bytes(), self.plan.live_bytes, strict=True
         ):
             live += self.state.bytes
-            first, *others = kernel.layer.nodes
-            layers[first.name] = LayerCost(
-                code.weight_bytes, code.constant_bytes + size, live, operations(first)
-            )
-            layers.update((x.name, LayerCost(0, 0, live, operations(x))) for x in others)
+            first = kernel.layer.nodes[0]
+            for node, weights in _divided(code.weight_bytes, kernel.layer).items():
+                rest = (code.constant_bytes - code.weight_bytes + size) * (node is first)
+                layers[node.name] = LayerCost(weights, weights + rest, live, operations(node))
         return Cost(layers, self.plan.arena_bytes + self.state.bytes)
 
     def _code_bytes(self) -> list[int]:
@@ -206,19 +204,31 @@ class Program:
         return "\n\n".join(parts) + "\n"
 
 
+def _divided(weight_bytes: int, layer: Layer) -> dict[Node, int]:
+    """Among the nodes of a layer, by how many weights each has. The first takes what is left."""
+    counts = {x: x.inputs[1].type.size for x in layer.nodes if x.has(Trait.WEIGHTED)}
+    total = sum(counts.values()) or 1
+    shares = {x: weight_bytes * counts.get(x, 0) // total for x in layer.nodes}
+    shares[layer.nodes[0]] += weight_bytes - sum(shares.values())
+    return shares
+
+
 def operations(node: Node) -> int:
     """Multiply-accumulates, or elements for a node without weights."""
     if isinstance(node.op, Loop):
-        return node.op.steps * sum(operations(x.nodes[0]) for x in node.op.step.schedule.layers)
+        return node.op.steps * sum(map(layer_operations, node.op.step.schedule.layers))
     depth = math.prod(node.inputs[1].shape[1:]) if node.has(Trait.WEIGHTED) else 1
     return node.type.size * depth
 
 
-def multiply_accumulates(node: Node) -> int:
-    if isinstance(node.op, Loop):
-        layers = node.op.step.schedule.layers
-        return node.op.steps * sum(multiply_accumulates(layer.nodes[0]) for layer in layers)
-    return operations(node) * node.has(Trait.WEIGHTED)
+def layer_operations(layer: Layer) -> int:
+    return max(operations(layer.nodes[0]), multiply_accumulates(layer))
+
+
+def multiply_accumulates(layer: Layer) -> int:
+    if isinstance(loop := layer.nodes[0].op, Loop):
+        return loop.steps * sum(map(multiply_accumulates, loop.step.schedule.layers))
+    return sum(operations(node) for node in layer.nodes if node.has(Trait.WEIGHTED))
 
 
 def _label(kernel: Kernel) -> str:
@@ -232,19 +242,8 @@ def _body(kernel: Kernel, unit: Unit, has_state: bool) -> Code:
     for x in dict.fromkeys(x.owner or x for x in (kernel.layer.output, *kernel.layer.inputs)):
         if x.phase is not None:
             code.line(f"int {x.phase_name} = (int)*(const int32_t *)(void *)(state + {x.phase});")
-    write_margins(code, kernel)
-    kernel.write(code)
-    if kernel.is_tapped:
-        _tap_result(code, kernel)
+    write_layer(code, kernel)
     return code
-
-
-def _tap_result(code: Code, kernel: Kernel) -> None:
-    """Tap the part of the result that a call has stored."""
-    result, at = kernel.layer.result, kernel.at
-    with code.block("if (QIR_TAPPED)"), kernel.own_part(code, "yxc"):
-        stored = kernel.layer.output.load(at)
-        code.line(f"QIR_TAP({string(result.name)}, {at.flat}, (int64_t){stored});")
 
 
 def array_definition(name: str, array: Array) -> str:

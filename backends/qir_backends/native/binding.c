@@ -20,10 +20,11 @@ typedef struct {
     int flags;
     const char *doc;
 } Method;
-enum { FAST_WITH_KEYWORDS = 0x82, DENSE_AND_ALIGNED = 0x101 };
+enum { FAST_WITH_KEYWORDS = 0x82, DENSE_AND_ALIGNED = 0x101, FLOAT32 = 11 };
 
 struct {
-    void *ndarray, *float32, *empty;
+    void *ndarray, *float32;
+    Array *(*new_array)(void *, int, const intptr_t *, int, void *, void *, int, int, void *);
     void *(*save_thread)(void);
     void (*restore_thread)(void *);
     void (*drop)(void *);
@@ -39,7 +40,7 @@ struct {
  * number of `samples`, and the others must match it. */
 static int fits(const Array *array, int port, int axes, intptr_t *samples)
 {
-    const int32_t *const shape = ports[port];
+    const intptr_t *const shape = ports[port];
     if (array->type != qir_python.ndarray || array->rank != shape[0] + axes ||
         ~array->flags & DENSE_AND_ALIGNED || (port < INPUTS && array->dtype != qir_python.float32))
         return 0;
@@ -77,13 +78,17 @@ static void *fill(void *self, Array *const *arguments, intptr_t count, void *nam
     return qir_python.boolean(good && run(self, arrays, samples));
 }
 
-/* New arrays for the outputs, as one or as a tuple. `shapes` is a tuple with the shape of each. */
-static void *new_results(void *shapes, void **data)
+/* New arrays for the outputs, as one or as a tuple; batches, or with `axes` 0 single samples. */
+static void *new_results(int axes, intptr_t samples, void **data)
 {
     void *results = OUTPUTS > 1 ? qir_python.new_tuple(OUTPUTS) : 0;
     for (int port = 0; port < OUTPUTS && (results || OUTPUTS == 1); port++) {
-        Array *const arguments[] = {qir_python.item_of(shapes, port), qir_python.float32};
-        Array *const result = qir_python.call(qir_python.empty, arguments, 2, 0);
+        intptr_t shape[sizeof *ports / sizeof **ports];
+        memcpy(shape, ports[INPUTS + port], sizeof shape);
+        const int rank = (int)shape[0] + axes;
+        shape[0] = samples;
+        Array *const result =
+            qir_python.new_array(qir_python.ndarray, rank, shape + 1 - axes, FLOAT32, 0, 0, 0, 0, 0);
         if (!result) {
             qir_python.drop(results);
             return 0;
@@ -108,8 +113,7 @@ static void *shortcut(void *self, Array *const *arguments, intptr_t count, void 
         if ((good = fits(arguments[port], port, axes, &samples)))
             arrays[port] = arguments[port]->data;
     if (good && samples > 0 && samples < SMALL_BATCH) {
-        void *const shapes = qir_python.item_of(qir_python.item_of(self, 2), samples * axes);
-        void *const results = new_results(shapes, arrays + INPUTS);
+        void *const results = new_results(axes, samples, arrays + INPUTS);
         if (!results || run(self, arrays, samples))
             return results;
         qir_python.drop(results);
@@ -117,7 +121,6 @@ static void *shortcut(void *self, Array *const *arguments, intptr_t count, void 
     return qir_python.call(qir_python.item_of(self, 1), arguments, count, names);
 }
 
-/* The `self` of each is a tuple: the team's address; the fallback or the owner; and for a shortcut,
- * the outputs' shapes for a sample and for each small batch. */
+/* The `self` of each is a tuple: the team's address, and the fallback or the owner. */
 Method qir_fill = {"fill", fill, FAST_WITH_KEYWORDS, 0};
 Method qir_shortcut = {"shortcut", shortcut, FAST_WITH_KEYWORDS, 0};

@@ -7,6 +7,7 @@ import hashlib
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from qir_backends.c.program import Program
 from qir_backends.c.target import CTarget
 from qir_backends.native.cache import load_library
 from qir_backends.native.source import library_files
-from qir_backends.native.stacking import STACK
 
 _FUNCTIONS = (  # in the order of `qir_python` in binding.c
     "PyEval_SaveThread",
@@ -33,6 +33,7 @@ _FUNCTIONS = (  # in the order of `qir_python` in binding.c
     "PyTuple_SetItem",
     "PyObject_Vectorcall",
 )
+_NEW_ARRAY = 93  # the place of `PyArray_New` in the table that every NumPy extension imports
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -43,7 +44,11 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 def _python_addresses() -> list[Any]:
     pointer = ctypes.c_void_p
     functions = (ctypes.cast(getattr(ctypes.pythonapi, name), pointer).value for name in _FUNCTIONS)
-    return [*map(id, (np.ndarray, np.dtype(np.float32), np.empty)), *functions]
+    opened = _python_function(
+        "PyCapsule_GetPointer", ctypes.POINTER(pointer), ctypes.py_object, pointer
+    )
+    numpy_api = opened(import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+    return [id(np.ndarray), id(np.dtype(np.float32)), numpy_api[_NEW_ARRAY], *functions]
 
 
 class Library:
@@ -70,9 +75,7 @@ class Library:
 
     def shortcut(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
         """`fallback`, which must keep this library alive, but with no Python for small batches."""
-        shapes = [x.shape for x in self._graph.data_outputs.values()]
-        batches = (tuple((samples, *shape) for shape in shapes) for samples in range(1, STACK))
-        return self._function("qir_shortcut", fallback, (tuple(shapes), *batches))
+        return self._function("qir_shortcut", fallback)
 
     def reset(self) -> None:
         self._state(self._team, None, None)
@@ -87,11 +90,11 @@ class Library:
         memory = self.program.state.image(saved)
         self._state(self._team, None, memory.ctypes.data)
 
-    def _function(self, name: str, *companions: object) -> Callable[..., Any]:
+    def _function(self, name: str, companion: object) -> Callable[..., Any]:
         pointer, anything = ctypes.c_void_p, ctypes.py_object
         new = _python_function("PyCFunction_NewEx", anything, pointer, anything, pointer)
         method = ctypes.addressof(ctypes.c_char.in_dll(self._library, name))
-        function: Callable[..., Any] = new(method, (self._team.value, *companions), None)
+        function: Callable[..., Any] = new(method, (self._team.value, companion), None)
         return function
 
     @property

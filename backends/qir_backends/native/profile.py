@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qir.ir import Graph
-from qir_backends.c.program import operations
+from qir_backends.c.program import layer_operations
 from qir_backends.c.target import CTarget
 from qir_backends.native.runner import NativeRunner
 
@@ -35,7 +35,7 @@ def profile(graph: Graph, target: CTarget, threads: int) -> dict[str, Any]:
     call = float(np.median(_repeated(call_seconds)))
     kernels = runner.library.program.plan.kernels
     seconds = np.median(_repeated(runner.library.layer_seconds), axis=0)
-    counts = [operations(kernel.layer.nodes[0]) for kernel in kernels]
+    counts = [layer_operations(kernel.layer) for kernel in kernels]
     layers = [
         {
             **kernel.describe(),

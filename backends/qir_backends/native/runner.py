@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,14 +19,15 @@ from qir_backends.native.stacking import STACK, stacked
 
 class NativeRunner(Runner):
     # Python then calls the library's own function, with no frame of its own in between.
-    __call__ = property(attrgetter("_entry"))
+    __slots__ = ("__call__",)
 
     def __init__(self, graph: Graph, target: CTarget, threads: int) -> None:
         super().__init__(graph)
         self._options = target, threads
         self.library = self._build(graph)
         # The shortcut would skip the check of indices.
-        self._entry = super().__call__ if self.lookups else self.library.shortcut(self._call)
+        entry = super().__call__ if self.lookups else self.library.shortcut(self._call)
+        self.__call__ = entry  # type: ignore[method-assign]
         self._shapes = [x.shape for x in (*graph.inputs, *graph.outputs.values())]
         # Not `cached_property`, whose lock a forked child can find held.
         self._stacked, self._tracer = cache(self._new_stacked), cache(self._new_tracer)

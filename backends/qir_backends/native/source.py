@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from qir_backends.c.code import Code, Unit, c_type, round_up
 from qir_backends.c.kernel import Kernel
-from qir_backends.c.program import Program, operations
+from qir_backends.c.program import Program, layer_operations
 from qir_backends.native.edges import give_outputs, take_inputs
 from qir_backends.native.stacking import STACK
 
@@ -48,7 +48,7 @@ def library_files(program: Program, *, stored: bool, stack: int = 0) -> dict[str
         f"typedef void Function{program.parameters};",
         "typedef struct { Function *run; int parts, threads; long scratch; } Layer;",
         f"static const Layer layers[] = {{\n{''.join(layers)}{{0}}}};",
-        f"static const int32_t ports[][17] = {{{', '.join(f'{{{s}}}' for s in shapes)}}};",
+        f"static const intptr_t ports[][17] = {{{', '.join(f'{{{s}}}' for s in shapes)}}};",
         *(files(__package__).joinpath(name).read_text() for name in ("team.c", "binding.c")),
     ]
     return {"model.c": "\n".join(parts).encode(), "constants.bin": blob}
@@ -56,7 +56,7 @@ def library_files(program: Program, *, stored: bool, stack: int = 0) -> dict[str
 
 def _work(kernel: Kernel) -> int:
     layer = kernel.layer
-    return operations(layer.nodes[0]) + _WORK_OF_AN_ELEMENT * layer.result.type.size
+    return layer_operations(layer) + _WORK_OF_AN_ELEMENT * layer.result.type.size
 
 
 def _useful_threads(kernel: Kernel) -> int:

@@ -88,13 +88,15 @@ def _staircase(node: Node[ops.Staircase], out: Differentiable, x: Tensor) -> Ten
 
 @lowers(ops.Table, to="torch")
 def _table(node: Node[ops.Table], out: Differentiable, x: Tensor) -> Tensor:
-    """The stand-in joins the entries with straight lines."""
+    """The stand-in joins the entries with straight lines, or with their parabolas."""
     op, entries = node.op, out.tensor(node.op.entries.ravel())
-    rises = out.tensor(np.diff(op.entries, append=op.entries[..., -1:]).ravel())
     rows = torch.arange(0, op.entries.size, op.entries.shape[-1], device=entries.device)
-    position = (x - op.start).clamp(0, op.span) / 2**op.shift
+    position = ((x.abs() if op.mirrored else x) - op.start).clamp(0, op.span) / 2**op.shift
     cell = position.detach().long()
-    return entries[cell + rows] + rounded(rises[cell + rows] * (position - cell), "half_up")
+    rise, fraction = out.tensor(op.rises.ravel())[cell + rows], position - cell
+    if op.is_bowed:
+        rise = rise + rounded(out.tensor(op.bows)[cell] * (1 - fraction), "half_up")
+    return entries[cell + rows] + rounded(rise * fraction, "half_up")
 
 
 @lowers(ops.BitLength, to="torch")

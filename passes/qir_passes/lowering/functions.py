@@ -67,7 +67,8 @@ def table(node: Node[ops.Pointwise], out: Lowering, value: Operand) -> Affine:
     is_short = bool(value.single) and value.terms[0][0].type.dtype.bits <= 16
     below, above, reach = _reach(node, out, value, is_short=is_short)
     lo, hi = (min(max(end, -reach), reach) for end in value.extremes())
-    if not (term and term[1] > 0 and term[0].bounds.signed_bits <= 17):
+    is_index = term and term[1] > 0 and term[0].bounds.signed_bits <= 32
+    if not (term and is_index and max(-lo, hi) < term[1] * 2 ** (_INDEX_BITS - 1)):
         grid = fixed_point(max(-lo, hi), _INDEX_BITS)
         term = add_rescale(out.graph, value, grid, f"{node.name}.index"), grid.step
     index, step = term

@@ -18,13 +18,15 @@ Function = Callable[[Array], Array]
 
 _TAIL_ERROR = 2.0**-17
 _FARTHEST_BEND = 64
-_SEGMENTS = (8, 16, 32, 64, 128, 256)  # on each side of zero
+# Segments on each side of zero, and whether they are parabolas, from the fastest table on.
+_SHAPES = [*((n, False) for n in (8, 16, 32)), *((n, True) for n in (16, 32, 64, 128, 256))]
+_BOW_FOR_AN_END = 2.5  # the parabola that is nearest to a line from 0 to 1
 _POINTS = 16  # at which each segment is fitted
 # The error allowed, in steps of a channel that is finer than most: a quarter of the variance that
 # rounding to that step adds, in the worst segment.
 _ALLOWED_ERROR, _FINE_CHANNEL = 0.5 / 12**0.5, 0.25
 _GREATEST = I16.hi - 4  # with room for rounding
-_SHORT_MULTIPLIER_BITS = 15
+_SHORT_SHIFT = 15  # that of a high multiply in 16-bit lanes
 _WIDEST_OPERAND, _PRECISE_BITS = 14, 11  # of a result, and those of them that are kept accurate
 _GATE_BITS = 12
 _FINE_BITS = 4  # how much finer than its result a hard-swish is computed
@@ -74,20 +76,24 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
         allowed = max(allowed, slope * float(given.step.min()) / 4)  # what the operand has lost
     else:
         allowed *= 2 ** max(result.dtype.bits - _PRECISE_BITS, 0)
+    if not slope:  # entries of 16 bits are no finer
+        allowed = max(allowed, float(np.abs(function(np.array([lo, hi]))).max()) / 2**16)
     reach = min(_settles_at(bent, tails[2], allowed), max(-lo, hi))
     top = slope * (hi + 2 * float(np.abs(bent(np.linspace(-reach, reach, 65))).max()))
-    may_widen = result.dtype.bits > _WIDEST_OPERAND or given.dtype.bits > 16
+    may_widen = slope and (result.dtype.bits > _WIDEST_OPERAND or given.dtype.bits > 16)
     is_wide = may_widen and 2 * max(reach, top) / _GREATEST > allowed  # and only the table is not
     if given.dtype.bits > 16 and reach / -I16.lo > allowed:  # calibration found that it needs more
         return None
     if (finest := top / _GREATEST) > allowed and not is_wide:
         # 16 bits are barely enough, so none is spent on fitting the table's ends to `reach`.
         reach, allowed = finest * 2 ** np.ceil(np.log2(reach / finest)), max(allowed, finest / 4)
-    if not (entries := _fewest_entries(bent, reach, allowed)).size:
+    if not (fitted := _shortest_table(bent, reach, allowed)):
         return None
+    entries, bows = fitted
     # The finest step that 16 bits allow, and that puts a power of two of steps between entries.
     width = 2 * reach / (len(entries) - 1)
-    steps = -I16.lo * (width / reach) if is_wide else width * (_GREATEST + 1) / max(reach, top)
+    steps = width * (_GREATEST + 1) / max(reach, top)
+    steps = -I16.lo * (width / reach) if is_wide or not slope else steps
     if (shift := int(np.floor(np.log2(steps)))) < 0:
         return None
     graph, name, step = out.graph, node.name, np.asarray(width / 2**shift)
@@ -95,24 +101,29 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     dtype = DType.holding(-span // 2, max(int(top / step) + 4, span // 2)) if is_wide else I16
     if dtype.bits > I32.bits:
         return None
-    grid = Grid(dtype, step, lo=-span // 2, hi=max(int(slope * hi / step) + 1, span // 2))
     # This rescale takes the place of the 16-bit quantizer in front of the function.
-    value = out.value(operand.source.inputs[0]).clipped(lo, hi)
+    grid = Grid(dtype, step)
+    value: Affine = out.value(operand.source.inputs[0])
+    if is_wide or (slope and entries.max() > 0):  # or else the table's own clamp is enough
+        grid = replace(grid, lo=-span // 2, hi=max(int(slope * hi / step) + 1, span // 2))
+        value = value.clipped(lo, hi)
     # A fine channel of the result saturates early, so it feels little of the error at full scale.
     in_proportion = slope * _ALLOWED_ERROR * hi / 2**result.dtype.bits
     x = add_rescale(graph, value, grid, f"{name}.x", max(allowed, in_proportion) / float(step))
 
-    step = step if slope else np.asarray(np.abs(entries).max() / I16.hi)
-    op = ops.Table(np.rint(entries / step), -span // 2, shift).of(node.op, rectified=bool(slope))
+    step = step if slope else np.asarray(np.abs(entries).max() / _GREATEST)
+    op = _table(entries / step, bows / step, shift).of(node.op, rectified=bool(slope))
     y = graph.add(op, x, name=name, dtype=I16, step=step)
     if slope:
         zero = out.constant(np.zeros((), np.int64), f"{name}.zero")
         positive = graph.add(ops.Maximum(), x, zero, name=f"{name}.max", dtype=dtype, step=step)
         y = graph.add(ops.Add(), y, positive, name=f"{name}.sum", dtype=dtype, step=step)
-    if is_fine:
+    # A short multiplier errs by up to half a step at full scale, where only a gate's values lie.
+    if is_fine or not slope:
         y = out.rescale(Affine.of(y), result, reader.name)
     else:
-        y = add_rescale(graph, Affine.of(y), result, reader.name, None, _SHORT_MULTIPLIER_BITS)
+        most_shift = _SHORT_SHIFT + max(8 - result.dtype.bits, 0)
+        y = add_rescale(graph, Affine.of(y), result, reader.name, most_shift=most_shift)
     graph.mark(y, reader.origin, Role.LAYER)
     return Affine.of(y)
 
@@ -124,29 +135,50 @@ def _settles_at(function: Function, bend: float, allowed: float) -> float:
     return float(x[1:][gaps[:-1] > allowed / 2].max(initial=x[1]))
 
 
-def _fewest_entries(function: Function, reach: float, allowed: float) -> Array:
-    """The shortest table from `-reach` to `reach` that errs by at most `allowed`; or none.
+def _shortest_table(function: Function, reach: float, allowed: float) -> tuple[Array, Array] | None:
+    """Entries from `-reach` to `reach`, and each segment's bow, that err by at most `allowed`.
 
-    Entries are fitted by least squares, which errs half as much as sampling the function. The two
+    They are fitted by least squares, which errs half as much as sampling the function. The two
     ends are not, since they also stand for all that lies beyond them.
     """
     t = (np.arange(_POINTS) + 0.5) / _POINTS
-    for half in _SEGMENTS:
+    for half, is_bowed in _SHAPES:
         knots = np.arange(-half, half + 1) * (reach / half)
         sampled = function(knots)
         # What joining the samples leaves, in each segment.
         residuals = function(knots[:-1, None] + t * (reach / half))
         residuals = residuals - (sampled[:-1, None] * (1 - t) + sampled[1:, None] * t)
-        same, neighbours = 2 * (t * t).sum(), (t * (1 - t)).sum()
-        inner = len(knots) - 2
+        # A segment's bow takes what it can of any error, so entries are fitted to the rest.
+        arch = t * (1 - t)
+        bow_of = is_bowed * arch / (arch @ arch)
+        falling, rising = (line - arch * (line @ bow_of) for line in (1 - t, t))
+        same, neighbours, inner = 2 * rising @ rising, rising @ falling, len(knots) - 2
         normal = same * np.eye(inner) + neighbours * (np.eye(inner, k=1) + np.eye(inner, k=-1))
-        change = np.pad(np.linalg.solve(normal, residuals[:-1] @ t + residuals[1:] @ (1 - t)), 1)
+        change = np.linalg.solve(normal, residuals[:-1] @ rising + residuals[1:] @ falling)
+        change = np.pad(change, 1)
         errors = residuals - (change[:-1, None] * (1 - t) + change[1:, None] * t)
-        if np.sqrt((errors**2).mean(1).max()) <= allowed:
-            entries = sampled + change
-            is_even = np.allclose(sampled, sampled[::-1], 0, 1e-9)
-            return np.asarray((entries + entries[::-1]) / 2 if is_even else entries)
-    return np.empty(0)
+        bows = errors @ bow_of
+        if np.sqrt(((errors - bows[:, None] * arch) ** 2).mean(1).max()) <= allowed:
+            return sampled + change, bows
+    return None
+
+
+def _table(entries: Array, bows: Array, shift: int) -> ops.Table:
+    """For entries that lie evenly about zero. Half of them serve an even function."""
+    half = len(bows) // 2
+    mirrored = np.allclose(entries, entries[::-1], 0, 0.01)
+    first = half * mirrored
+    if bows.any():  # a segment is long, so its bow makes up for the rounding of its ends
+        lost = entries - np.rint(entries)
+        bows = bows + _BOW_FOR_AN_END * (lost[:-1] + lost[1:])
+    bows = np.rint(np.append(bows[first:], 0)) * bool(shift)
+    return ops.Table(
+        np.rint(entries[first:]),
+        first - half << shift,
+        shift,
+        bows=bows if bows.any() else np.zeros((), np.int64),
+        mirrored=mirrored,
+    )
 
 
 def hard_swish_product(node: Node, out: Lowering, value: Operand) -> Affine | None:

@@ -102,7 +102,7 @@ def _run(link: Link, program: Program, reference: Graph, values: dict[Node, Arra
 def _figures(program: Program, cycles: Array) -> dict[str, Any]:
     """A layer's cycles are the median of the samples, which passes over interrupts."""
     typical = np.sort(cycles, 0)[(len(cycles) - 1) // 2].tolist()
-    macs = [multiply_accumulates(kernel.layer.nodes[0]) for kernel in program.plan.kernels]
+    macs = [multiply_accumulates(kernel.layer) for kernel in program.plan.kernels]
     layers = [
         {
             **kernel.describe(),

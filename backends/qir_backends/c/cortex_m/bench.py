@@ -73,7 +73,7 @@ def bench(graph: Graph, target: CTarget, core: Core) -> dict[str, Any]:
     instructions = max(run.instructions for run in runs)
     stack = max(run.stack_bytes for run in runs)
     kernels, layers = program.plan.kernels, []
-    macs = [multiply_accumulates(kernel.layer.nodes[0]) for kernel in kernels]
+    macs = [multiply_accumulates(kernel.layer) for kernel in kernels]
     fixed = program.state.bytes + static + stack
     sizes = {name.partition(".")[0]: size for name, size in symbols.items()}  # clones end in .N
     for step, kernel in enumerate(kernels):

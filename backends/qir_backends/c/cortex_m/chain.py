@@ -155,18 +155,25 @@ def _table(code: Code, node: Node, op: ops.Table, x: Held, at: Position) -> Held
     entries = np.atleast_2d(op.entries)
     offset = np.asarray(-(2**15) - entries.min() if entries.max() >= 2**15 else 0)
     position = _stored_bounds(node.inputs[0], np.asarray(-op.start))
-    if not 0 < op.shift <= 14 or position.signed_bits > 32:
+    if not 0 < op.shift <= 14 or position.signed_bits + op.mirrored > 32:
         return None
-    if Bounds.spanning(entries + offset).signed_bits > 16:
+    if max(Bounds.spanning(x).signed_bits for x in (entries + offset, 2 * op.bows)) > 16:
         return None
     place = code.variable("int32_t", code.plus(x.name, -op.start - x.offset, at))
+    if op.mirrored:
+        code.line(f"{place} = {place} < 0 ? -{place} : {place};")
+        position = Bounds(_ZERO, np.asarray(position.magnitude))
     clamp(code, place, position, Bounds(_ZERO, np.asarray(op.span)), at)
     table = code.constant(np.pad(entries + offset, [(0, 0), (0, 1)]).astype(np.int16))
     row = linear((at.c, (entries.shape[1] + 1) * (len(entries) > 1)))
     pair = code.variable("int32_t", "0")
     code.line(f"memcpy(&{pair}, {table} + {row} + ({place} >> {op.shift}), 4);")
-    # The halves are `2**shift - fraction` and `fraction`.
-    weights = f"({place} & {(1 << op.shift) - 1}) * 65535 + {1 << op.shift}"
-    operands = f'"+r"({pair}) : "r"({weights}), "r"({1 << op.shift - 1})'
+    fraction, whole = f"({place} & {(1 << op.shift) - 1})", 1 << op.shift
+    added = str(whole // 2)
+    if op.is_bowed:
+        bow = f"{code.constant(op.bows.astype(np.int16))}[{place} >> {op.shift}]"
+        added += f" + (({bow} * ({whole} - {fraction}) + {added}) >> {op.shift}) * {fraction}"
+    # The halves of the weights are `whole - fraction` and `fraction`.
+    operands = f'"+r"({pair}) : "r"({fraction} * 65535 + {whole}), "r"({added})'
     code.line(f'__asm__("smlad %0, %0, %1, %2" : {operands});')
     return Held(code.variable("int32_t", f"{pair} >> {op.shift}"), offset)

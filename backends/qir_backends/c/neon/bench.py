@@ -69,12 +69,10 @@ def bench(graph: Graph, target: CTarget, cpu: str) -> dict[str, Any]:
             "on the emulated core, the outputs differ from the NumPy backend's: this is a bug in "
             "qir or in the compiler"
         )
-    macs = [multiply_accumulates(kernel.layer.nodes[0]) for kernel in kernels]
+    macs = [multiply_accumulates(kernel.layer) for kernel in kernels]
     layers = [
         {
-            "name": kernel.layer.name,
-            "ops": " ".join(node.op.name for node in kernel.layer.nodes),
-            "kernel": type(kernel).__name__,
+            **kernel.describe(),
             "instructions": count,
             "per_mac": round(count / own, 3) if own else None,
         }

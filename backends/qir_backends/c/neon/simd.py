@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.vector.simd import Memory, Operand, Operation, Shift, Simd
+from qir_backends.c.vector.simd import Operand, Operation, Shift, Simd
 
 MACROS = """\
 #define OP1(m, r, a) V r; __asm__(m : "=w"(r) : "w"(a))
@@ -49,21 +49,18 @@ _IN_ROW = ("v28", "v29", "v30", "v31")  # one load can fill only neighbouring re
 
 class NeonSimd(Simd):
     def instruction(self, text: str, a: str, b: Operand | None = None) -> str:
-        operands = a if b is None else f"{a}, {self._loaded(b)}"
+        operands = a if b is None else f"{a}, {self.loaded(b)}"
         result = self.code.name()
         self.code.line(f'OP{1 if b is None else 2}("{text}", {result}, {operands});')
         return result
 
     def instruction_into(self, text: str, result: str, a: str, b: Operand) -> None:
-        self.code.line(f'INTO("{text}", {result}, {a}, {self._loaded(b)});')
+        self.code.line(f'INTO("{text}", {result}, {a}, {self.loaded(b)});')
 
     def _onto(self, text: str, result: str, a: str) -> str:
         """An instruction that changes a part of `result`."""
         self.code.line(f'ONTO("{text}", {result}, {a});')
         return result
-
-    def _loaded(self, operand: Operand) -> str:
-        return self.load(operand.pointer) if isinstance(operand, Memory) else operand
 
     def spelling(self, operation: Operation, bits: int) -> str:
         lanes = _LANES[8 if operation in _BITWISE else bits]
@@ -71,12 +68,10 @@ class NeonSimd(Simd):
 
     def op(self, operation: Operation, a: str, b: Operand, bits: int = 32) -> str:
         if operation == "mul_halves":
-            halves = (self.instruction("xtn %0.2s, %1.2d", self._loaded(x)) for x in (a, b))
+            halves = (self.instruction("xtn %0.2s, %1.2d", self.loaded(x)) for x in (a, b))
             return self.instruction("smull %0.2d, %1.2s, %2.2s", *halves)
-        if operation == "mul_upper":
-            return self.shift("shift_right", self.op("mul_high", a, b, bits), 1, bits)
         if operation.startswith("shift_right"):  # which is a shift by a negative count
-            b = self.instruction(f"neg %0.{_LANES[bits]}, %1.{_LANES[bits]}", self._loaded(b))
+            b = self.instruction(f"neg %0.{_LANES[bits]}, %1.{_LANES[bits]}", self.loaded(b))
         return super().op(operation, a, b, bits)
 
     def plus_product(self, total: str, a: str, b: str) -> str:

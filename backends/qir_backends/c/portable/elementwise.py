@@ -166,15 +166,19 @@ def _table(node: Node[ops.Table], out: Element, x: str) -> str:
     (code, at), op = out, node.op
     known, ends = node.inputs[0].bounds, Bounds(np.array(op.start), np.array(op.start + op.span))
     x = code.variable(arithmetic_type(known, ends), x)
-    clamp(code, x, known, ends, at)
-    position = code.variable("int32_t", f"(int32_t)({x} - {literal(op.start)})")
+    clamp(code, x, known, Bounds(-ends.hi, ends.hi) if op.mirrored else ends, at)
+    distance = f"{x} < 0 ? -{x} : {x}" if op.mirrored else f"{x} - {literal(op.start)}"
+    position = code.variable("int32_t", f"(int32_t)({distance})")
     entries = f"(int32_t){code.constant(narrowed(op.entries))}[{_channel_row(op.entries, at)} + "
     below = f"{entries}({position} >> {op.shift})]"
     if not op.shift:
         return below
-    mask = (1 << op.shift) - 1
+    mask, half = (1 << op.shift) - 1, 1 << op.shift >> 1
     above = f"{entries}(int32_t)(((uint32_t){position} + {mask}) >> {op.shift})]"
-    steepest = int(abs(np.diff(op.entries)).max(initial=0))
+    steepest = int((abs(op.rises) + abs(op.bows)).max())
     type = "int32_t" if (steepest + 1) << op.shift < 2**31 else "int64_t"
-    rise = f"(({type}){above} - {below}) * ({position} & {mask})"
-    return f"{below} + (({rise} + {1 << op.shift >> 1}) >> {op.shift})"
+    rise, fraction = f"({type}){above} - {below}", f"({position} & {mask})"
+    if op.is_bowed:
+        bow = f"({type}){code.constant(narrowed(op.bows))}[{position} >> {op.shift}]"
+        rise += f" + (({bow} * ({mask + 1} - {fraction}) + {half}) >> {op.shift})"
+    return f"{below} + ((({rise}) * {fraction} + {half}) >> {op.shift})"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from qir import lowers, ops
-from qir_backends.c.code import Code, arithmetic_type
+from qir_backends.c.code import Code
 from qir_backends.c.kernel import Kernel, Tile, demand
 from qir_backends.c.portable.elementwise import ScalarKernel
 from qir_backends.c.position import Position, linear
@@ -33,27 +33,40 @@ class Gather(ScalarKernel):
             return
         # Tests on the channel become the bounds of loops, which leaves those free to vectorise.
         op, last = self.head.op, len(self.head.shape) - 1
-        cuts = [0, tile.c]
-        if isinstance(op, ops.Concat) and op.axis == last:
-            cuts = list(accumulate((x.shape[last] for x in self.head.inputs), initial=0))
-        elif isinstance(op, ops.Pad) and last >= 0:
-            cuts = [0, op.before[last], tile.c - op.after[last], tile.c]
         if isinstance(op, ops.Pad | ops.Concat):
             # Across positions their loads are conditional, which GCC 12 vectorises wrongly.
             code.line("QIR_SCALAR_LOOP;")
-        for part, (start, stop) in enumerate(pairwise(cuts)):
-            if start < stop:
-                with code.loop("c", stop, start):
-                    self.finish(code, self.at, self._fetched(code, part, start))
-
-    def _fetched(self, code: Code, part: int, start: int) -> str:
-        op, last = self.head.op, len(self.head.shape) - 1
-        if isinstance(op, ops.Pad):
+        if isinstance(op, ops.Concat):
+            self._join(code, op)
+        elif isinstance(op, ops.Pad):
+            cuts = [0, op.before[last], tile.c - op.after[last], tile.c] if last >= 0 else [0, 0, 1]
             fill = code.element(op.fill(self.head.type), self.at)
-            return self._padded(code, op, fill) if part == 1 or last < 0 else fill
-        if isinstance(op, ops.Concat) and op.axis != last:
-            return self._joined(code, op)
-        return self.value(code, self.head.inputs[part], self._place(code, self.at, part, start))
+            for part, (start, stop) in enumerate(pairwise(cuts)):
+                if start < stop:
+                    with code.loop("c", stop, start):
+                        value = self._padded(code, op, fill) if part == 1 else fill
+                        self.finish(code, self.at, value)
+        else:
+            with code.loop("c", tile.c):
+                self._fetch(code, 0, 0)
+
+    def _join(self, code: Code, op: ops.Concat) -> None:
+        cuts = accumulate((x.shape[op.axis] for x in self.head.inputs), initial=0)
+        index = self.at.coordinates[op.axis]
+        for part, (start, stop) in enumerate(pairwise(cuts)):
+            if op.axis == len(self.head.shape) - 1:
+                with code.loop("c", stop, start):
+                    self._fetch(code, part, start)
+                continue
+            with (
+                code.block(f"if ({start} <= {index} && {index} < {stop})"),
+                code.loop("c", self.extent.c),
+            ):
+                self._fetch(code, part, start)
+
+    def _fetch(self, code: Code, part: int, start: int) -> None:
+        place = self._place(code, self.at, part, start)
+        self.finish(code, self.at, self.value(code, self.head.inputs[part], place))
 
     def _place(self, code: Code, to: Position, part: int, start: int) -> Position:
         """Where `to` comes from in the operand `part`, which a concat has from `start` on."""
@@ -112,15 +125,6 @@ class Gather(ScalarKernel):
             at.append(f"({index} / {spacing})" if spacing > 1 else index)
         value = self.value(code, source, Position.of(source.shape, at))
         return f"{' && '.join(inside)} ? {value} : {fill}"
-
-    def _joined(self, code: Code, op: ops.Concat) -> str:
-        value, start = code.variable(arithmetic_type(self.head.bounds), "0"), 0
-        for part, source in enumerate(self.head.inputs):
-            index = linear((self.at.coordinates[op.axis], 1), offset=-start)
-            element = self.value(code, source, self._place(code, self.at, part, start))
-            code.line(f"if ((unsigned){index} < {source.shape[op.axis]}) {value} = {element};")
-            start += source.shape[op.axis]
-        return value
 
 
 class RowCopy(Kernel):

@@ -85,10 +85,10 @@ def _direct_product(filters: Filters, isa: Isa) -> Product | None:
     greatest = (source.bounds.with_zero() + _exactly(zero_for(source, np.uint8))).greatest
     product = isa.byte_product(filters, greatest) or words
     lookups = _lookups(filters, isa, greatest)
-    return lookups if lookups and _rate(lookups) > _rate(product) else product
+    return lookups if lookups and rate(lookups) > rate(product) else product
 
 
-def _rate(product: Product) -> float:
+def rate(product: Product) -> float:
     """Multiply-accumulates a cycle."""
     return product.depth * product.channels / product.cycles
 
@@ -105,6 +105,12 @@ def zero_for(node: Node, storage: type[np.generic]) -> Array:
         if ends.min <= stored.least and stored.greatest <= ends.max:
             return zero
     return np.asarray(ends.min - values.lo)
+
+
+def is_stored_as(node: Node, storage: type[np.generic]) -> bool:
+    """Whether the bytes of `node` mean the same as `storage`, as those of a `u12` do as `int16`."""
+    dtype, ends = node.type.dtype, np.iinfo(storage)  # type: ignore[type-var]
+    return 8 * dtype.storage.itemsize == ends.bits and ends.min <= dtype.lo <= dtype.hi <= ends.max
 
 
 def _lookups(filters: Filters, isa: Isa, greatest: int) -> Lookups | None:

@@ -14,11 +14,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.code import round_up
+from qir_backends.c.code import in_pieces, round_up
 from qir_backends.c.vector.products import Product, WholeSteps
 from qir_backends.c.vector.simd import Memory, Simd
 from qir_backends.c.vector.sums import Stream, add_steps
-from qir_backends.c.vector.tiling import in_pieces
 
 # A step takes six of the plain product's, in two rounds: two that are crossed, and one that is not.
 _ROUNDS = (0, 1, 4), (2, 3, 5)

@@ -13,14 +13,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from qir.ir import Array
-from qir_backends.c.code import Code, round_up
+from qir_backends.c.code import Code, cut, round_up
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
 from qir_backends.c.schedule import Layer
 from qir_backends.c.vector.kernel import Slot
 from qir_backends.c.vector.products import Product
 from qir_backends.c.vector.simd import Simd
-from qir_backends.c.vector.tiling import cut
 from qir_backends.c.vector.weighted import FIRST_LEVEL_BYTES, Weighted
 
 # For each pixel in a lane, the column of the kernel that it meets, or -1.

@@ -66,17 +66,19 @@ class Epilogue:
         self.result_bits = 32  # that the results are known to fit
         self.result = _before_flip(layer.result) if flips and layer.chain[1:] else layer.result
         self.first = layer.pool or layer.head
-        self.wide = self.first if head_bits > 32 else None
+        # Only a staircase can read a vector of 64-bit values.
+        self.wide = {x for x in layer.chain if isinstance(x.op, ops.Rescale) and _is_wide(x)}
+        self.wide |= {self.first} if self.first and head_bits > 32 else set()
         self.offsets: dict[Node, Array] = {self.first: free_offset} if self.first else {}
         self.emitters: dict[Node, Emitter] = {}
         self.unclamped: dict[Node, tuple[Emitter, Rescaling]] = {}  # of each rescale
-        demand(layer.result.type.dtype.storage.itemsize <= 4 and layer.result is not self.wide)
+        demand(layer.result.type.dtype.storage.itemsize <= 4 and layer.result not in self.wide)
         for node in layer.chain:
             for x in node.inputs:
                 self.offsets.setdefault(x, _ZERO if x.is_constant else x.type.zero)
-            narrow = [x for x in (node, *node.inputs) if x is not self.wide]
+            narrow = [x for x in (node, *node.inputs) if x not in self.wide]
             demand(all(x.bounds.signed_bits <= 32 and x.type.zero.ndim <= 1 for x in narrow))
-            demand(self.wide not in node.inputs or isinstance(node.op, ops.Staircase))
+            demand(self.wide.isdisjoint(node.inputs) or isinstance(node.op, ops.Staircase))
             self.offsets[node] = _ZERO
             self.emitters[node] = self._emitter(node)
         loaded = (buffer.node for buffer in layer.inputs if buffer.node in self.offsets)
@@ -129,10 +131,13 @@ class Epilogue:
             case Copy():
                 self.offsets[node] = offsets[0]
                 return lambda simd, at: lambda x: x
+            case ops.Rescale() if node in self.wide:
+                demand(self.isa.wide_lanes and not op.shift.any())
+                return rescales.in_wide_lanes(Rescaling.of(node, offsets, _ZERO))
             case ops.Rescale(rounding="half_up" | "floor" | "half_away"):
                 return self._rescale(node)
             case ops.Staircase():
-                bits = 64 if node.inputs[0] is self.wide else 32
+                bits = 64 if node.inputs[0] in self.wide else 32
                 demand(node.inputs[0].bounds.greatest + int(offsets[0].max()) < 2 ** (bits - 1) - 1)
                 counting = Counting.of(node)
                 self.offsets[node] = -counting.first
@@ -203,6 +208,10 @@ class Epilogue:
         fits = (x.bounds.exact() + Bounds(units, units)).signed_bits <= self.head_bits
         if fits and units.ndim == 1 and (units * rule.multipliers[0] == rule.bias).all():
             self.offsets[x] = units.astype(np.int64)
+
+
+def _is_wide(node: Node) -> bool:
+    return node.bounds.signed_bits > 32
 
 
 def _before_flip(node: Node) -> Node:

@@ -36,6 +36,7 @@ class Isa:
     addition_cycles: ClassVar[float] = 0.25
     lookup_cycles: ClassVar[float] = 0.5  # of a shuffle and an addition
     elementwise_vectors: ClassVar[int] = 2  # of one pixel, in a tile of a layer without a head
+    paired_vectors: ClassVar[int] = 4  # that go through an epilogue in 16-bit lanes side by side
     unrolled_products: ClassVar[int] = 128  # the most in a tile whose steps get no loop
     looped_products: ClassVar[int] = 0  # the most in one turn of a loop that takes several steps
 

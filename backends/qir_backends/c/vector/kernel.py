@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
-from itertools import product
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,19 +136,23 @@ class VectorKernel(ScalarKernel):
         at: Position,
         pointer: Pointer,
     ) -> Iterator[str]:
-        """Run the chain on four vectors at a time, and narrow each group."""
+        """Run the chain on a few groups at a time, and narrow each."""
         dtype = epilogue.result.type.dtype.storage
         size, interleaved = dtype.itemsize, self.layer.output.interleave > 1
-        for some in (groups[i : i + size] for i in range(0, len(groups), size)):
-            # A pair never spans two groups of 16-bit results.
-            slots = [s for g in some for s in (g if size != 2 else (g[0], g[-1]))]
+        together = 4 // size
+        count = self.isa.paired_vectors // together
+        for some in (groups[i : i + count] for i in range(0, len(groups), count)):
+            # A pair never spans two groups of narrow results.
+            paired = [g + g[-1:] * (len(g) % 2) if size < 4 else g for g in some]
+            slots = list(chain(*paired))
             places, values = [at.moved(*slot) for slot in slots], [heads[slot] for slot in slots]
             results, bits = epilogue.packed(simd, places, [s.c for s in slots], values, pointer)
-            if bits == 32:
-                for i in range(0, len(slots), 4 // size):
-                    yield self._narrowed(simd, epilogue, results[i : i + 4 // size])
-                continue
-            for packed in results if size == 2 else [simd.pack_bytes(results, dtype)]:
+            left = iter(results)
+            for vectors in (list(islice(left, len(group) * bits // 32)) for group in paired):
+                if bits == 32:
+                    yield self._narrowed(simd, epilogue, vectors)
+                    continue
+                packed = vectors[0] if size == 2 else simd.pack_bytes(vectors, dtype)
                 yield simd.put_in_order(packed, size, interleaved=interleaved)
 
     def _narrowed(self, simd: Simd, epilogue: Epilogue, vectors: list[str]) -> str:

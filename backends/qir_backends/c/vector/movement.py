@@ -5,14 +5,13 @@ from __future__ import annotations
 from itertools import accumulate
 
 from qir import ops
-from qir_backends.c.code import Code
+from qir_backends.c.code import Code, in_pieces
 from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Layer
 from qir_backends.c.vector.emitters import plus
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import VectorKernel
-from qir_backends.c.vector.tiling import in_pieces
 
 
 class Concatenation(VectorKernel):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qir import ops
 from qir.ir import Node
-from qir_backends.c.code import Code
+from qir_backends.c.code import Code, in_pieces
 from qir_backends.c.kernel import Tile, demand
 from qir_backends.c.portable.norms import product_type, write_statistics
 from qir_backends.c.position import Position
@@ -14,7 +14,6 @@ from qir_backends.c.schedule import Layer
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import VectorKernel
 from qir_backends.c.vector.simd import Simd
-from qir_backends.c.vector.tiling import in_pieces
 
 _ROWS = 32  # whose statistics are found together; compilers unroll fewer rather than vectorise
 _ROWS_IN_REGISTERS = 4

@@ -3,6 +3,7 @@
 If a few slices of the input channels each have sums that fit, those are the pieces. Otherwise the
 input, the weights or both are cut into high and low bits, which doubles the products. Each piece is
 a layer of its own, and the rescale that read the whole sum adds them up, with the same result.
+Thresholds get such a rescale in front of them, where that is faster than products of 32 bits.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from qir import ops
 from qir.ir import I32, Array, Bounds, DType, Graph, Node, constant_values, unbounded
 from qir_backends.c.code import round_up
 from qir_backends.c.filters import Filters
-from qir_backends.c.vector.arithmetic import is_wide, spread, suits_vectors
+from qir_backends.c.vector.arithmetic import is_wide, rate, spread, suits_vectors
+from qir_backends.c.vector.isa import Isa
 
 _CUTS = range(17)  # the bits of a low piece; with 0, the operand stays whole
 _MOST_SLICES, _SLICE_CHANNELS = 4, 16  # which a slice has a multiple of, so that it fills vectors
@@ -30,16 +32,22 @@ class Piece(NamedTuple):
     place: int  # of the lowest bit of its sums, in those of the whole layer
 
 
-def cut_wide_layers(graph: Graph) -> None:
+def cut_wide_layers(graph: Graph, isa: Isa) -> None:
     cutter = _Cutter(graph)
     layers = [x for x in graph.nodes if isinstance(x.op, ops.Linear) and not x.is_constant]
     for node in layers:
         reader = graph.sole_reader(node)
-        if not (reader and isinstance(reader.op, ops.Rescale) and is_wide(node)):
+        if not (reader and isinstance(reader.op, ops.Rescale | ops.Staircase) and is_wide(node)):
             continue
         is_plain = len(set(reader.inputs)) == len(reader.inputs) and suits_vectors(Filters(node))
-        if is_plain and (pieces := cutter.by_channels(node) or cutter.by_bits(node)):
+        pieces = (cutter.by_channels(node) or cutter.by_bits(node)) if is_plain else []
+        if pieces and isinstance(reader.op, ops.Rescale):
             _replace(graph, node, reader, pieces)
+        elif 0 < len(pieces) < rate(isa.word_product(None)) / rate(isa.long_product()) - 1:
+            same = ops.Rescale((np.ones((), np.int64),))
+            total = graph.add_exact(same, node, name=f"{node.name}.sum")
+            graph.update(reader, inputs=(total,))
+            _replace(graph, node, total, pieces)
     graph.remove_dead()
 
 
@@ -65,9 +73,10 @@ class _Cutter:
         x, weights = node.inputs[0], constant_values(node.inputs[1])
         gain = cache(lambda cut: max(map(_gain, _weight_halves(weights, cut).values())))
         options = sorted(combinations(_CUTS, _CUTS), key=lambda x: (-x.count(0), sum(x), x))
-        whole = spread(x)
+        values = x.bounds.with_zero().exact()
+        spreads = [max(int(((values.hi >> n) - (values.lo >> n)).max()), 2**n - 1) for n in _CUTS]
         for cut, weight_cut in options:
-            if _fits(max((whole >> cut) + 1, 2**cut - 1) if cut else whole, gain(weight_cut)):
+            if _fits(spreads[cut], gain(weight_cut)):
                 halves = self._halves(x, cut).items(), _weight_halves(weights, weight_cut).items()
                 return [Piece(half, w, a + b) for (a, half), (b, w) in combinations(*halves)]
         return []

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import cast
 
 import numpy as np
 
 from qir.ir import I32, Array, Bounds
 from qir_backends.c.code import wrapped
+from qir_backends.c.kernel import demand
 from qir_backends.c.position import Position
 from qir_backends.c.rescaling import Rescaling
 from qir_backends.c.vector.emitters import Emitter, clamp, in_turn, plus, with_constant
@@ -101,6 +103,14 @@ def _totals(rule: Rescaling, simd: Simd, at: Position) -> Callable[..., Wide]:
     return apply
 
 
+def in_wide_lanes(rule: Rescaling) -> Emitter:
+    """For a rule that neither shifts nor saturates, and whose result takes 64 bits."""
+    total, factors = rule.total, (Bounds(m, m) for m in rule.multipliers)
+    demand(all(x.signed_bits <= 32 for x in (*rule.operands, *factors)))
+    demand(rule.limits.least <= total.least and total.greatest <= rule.limits.greatest)
+    return cast(Emitter, partial(_totals, rule))
+
+
 def _shifted(shift: Array, simd: Simd, at: Position) -> Callable[[Wide], str]:
     """The low 32 bits of totals that are shifted right. An even result is left in the low half of
     its 64 bits and an odd one in the high half, so that one blend joins them."""
@@ -139,8 +149,12 @@ def sum_in_64_bits(rule: Rescaling) -> Emitter:
 
 
 def saturating(rule: Rescaling) -> Emitter:
-    """For a shifted total that can outgrow a lane; the result is clamped. It has done so where the
-    32 bits above the lane's are not copies of its sign."""
+    """For a shifted total that can outgrow a lane; the result is clamped."""
+    (known, *others), near = rule.operands, rule.saturated()
+    if not others and near.shifted.signed_bits <= 32:
+        operand, result = clamp(known, near.operands[0]), clamp(near.shifted, rule.limits)
+        return in_turn(operand, sum_in_64_bits(near), result)
+    # It has outgrown the lane where the 32 bits above are not copies of its sign.
     clamped = clamp(Bounds(np.asarray(I32.lo), np.asarray(I32.hi)), rule.limits)
 
     def emitter(simd: Simd, at: Position) -> Callable[..., str]:

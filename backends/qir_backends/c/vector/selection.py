@@ -13,7 +13,7 @@ from qir_backends.c.kernel import Kernel, first_fit
 from qir_backends.c.portable import portable_kernel
 from qir_backends.c.portable.linear import is_depthwise
 from qir_backends.c.schedule import Layer, Schedule, copy_of, is_view, needs_dense
-from qir_backends.c.vector.arithmetic import choose_products, zero_for
+from qir_backends.c.vector.arithmetic import choose_products, is_stored_as, zero_for
 from qir_backends.c.vector.attention import Attention
 from qir_backends.c.vector.copies import RowConversion
 from qir_backends.c.vector.depthwise import Depthwise
@@ -39,7 +39,7 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
     for node, product in products.items():
         source, storage = node.inputs[0], product.input_type
         type, zero = source.type, zero_for(source, storage)
-        if type.dtype.storage != storage or not np.array_equal(zero, type.zero):
+        if not is_stored_as(source, storage) or not np.array_equal(zero, type.zero):
             dtype = DType.integer(8 * np.dtype(storage).itemsize, signed=storage != np.uint8)
             type = TensorType(dtype, type.shape, type.step, zero)
         own = layouts[node]

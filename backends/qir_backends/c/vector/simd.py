@@ -20,8 +20,7 @@ from qir_backends.c.vector.isa import Isa
 
 # Arithmetic wraps, and is signed unless its name says otherwise. A comparison gives -1 or 0. The
 # shifts take a count for each lane. `mul_halves` multiplies the low halves of 64-bit lanes.
-# `mul_high` takes the high half of twice the product, as for fractions between -1 and 1;
-# `mul_upper`, that of the product itself.
+# `mul_high` takes the high half of twice the product, as for fractions between -1 and 1.
 Operation: TypeAlias = Literal[
     "add",
     "sub",
@@ -29,7 +28,6 @@ Operation: TypeAlias = Literal[
     "mul_halves",
     "mul_high",
     "mul_high_rounded",
-    "mul_upper",
     "max",
     "max_unsigned",
     "min",
@@ -63,6 +61,11 @@ class Wide(NamedTuple):
 
 
 Vector: TypeAlias = str | Wide
+
+
+def byte_planes(words: Array) -> list[Array]:
+    """The low bytes of 16-bit integers, and their high ones."""
+    return [wrapped(words >> bits, 8) for bits in (0, 8)]
 
 
 class Simd:
@@ -193,6 +196,24 @@ class Simd:
 
     def op(self, operation: Operation, a: str, b: Operand, bits: int = 32) -> str:
         return self.instruction(self.spelling(operation, bits), a, b)
+
+    def loaded(self, operand: Operand) -> str:
+        return self.load(operand.pointer) if isinstance(operand, Memory) else operand
+
+    def look_up_words(self, tables: Sequence[Array], indices: Sequence[str]) -> list[list[str]]:
+        """For each of some equally long tables of 16-bit integers, what each vector of 16-bit
+        `indices` names. Two vectors at a time are packed into one of bytes."""
+        planes = [plane for table in tables for plane in byte_planes(table)]
+        varied = [i for i, plane in enumerate(planes) if np.ptp(plane)]
+        results: list[list[str]] = [[] for _ in tables]
+        for two in (indices[i : i + 2] for i in range(0, len(indices), 2)):
+            packed = self.pack_bytes(two, np.dtype(np.uint8))
+            looked_up = self.look_up([planes[i] for i in varied], packed)
+            found = dict(zip(varied, looked_up, strict=True))
+            halves = [found.get(i) or self.pattern(plane[:1]) for i, plane in enumerate(planes)]
+            for words, low, high in zip(results, halves[::2], halves[1::2], strict=True):
+                words += [self.zip_bytes(low, high, half) for half in range(len(two))]
+        return results
 
     def update(self, operation: Operation, total: str, b: Operand, bits: int = 32) -> None:
         """As `op`, with the result in the variable `total`."""

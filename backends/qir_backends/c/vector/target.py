@@ -13,8 +13,10 @@ from qir.ir import Graph
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
+from qir_backends.c.vector.bands import in_bands
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.pieces import cut_wide_layers
+from qir_backends.c.vector.regrouping import skip_regroupings
 from qir_backends.c.vector.selection import adapt_inputs, choose_kernels
 
 
@@ -39,11 +41,12 @@ class VectorTarget(CTarget):
         return self.isa.prelude
 
     def prepare(self, graph: Graph) -> None:
-        cut_wide_layers(graph)
+        skip_regroupings(graph)
+        cut_wide_layers(graph, self.isa)
         adapt_inputs(graph, self.isa)
 
     def kernels(self, schedule: Schedule) -> list[Kernel]:
-        return choose_kernels(schedule, self.isa)
+        return in_bands(choose_kernels(schedule, self.isa))
 
     def on_host(self) -> CTarget:
         if not self.runs_here:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product as combinations
 from typing import NamedTuple
 
-from qir_backends.c.code import Code
+from qir_backends.c.code import cut
 from qir_backends.c.kernel import Tile
 from qir_backends.c.vector.products import Product, WholeSteps
 
@@ -94,17 +93,3 @@ def _cycles(work: Work, tile: Tile, block: tuple[int, int]) -> float:
     if product.run:
         step += sums * product.kept_vectors * 0.4 / (product.run // taps)
     return steps * step + _TILE_CYCLES
-
-
-def cut(length: int, size: int) -> list[tuple[int, int]]:
-    """How many tiles there are of each size."""
-    return [pair for pair in ((length // size, size), (1, length % size)) if all(pair)]
-
-
-def in_pieces(code: Code, index: str, length: int, size: int) -> Iterator[int]:
-    """Open a loop over whole pieces and then one for the rest, and yield their sizes."""
-    start = 0
-    for count, piece in cut(length, size):
-        with code.loop(index, start + count * piece, start, piece):
-            yield piece
-        start += count * piece

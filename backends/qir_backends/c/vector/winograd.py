@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qir_backends.c.code import Code, narrowed, round_up, wrapped
+from qir_backends.c.code import Code, in_pieces, narrowed, round_up, wrapped
 from qir_backends.c.filters import Filters
 from qir_backends.c.kernel import Tile
 from qir_backends.c.position import Position
@@ -27,7 +27,7 @@ from qir_backends.c.vector.kernel import Slot
 from qir_backends.c.vector.products import Product
 from qir_backends.c.vector.simd import Simd
 from qir_backends.c.vector.sums import Stream, sum_tile
-from qir_backends.c.vector.tiling import Tiling, Work, best_tiling, in_pieces
+from qir_backends.c.vector.tiling import Tiling, Work, best_tiling
 from qir_backends.c.vector.weighted import SECOND_LEVEL_BYTES, Weighted
 
 

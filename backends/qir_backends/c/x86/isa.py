@@ -1,4 +1,4 @@
-"""What AVX2 and AVX-512 have."""
+"""What AVX2, AVX-VNNI and AVX-512 have."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ class X86Isa(Isa):
 
     byte_type = np.uint8
     wide_lanes = word_lanes = True
+    paired_vectors = 24  # a whole tile: long chains overlap only if they are written side by side
 
     @property
     def prelude(self) -> str:
@@ -73,22 +74,32 @@ class Avx2Isa(X86Isa):
 
 
 @dataclass(frozen=True)
-class Avx512Isa(X86Isa):
-    bytes, registers, constraint = 64, 32, "v"
-    features = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2"
-    table_bytes, looked_up_bytes = 64, 1024
-    funnel_shifts = narrows_top_bytes = joins_halves = True
+class VnniIsa(X86Isa):
     latency = 4
-    elementwise_vectors = 4
-
-    def simd(self, code: Code) -> Simd:
-        return Avx512Simd(code, self)
 
     def byte_product(self, filters: Filters, greatest: int) -> Product | None:
         return VnniBytes(self)
 
     def word_product(self, filters: Filters | None, *, byte_weights: bool = False) -> Product:
         return VnniWords(self, byte_weights)
+
+
+@dataclass(frozen=True)
+class Avx2VnniIsa(VnniIsa, Avx2Isa):
+    features = "avx2,avxvnni"
+    latency = 5
+
+
+@dataclass(frozen=True)
+class Avx512Isa(VnniIsa):
+    bytes, registers, constraint = 64, 32, "v"
+    features = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2"
+    table_bytes, looked_up_bytes = 64, 1024
+    funnel_shifts = narrows_top_bytes = joins_halves = True
+    elementwise_vectors = 4
+
+    def simd(self, code: Code) -> Simd:
+        return Avx512Simd(code, self)
 
     def long_product(self) -> Product:
         return SharedLongs(self)

@@ -9,6 +9,7 @@ from itertools import product as combinations
 import numpy as np
 
 from qir.ir import Array
+from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.products import Longs, Product, WholeSteps
 from qir_backends.c.vector.simd import Memory, Operand, Simd
 from qir_backends.c.x86.simd import pairs_summed
@@ -132,6 +133,11 @@ class ByteRuns(Product):
         simd.add_to_memory(f"&{kept[0]}", pairs_summed(simd, narrow))
 
 
+def _encoded(mnemonic: str, isa: Isa) -> str:
+    """Unless told otherwise, assemblers give VNNI the encoding of AVX-512 at any width."""
+    return mnemonic if isa.bytes == 64 else f"%{{vex%}} {mnemonic}"
+
+
 @dataclass(frozen=True)
 class VnniBytes(Product):
     """Unsigned times signed bytes, added to 32 bits by one instruction."""
@@ -139,10 +145,14 @@ class VnniBytes(Product):
     depth = 4
     input_type = np.uint8
     spare_registers = 0
-    shares_inputs = pairs_pixels = True
+    shares_inputs = True
+
+    @property
+    def pairs_pixels(self) -> bool:  # type: ignore[override]
+        return self.isa.joins_halves
 
     def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
-        simd.instruction_into("vpdpbusd", total, str(x), weights)
+        simd.instruction_into(_encoded("vpdpbusd", self.isa), total, str(x), weights)
 
 
 @dataclass(frozen=True)
@@ -151,10 +161,11 @@ class VnniWords(Words):
     shares_inputs = True
 
     def input(self, simd: Simd, pointer: str, uses: int) -> Operand:
-        return Memory(pointer, 4) if uses == 1 else super().input(simd, pointer, uses)
+        is_folded = uses == 1 and self.isa.bytes == 64  # only AVX-512 broadcasts an operand
+        return Memory(pointer, 4) if is_folded else super().input(simd, pointer, uses)
 
     def accumulate(self, simd: Simd, total: str, x: Operand, weights: str) -> None:
-        simd.instruction_into("vpdpwssd", total, weights, x)
+        simd.instruction_into(_encoded("vpdpwssd", self.isa), total, weights, x)
 
 
 @dataclass(frozen=True)

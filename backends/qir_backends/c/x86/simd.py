@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qir.ir import Array
+from qir_backends.c.code import wrapped
 from qir_backends.c.vector.simd import Memory, Operand, Operation, Shift, Simd, Wide
 
 MACROS = """\
@@ -27,7 +28,6 @@ _MNEMONICS = {  # with a place for the lanes' suffix
     "mul": "vpmull{}",
     "mul_halves": "vpmuldq",
     "mul_high_rounded": "vpmulhrsw",
-    "mul_upper": "vpmulhw",
     "max": "vpmaxs{}",
     "max_unsigned": "vpmaxu{}",
     "min": "vpmins{}",
@@ -261,6 +261,13 @@ class Avx512Simd(X86Simd):
                 self.code.line(f'uint64_t {mask}; __asm__("{text}" : {operands});')
             found.append(halves[0])
         return found
+
+    def look_up_words(self, tables: Sequence[Array], indices: Sequence[str]) -> list[list[str]]:
+        """One permutation looks in 32 entries."""
+        if len(tables[0]) > 32:
+            return super().look_up_words(tables, indices)
+        loaded = (self.load(self.code.constant(np.resize(wrapped(x, 16), 32))) for x in tables)
+        return [[self.instruction("vpermw", index, table) for index in indices] for table in loaded]
 
     def _permuted(self, parts: Sequence[str], indices: str) -> str:
         if len(parts) == 1:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +15,9 @@ from qir import WeightLimit
 from qir.ir import Node
 from qir_backends.c.vector.target import VectorTarget
 from qir_backends.c.wishes import PAIRS, byte_wishes, multiplies_bytes
-from qir_backends.c.x86.isa import Avx2Isa, Avx512Isa, X86Isa, ZenIsa
+from qir_backends.c.x86.isa import Avx2Isa, Avx2VnniIsa, Avx512Isa, X86Isa, ZenIsa
+
+_LEAF_7_1, _ACTIVE_EAX, _AVX_VNNI_BIT = 6, 4, 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,19 @@ class Avx2(X86):
 
 
 @dataclass(frozen=True)
+class Avx2Vnni(X86):
+    """x86-64 with AVX-VNNI (Alder Lake, Core Ultra, Zen 5 and later), for GCC or Clang."""
+
+    name = "avx2-vnni"
+    isa = Avx2VnniIsa()
+    extensions = Avx2.extensions
+
+    @property
+    def runs_here(self) -> bool:
+        return super().runs_here and os.name == "posix" and _has_avx_vnni()
+
+
+@dataclass(frozen=True)
 class Avx512(X86):
     """x86-64 with AVX-512 VNNI and VBMI (Ice Lake, Zen 4 and later), for GCC or Clang."""
 
@@ -61,6 +78,16 @@ class Avx512Zen(Avx512):
     @property
     def suits_host(self) -> bool:
         return self.runs_here and _is_amd()
+
+
+@cache
+def _has_avx_vnni() -> bool:
+    """NumPy does not say. glibc does, by the function behind `<sys/platform/x86.h>`."""
+    leaf = getattr(ctypes.CDLL(None), "__x86_get_cpuid_feature_leaf", None)
+    if not leaf:
+        return False
+    leaf.restype = ctypes.POINTER(ctypes.c_uint)
+    return bool(leaf(_LEAF_7_1)[_ACTIVE_EAX] >> _AVX_VNNI_BIT & 1)
 
 
 @cache

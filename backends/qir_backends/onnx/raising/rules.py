@@ -106,7 +106,7 @@ def _newton_softmax(node: Node[ops.NewtonSoftmax], state: Raising, x: Node) -> N
 @lowers(ops.Table, to="float")
 def _table(node: Node[ops.Table], state: Raising, operand: Node) -> None:
     op, zero = node.op, node.type.zero
-    if zero.ndim or op.rectified or not (function := table_function(op, node)):
+    if zero.ndim or op.rectified or op.mirrored or not (function := table_function(op, node)):
         _keep(node, state, operand)
         return
     x, step = state.reals(operand), operand.type.step.item()
@@ -115,7 +115,7 @@ def _table(node: Node[ops.Table], state: Raising, operand: Node) -> None:
     quantize = ops.Quantize()
     results = function.function(np.linspace(op.start, op.start + op.span, 4097) * step)
     reached = np.clip(results / node.type.step + zero, node.type.dtype.lo, node.type.dtype.hi)
-    lo, hi = int(op.entries.min() + zero), int(op.entries.max() + zero)
+    lo, hi = int(node.bounds.least + zero), int(node.bounds.greatest + zero)
     if reached.min() < lo - 1 or reached.max() > hi + 1:
         quantize = replace(quantize, lo=lo, hi=hi)
     put_on_grid(state, node, state.graph.add(function, x, name=node.name), quantize, node.type.step)

@@ -78,16 +78,23 @@ def _rescale(node: Node[ops.Rescale], out: Writer, *operands: Node) -> Value:
 def _table(node: Node[ops.Table], out: Writer, *operands: Node) -> Value:
     op = node.op
     x, model, count = _operand(out, node), out.model, op.entries.shape[-1]
-    within = model.clip(x.name, i64(op.start), i64(op.start + op.span))
+    within = x.name
+    if op.mirrored:
+        within = model.emit("Abs", model.clip(within, i64(-op.span), i64(op.span)))
+    within = model.clip(within, i64(op.start), i64(op.start + op.span))
     position = model.emit("Sub", within, i64(op.start))
     index = model.emit("Div", position, i64(1 << op.shift)) if op.shift else position
     if op.entries.size > count:
         index = model.emit("Add", index, laid_out(np.arange(0, op.entries.size, count), x.order))
     y = model.emit("Gather", op.entries.ravel(), index)
     if op.shift:
-        rises = np.diff(op.entries, append=op.entries[..., -1:]).ravel()
+        rise = model.emit("Gather", op.rises.ravel(), index)
         fraction = model.emit("Mod", position, i64(1 << op.shift))
-        product = model.emit("Mul", model.emit("Gather", rises, index), fraction)
+        if op.is_bowed:
+            left = model.emit("Sub", i64(1 << op.shift), fraction)
+            bow = model.emit("Mul", model.emit("Gather", op.bows, index), left)
+            rise = model.emit("Add", rise, shifted(model, bow, i64(op.shift), "half_up"))
+        product = model.emit("Mul", rise, fraction)
         y = model.emit("Add", y, shifted(model, product, i64(op.shift), "half_up"))
     return Value(y, x.order, Held.INT)
 
