@@ -8,7 +8,7 @@ from qir_backends.c.buffers import Buffer
 from qir_backends.c.code import Code, in_pieces, round_up
 from qir_backends.c.kernel import Kernel
 
-_PIECE_BYTES = 128  # compilers turn copies of up to this into a few vector moves
+_PIECE_BYTES = 64  # compilers turn copies of up to this into a few vector moves
 
 
 def write_margins(code: Code, kernel: Kernel) -> None:

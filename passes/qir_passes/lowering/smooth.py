@@ -26,7 +26,7 @@ _POINTS = 16  # at which each segment is fitted
 # rounding to that step adds, in the worst segment.
 _ALLOWED_ERROR, _FINE_CHANNEL = 0.5 / 12**0.5, 0.25
 _GREATEST = I16.hi - 4  # with room for rounding
-_SHORT_SHIFT = 15  # that of a high multiply in 16-bit lanes
+_WIDEST_SHORT_OPERAND = 18  # bits that a multiplier can keep up with in 32
 _WIDEST_OPERAND, _PRECISE_BITS = 14, 11  # of a result, and those of them that are kept accurate
 _GATE_BITS = 12
 _FINE_BITS = 4  # how much finer than its result a hard-swish is computed
@@ -72,7 +72,7 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     allowed = _ALLOWED_ERROR * float(np.quantile(result.step, _FINE_CHANNEL))
     # A result that weights read may be wider than a byte only to make room for outliers.
     weighted = all(x.has(Trait.WEIGHTED) for x in out.source.readers(reader) or [reader])
-    if is_fine := result.dtype.bits > (_WIDEST_OPERAND if weighted else 8):
+    if result.dtype.bits > (_WIDEST_OPERAND if weighted else 8):
         allowed = max(allowed, slope * float(given.step.min()) / 4)  # what the operand has lost
     else:
         allowed *= 2 ** max(result.dtype.bits - _PRECISE_BITS, 0)
@@ -118,14 +118,23 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
         zero = out.constant(np.zeros((), np.int64), f"{name}.zero")
         positive = graph.add(ops.Maximum(), x, zero, name=f"{name}.max", dtype=dtype, step=step)
         y = graph.add(ops.Add(), y, positive, name=f"{name}.sum", dtype=dtype, step=step)
-    # A short multiplier errs by up to half a step at full scale, where only a gate's values lie.
-    if is_fine or not slope:
-        y = out.rescale(Affine.of(y), result, reader.name)
-    else:
-        most_shift = _SHORT_SHIFT + max(8 - result.dtype.bits, 0)
-        y = add_rescale(graph, Affine.of(y), result, reader.name, most_shift=most_shift)
+    y = (
+        _on_result_grid(out, y, result, reader.name)
+        if slope
+        else out.rescale(Affine.of(y), result, reader.name)
+    )
     graph.mark(y, reader.origin, Role.LAYER)
     return Affine.of(y)
+
+
+def _on_result_grid(out: Lowering, y: Node, result: Grid, name: str) -> Node:
+    """With multipliers short enough for 16-bit lanes, or else for 32-bit ones. They err by about
+    half a step of `y` or of the result at full scale, where only a gate's values would lie."""
+    own, bits = y.type.dtype.bits, result.dtype.bits
+    if bits > 16 or own > _WIDEST_SHORT_OPERAND:
+        return out.rescale(Affine.of(y), result, name)
+    shift = min(own - 1 + max(8 - bits, 0), 30 - bits)
+    return add_rescale(out.graph, Affine.of(y), result, name, most_shift=shift)
 
 
 def _settles_at(function: Function, bend: float, allowed: float) -> float:

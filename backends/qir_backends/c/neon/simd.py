@@ -188,21 +188,19 @@ class NeonSimd(Simd):
         order = np.arange(16, dtype=np.uint8).reshape(-1, 4, size).swapaxes(0, 1)
         return self.shuffle(packed, self.pattern(order.ravel())) if interleaved else packed
 
-    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+    def look_up(self, table: Array, indices: Sequence[str]) -> list[str]:
         """One instruction looks in up to four registers, and skips an index that is past them."""
-        found = [self.code.name() for _ in tables]
-        for start in range(0, len(tables[0]) if tables else 0, 64):
-            index = self.op("sub", indices, self.splat(start * 0x01010101), 8) if start else indices
-            for result, table in zip(found, tables, strict=True):
-                used = _IN_ROW[: -(-len(table[start:]) // 16)]
-                entries = self.code.constant(np.resize(table[start:], 16 * len(used)))
-                listed = "{" + ", ".join(f"{register}.16b" for register in used) + "}"
-                text = f"ld1 {listed}, [%2]\\n{'tbx' if start else 'tbl'} %0.16b, {listed}, %1.16b"
-                output = f'"{"+" if start else "="}w"({result})'
-                clobbers = ", ".join(f'"{register}"' for register in used)
-                statement = (
-                    f'__asm__("{text}" : {output} : "w"({index}), "r"({entries}) : {clobbers});'
-                )
+        found = [self.code.name() for _ in indices]
+        for start in range(0, len(table), 64):
+            used = _IN_ROW[: -(-len(table[start:]) // 16)]
+            entries = self.code.constant(np.resize(table[start:], 16 * len(used)))
+            listed = "{" + ", ".join(f"{register}.16b" for register in used) + "}"
+            text = f"ld1 {listed}, [%2]\\n{'tbx' if start else 'tbl'} %0.16b, {listed}, %1.16b"
+            clobbers = ", ".join(f'"{register}"' for register in used)
+            for result, index in zip(found, indices, strict=True):
+                index = self.op("sub", index, self.splat(start * 0x01010101), 8) if start else index
+                operands = f'"{"+" if start else "="}w"({result}) : "w"({index}), "r"({entries})'
+                statement = f'__asm__("{text}" : {operands} : {clobbers});'
                 self.code.line(statement if start else f"V {result}; {statement}")
         return found
 

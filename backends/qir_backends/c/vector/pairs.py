@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -43,13 +43,16 @@ def pair_constant(simd: Simd, array: Array, pair: Pair) -> Operand:
     return Memory(f"{simd.code.constant(table)} + 2 * {pair.at.c}", simd.isa.bytes)
 
 
+def each(simd: Simd, operation: Operation, a: list[str], b: Iterable[Operand]) -> list[str]:
+    return [simd.op(operation, *operands, 16) for operands in zip(a, b, strict=True)]
+
+
 def in_steps(steps: list[Step]) -> PairEmitter:
     def emitter(simd: Simd, pairs: list[Pair], values: list[str]) -> list[str]:
         for operation, constant in steps:
             if operation != "add" or constant.any():
                 operands = (pair_constant(simd, constant, pair) for pair in pairs)
-                both = zip(values, operands, strict=True)
-                values = [simd.op(operation, x, operand, 16) for x, operand in both]
+                values = each(simd, operation, values, operands)
         return values
 
     return emitter
@@ -84,8 +87,9 @@ def rescaled(rule: Rescaling, saturated: Callable[[Rescaling], Bounds]) -> PairE
         values = in_steps(before)(simd, pairs, values)
         results = by_fraction(simd, pairs, values)
         if whole.any():
-            terms = zip(results, in_steps([Step("mul", whole)])(simd, pairs, values), strict=True)
-            results = [simd.op("add", a, b, 16) for a, b in terms]
+            results = each(
+                simd, "add", results, in_steps([Step("mul", whole)])(simd, pairs, values)
+            )
         return in_steps(after)(simd, pairs, results)
 
     return emitter

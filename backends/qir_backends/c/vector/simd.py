@@ -7,7 +7,7 @@ of the type `V`, whatever the width of their lanes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -166,8 +166,8 @@ class Simd:
     def magnitude(self, words: str) -> str:
         raise NotImplementedError
 
-    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
-        """For each of some equally long tables of up to 256 bytes, those that `indices` name."""
+    def look_up(self, table: Array, indices: Sequence[str]) -> list[str]:
+        """Of a table of up to 256 bytes, those that each vector of `indices` names."""
         raise NotImplementedError
 
     def narrow_top_bytes(self, vectors: Sequence[str], *, interleaved: bool) -> str:
@@ -200,20 +200,19 @@ class Simd:
     def loaded(self, operand: Operand) -> str:
         return self.load(operand.pointer) if isinstance(operand, Memory) else operand
 
-    def look_up_words(self, tables: Sequence[Array], indices: Sequence[str]) -> list[list[str]]:
-        """For each of some equally long tables of 16-bit integers, what each vector of 16-bit
-        `indices` names. Two vectors at a time are packed into one of bytes."""
-        planes = [plane for table in tables for plane in byte_planes(table)]
-        varied = [i for i, plane in enumerate(planes) if np.ptp(plane)]
-        results: list[list[str]] = [[] for _ in tables]
-        for two in (indices[i : i + 2] for i in range(0, len(indices), 2)):
-            packed = self.pack_bytes(two, np.dtype(np.uint8))
-            looked_up = self.look_up([planes[i] for i in varied], packed)
-            found = dict(zip(varied, looked_up, strict=True))
-            halves = [found.get(i) or self.pattern(plane[:1]) for i, plane in enumerate(planes)]
-            for words, low, high in zip(results, halves[::2], halves[1::2], strict=True):
-                words += [self.zip_bytes(low, high, half) for half in range(len(two))]
-        return results
+    def look_up_words(self, tables: Sequence[Array], indices: Sequence[str]) -> Iterator[list[str]]:
+        """As `look_up`, in 16-bit lanes. Each table is looked up only when its turn comes, which
+        spares registers. Two vectors of indices are packed into one."""
+        twos = (indices[i : i + 2] for i in range(0, len(indices), 2))
+        packed = [self.pack_bytes(two, np.dtype(np.uint8)) for two in twos]
+        for table in tables:
+            low, high = (
+                self.look_up(plane, packed)
+                if np.ptp(plane)
+                else [self.pattern(plane[:1])] * len(packed)
+                for plane in byte_planes(table)
+            )
+            yield [self.zip_bytes(low[i // 2], high[i // 2], i % 2) for i in range(len(indices))]
 
     def update(self, operation: Operation, total: str, b: Operand, bits: int = 32) -> None:
         """As `op`, with the result in the variable `total`."""

@@ -13,7 +13,7 @@ from qir_backends.c.kernel import demand
 from qir_backends.c.position import Position
 from qir_backends.c.vector.emitters import Emitter, clamp, in_turn, plus, with_constant
 from qir_backends.c.vector.isa import Isa
-from qir_backends.c.vector.pairs import Pair, PairEmitter, Step, clamp_steps, in_steps
+from qir_backends.c.vector.pairs import Pair, PairEmitter, Step, clamp_steps, each, in_steps
 from qir_backends.c.vector.simd import Simd, byte_planes
 
 
@@ -47,23 +47,18 @@ def shuffled_table(isa: Isa, op: ops.Table, known: Bounds, offset: Array) -> Pai
     masked = in_steps([Step("and", np.asarray(2**shift - 1))])
 
     def emitter(simd: Simd, pairs: list[Pair], values: list[str]) -> list[str]:
-        def times(factors: list[str], others: list[str], plus: list[str]) -> list[str]:
-            both = zip(factors, others, strict=True)
-            products = [simd.op("mul_high_rounded", a, b, 16) for a, b in both]
-            return [simd.op("add", a, b, 16) for a, b in zip(products, plus, strict=True)]
-
         values = centred(simd, pairs, values)
         places = placed(simd, pairs, [*map(simd.magnitude, values)] if op.mirrored else values)
-        if not shift:
-            return simd.look_up_words(columns, places)[0]
-        indices = [simd.shift("shift_right_unsigned", x, shift, 16) for x in places]
-        below, slopes, *curved = simd.look_up_words(columns, indices)
-        if not by_place:
-            fractions = masked(simd, pairs, places)
-            places = [simd.shift("shift_left", x, 15 - shift, 16) for x in fractions]
-        for bends in curved:
-            slopes = times(bends, places, slopes)
-        return times(slopes, places, below)
+        indices = [simd.shift("shift_right_unsigned", x, shift, 16) for x in places if shift]
+        found = simd.look_up_words(columns[::-1], indices or places)
+        results = next(found)
+        if shift and not by_place:
+            places = masked(simd, pairs, places)
+            places = [simd.shift("shift_left", x, 15 - shift, 16) for x in places]
+        for _ in columns[1:]:  # by Horner's rule
+            results = each(simd, "mul_high_rounded", results, places)
+            results = each(simd, "add", results, next(found))
+        return results
 
     return emitter
 

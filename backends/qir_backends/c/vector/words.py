@@ -27,6 +27,7 @@ from qir_backends.c.vector.pairs import (
     PairEmitter,
     Step,
     clamp_steps,
+    each,
     in_steps,
     pair_constant,
     rescaled,
@@ -122,7 +123,5 @@ class WordEpilogue(Epilogue):
                 rule = Rescaling.of(node, offsets, self.offsets[node])
                 return rescaled(rule, partial(self.saturated, node))
             case _ if type(op) in BINARY and not any(offset.any() for offset in offsets):
-                return lambda simd, pairs, *operands: [
-                    simd.op(BINARY[type(op)], a, b, 16) for a, b in zip(*operands, strict=True)
-                ]
+                return lambda simd, pairs, a, b: each(simd, BINARY[type(op)], a, b)
         raise Declined

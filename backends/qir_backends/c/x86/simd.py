@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,13 @@ from qir_backends.c.code import wrapped
 from qir_backends.c.vector.simd import Memory, Operand, Operation, Shift, Simd, Wide
 
 MACROS = """\
+#ifdef __clang__ /* given the choice, it would put every operand in memory */
+#define RM R
+#else
+#define RM R "m"
+#endif
 #define OP1(m, r, a) V r; __asm__(m " %1, %0" : "=" R(r) : R(a))
-#define OP2(m, r, a, b) V r; __asm__(m " %2, %1, %0" : "=" R(r) : R(a), R(b))
+#define OP2(m, r, a, b) V r; __asm__(m " %2, %1, %0" : "=" R(r) : R(a), RM(b))
 #define OP2M(m, r, a, p, n) V r; __asm__ volatile(m : "=" R(r) : R(a), "m"(BYTES(p, n)))
 #define INTOM(m, r, a, p, n) __asm__ volatile(m : "+" R(r) : R(a), "m"(BYTES(p, n)))
 #define INTO(m, r, a, b) __asm__ volatile(m " %2, %1, %0" : "+" R(r) : R(a), R(b))
@@ -157,23 +162,25 @@ class Avx2Simd(X86Simd):
     def shuffle(self, table: str, indices: str) -> str:
         return self.instruction("vpshufb", table, indices)
 
-    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+    def look_up(self, table: Array, indices: Sequence[str]) -> list[str]:
         """A shuffle looks in 16 entries, and gives 0 for a negative index. So each 16 are stored as
         their XOR with the 16 before, and the index falls by 16 from one shuffle to the next."""
-        found, index = [""] * len(tables), indices
-        for start in range(0, len(tables[0]) if tables else 0, 16):
-            if start == 128:  # a byte cannot count down from further, so the chain starts again
-                index = self.op("xor", indices, self.splat(0x80808080))
-            elif start:
-                index = self.instruction("vpsubsb", index, self.splat(0x10101010))
-            for i, table in enumerate(tables):
-                entries = np.resize(table[start : start + 16], 16)
-                entries ^= table[start - 16 : start] if start % 128 else 0
-                if entries.any() or not found[i]:
-                    loaded = self.load_table(self.code.constant(entries))
-                    part = self.instruction("vpshufb", loaded, index)
-                    found[i] = self.op("xor", found[i], part) if found[i] else part
+        parts = np.resize(table, (-(-len(table) // 16), 16))
+        changes = parts ^ np.roll(parts, 1, 0) * (np.arange(len(parts))[:, None] % 8 > 0)
+        stored, found = self.code.constant(changes), list[str]()
+        for n in (n for n, entries in enumerate(changes) if entries.any() or not n):
+            loaded = self.load_table(f"{stored} + {16 * n}")
+            more = [self.instruction("vpshufb", loaded, self._lowered(x, n)) for x in indices]
+            found = [self.op("xor", *both) for both in zip(found, more, strict=True)] if n else more
         return found
+
+    def _lowered(self, indices: str, parts: int) -> str:
+        """Less 16 for each part. A byte cannot count down from over 127, so from there on the chain
+        starts again."""
+        if parts >= 8:
+            indices = self.op("xor", indices, self.splat(0x80808080))
+        less = parts % 8 * 0x10101010
+        return self.instruction("vpsubsb", indices, self.splat(less)) if less else indices
 
     def add_weighted_bytes(self, total: str, values: str, weights: str) -> None:
         self.update(
@@ -246,28 +253,29 @@ class Avx512Simd(X86Simd):
     def shuffle(self, table: str, indices: str) -> str:
         return self.instruction("vpermb", indices, table)
 
-    def look_up(self, tables: Sequence[Array], indices: str) -> list[str]:
+    def look_up(self, table: Array, indices: Sequence[str]) -> list[str]:
         """One permutation looks in 64 or 128 entries, and an index's top bit picks among two."""
+        parts = [
+            self.code.constant(np.resize(x, 64)) for x in np.split(table, range(64, len(table), 64))
+        ]
         found = []
-        for table in tables:
-            parts = [
-                self.code.constant(np.resize(x, 64))
-                for x in np.split(table, range(64, len(table), 64))
-            ]
-            halves = [self._permuted(parts[i : i + 2], indices) for i in range(0, len(parts), 2)]
-            for upper in halves[1:]:
+        for index in indices:
+            lower, *rest = (
+                self._permuted(parts[i : i + 2], index) for i in range(0, len(parts), 2)
+            )
+            for upper in rest:
                 mask, text = self.code.name(), "vpmovb2m %3, %1; vmovdqu8 %2, %0%{%1%}"
-                operands = f'"+" R({halves[0]}), "=Yk"({mask}) : R({upper}), R({indices})'
+                operands = f'"+" R({lower}), "=Yk"({mask}) : R({upper}), R({index})'
                 self.code.line(f'uint64_t {mask}; __asm__("{text}" : {operands});')
-            found.append(halves[0])
+            found.append(lower)
         return found
 
-    def look_up_words(self, tables: Sequence[Array], indices: Sequence[str]) -> list[list[str]]:
+    def look_up_words(self, tables: Sequence[Array], indices: Sequence[str]) -> Iterator[list[str]]:
         """One permutation looks in 32 entries."""
         if len(tables[0]) > 32:
             return super().look_up_words(tables, indices)
         loaded = (self.load(self.code.constant(np.resize(wrapped(x, 16), 32))) for x in tables)
-        return [[self.instruction("vpermw", index, table) for index in indices] for table in loaded]
+        return ([self.instruction("vpermw", index, table) for index in indices] for table in loaded)
 
     def _permuted(self, parts: Sequence[str], indices: str) -> str:
         if len(parts) == 1:
