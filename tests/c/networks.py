@@ -8,7 +8,7 @@ from qir.ir.verify import verify
 from qir_backends.reference import NumpyRunner
 from tests.support.random_graphs import random_inputs
 
-U8, I8, U2, I16 = (DType.parse(name) for name in ("u8", "i8", "u2", "i16"))
+U8, I8, U2, U12, I16, U16 = map(DType.parse, ("u8", "i8", "u2", "u12", "i16", "u16"))
 CHANNELS = (1, 3, 5, 8, 13, 16, 24, 32, 33, 48, 64, 72, 96)
 
 
@@ -143,7 +143,7 @@ class Network:
         multipliers = self.rng.integers(-(2**15) + 1, 2**15, channels) >> self.pick(0, 4, 7)
         op = ops.Rescale((multipliers,), shift, lo=self.pick(None, 1), hi=self.pick(None, 100))
         zero = self.pick(0, self.rng.integers(0, 99, channels))
-        return graph.add(op, y, dtype=self.pick(U8, U8, I8, I16), zero=zero)
+        return graph.add(op, y, dtype=self.pick(U8, U8, I8, I16, U12, U16), zero=zero)
 
     def squeeze_excite(self, x):
         pooled = self.rescale(self.graph.add_exact(ops.Sum((0, 1)), x), dtype=DType.parse("u12"))

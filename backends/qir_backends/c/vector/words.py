@@ -5,7 +5,7 @@ A short table is looked up in `pairs`, and the nodes after it stay in pairs for 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -60,8 +60,8 @@ class WordEpilogue(Epilogue):
     ) -> tuple[list[str], int]:
         """The results of some vectors, and the bits of their lanes. `channels` are those of
         `places`, less any one number."""
-        halves = [(i, min(i + 1, len(places) - 1)) for i in range(0, len(places), 2)]
-        pairs = [Pair(places[i], channels[j] - channels[i]) for i, j in halves]
+        firsts = range(0, len(places), 2)
+        pairs = [Pair(places[i], channels[i : i + 2][-1] - channels[i]) for i in firsts]
 
         @cache
         def lanes(node: Node) -> Sequence[Vector]:
@@ -71,16 +71,18 @@ class WordEpilogue(Epilogue):
                 return [x for pair in words(node) for x in simd.unpack_words(pair)][: len(places)]
             if node not in self.emitters:
                 return [self.load(simd, node, at.within(node.shape), pointer) for at in places]
-            return computed(node, self.emitters[node])
+            return list(computed(node, self.emitters[node]))
 
-        def computed(node: Node, emitter: Emitter) -> list[str]:
+        def computed(node: Node, emitter: Emitter) -> Iterator[str]:
             operands = [lanes(x) for x in node.inputs]
             keys: list[Any] = places if varies_by_pixel(node) else channels
             function = cache(lambda key: emitter(simd, places[keys.index(key)]))
-            return [function(key)(*given) for key, *given in zip(keys, *operands, strict=True)]
+            return (function(key)(*given) for key, *given in zip(keys, *operands, strict=True))
 
-        def in_pairs(vectors: Sequence[Vector]) -> list[str]:
-            return [simd.pack_words(str(vectors[i]), str(vectors[j])) for i, j in halves]
+        def in_pairs(vectors: Iterable[Vector]) -> list[str]:
+            """Each is packed as soon as it is computed, which frees a register."""
+            left = map(str, vectors)
+            return [simd.pack_words(first, next(left, first)) for first in left]
 
         @cache
         def words(node: Node) -> list[str]:
@@ -99,7 +101,7 @@ class WordEpilogue(Epilogue):
             return in_pairs(lanes(node))
 
         result, storage = self.result, self.result.type.dtype.storage
-        if result in self.paired and storage in (np.int8, np.uint8, np.int16):
+        if result in self.paired and storage.itemsize < 4:
             lift = [Step("add", result.type.zero - self.offsets[result])]
             return in_steps(lift)(simd, pairs, words(result)), 16
         return self.stored(simd, places, lanes(result)), 32
@@ -121,6 +123,8 @@ class WordEpilogue(Epilogue):
                 return shuffled_table(self.isa, op, node.inputs[0].bounds, offsets[0])
             case ops.Rescale(rounding="half_up" | "floor") if not varies_by_pixel(node):
                 rule = Rescaling.of(node, offsets, self.offsets[node])
+                if self.result.type.dtype.storage == np.uint16:  # nothing narrows it any more
+                    return rescaled(rule, lambda rule: rule.shifted)
                 return rescaled(rule, partial(self.saturated, node))
             case _ if type(op) in BINARY and not any(offset.any() for offset in offsets):
                 return lambda simd, pairs, a, b: each(simd, BINARY[type(op)], a, b)
