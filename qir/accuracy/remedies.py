@@ -12,6 +12,7 @@ from qir.accuracy.attribution import Cause
 from qir.accuracy.comparison import Kind
 from qir.accuracy.quantities import sqnr
 from qir.ir import Floats, Form, Graph, Node, Role, Trait
+from qir.ops import Table
 from qir.pipeline.context import Override
 from qir.summary import operations
 
@@ -22,6 +23,7 @@ _WIDTHS = {"weights": (8, 12, 16), "activations": (8, 12, 16, 24, 31)}
 # New samples pass the range that calibration saw. So 12 bits get twice the range, and from 16 up
 # the calibrator itself takes about three bits for that.
 _ROOMY_WIDTH, _WIDE_SPARE_BITS = 12, 3
+_FINEST_TABLE = 16  # bits of a result, beyond which a short table gains nothing
 _SLOWNESS = {20: 2, 24: 2.25, 28: 3.5, 32: 6, 48: 12}  # by the bits of both operands together
 _UNLIKE = 8  # steps per channel are tried where they would have this many times less power
 _SPARE_RANGE = 1.5  # beyond the farthest value that was clipped
@@ -106,7 +108,8 @@ def remedies(cause: Cause, program: Graph, leeway: Leeway) -> list[Remedy]:
 
 def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
     """`base`, with the narrowest of the nodes at fault at each greater width."""
-    nodes = [x for node in base.cause.nodes for x in _joined(node, program, leeway)]
+    at_fault = _with_widths(base.cause, program)
+    nodes = [x for node in at_fault for x in _joined(node, program, leeway)]
     least = min(map(_bits, nodes), default=64)
     # Operands of a concatenation that are wider already set the width for the others.
     floor = max(_bits(x) for x in _concatenated(base.cause.nodes[0], program))
@@ -122,6 +125,19 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
             time += _added_time(node, width, program)
         left = base.left * 4.0 ** -max(width - least - spare, 1)
         yield Remedy(base.cause, options, left, price, time)
+
+
+def _with_widths(cause: Cause, program: Graph) -> list[Node]:
+    """The nodes at fault, but for the operand of a short table. That has no width of its own: it
+    gets finer with the result, until that has 16 bits."""
+    nodes = [x for x in cause.nodes if not _feeds_short_table(x, program)]
+    is_next = all(_bits(x) >= _FINEST_TABLE for x in nodes) and len(nodes) < len(cause.nodes)
+    return nodes + [cause.tensor] * (is_next and _bits(cause.tensor) < _FINEST_TABLE)
+
+
+def _feeds_short_table(node: Node, program: Graph) -> bool:
+    is_looked_up = any(isinstance(x.op, Table) for x in program.readers(node))
+    return is_looked_up and node.role is Role.PART and _bits(node) < _WIDTHS["activations"][-1] - 1
 
 
 def _joined(node: Node, program: Graph, leeway: Leeway) -> list[Node]:
@@ -160,7 +176,7 @@ def _widened(node: Node, width: int, program: Graph, leeway: Leeway) -> tuple[di
         options["activation_steps"] = "channel"
     room = leeway.earlier(node, "headroom", 1)
     if width > _ROOMY_WIDTH >= _bits(node):
-        return options | ({"headroom": 1} if room == 2 else {}), _WIDE_SPARE_BITS
+        return options | ({"headroom": 1} if room == 2 else {}), _WIDE_SPARE_BITS - (room == 2)
     if width == _ROOMY_WIDTH > _bits(node) + 2 and leeway.allows(node, "headroom"):
         return options | {"headroom": max(2, room)}, 1
     return options, 0

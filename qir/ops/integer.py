@@ -209,12 +209,12 @@ class Table(Op):
         return np.diff(self.entries, append=self.entries[..., -1:])
 
     @cached_property
-    def _extremes(self) -> Bounds:
+    def extremes(self) -> Bounds:
         reached = self.along(np.arange(self.span + 1)) if self.is_bowed else self.entries
         return Bounds(np.asarray(reached.min(-1)), np.asarray(reached.max(-1)))
 
     def bounds(self, node: Node) -> Bounds:
-        return self._extremes
+        return self.extremes
 
     def along(self, position: Array) -> Array:
         """The results at distances from `start`, which are at most `span`."""

@@ -63,6 +63,17 @@ def test_a_result_of_16_bits_is_as_accurate_as_its_operand(op, gain):
     assert len(table.op.entries) <= 129
 
 
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_no_gain_or_width_overflows_the_table_or_its_sum(op):
+    rng = np.random.default_rng(0)
+    for gain, bits in zip(10 ** rng.uniform(-1.5, 2, 12), [4, 8, 10, 12, 14, 16] * 2, strict=True):
+        graph, x = network(op, gain)
+        quantized = qir.compile(graph, f"calibrate(activations={bits})", calib=x, goal=0)
+        simulated, got = (qir.build(g)(x) for g in (quantized, qir.compile(quantized, "lower")))
+        exact = qir.build(graph)(x)
+        assert np.std(got - exact) < 1.5 * np.std(simulated - exact)
+
+
 def test_silu_is_an_even_table_plus_relu_in_16_bits():
     graph, x = network(ops.Silu(), 1)
     program = qir.compile(graph, "int8", calib=x)

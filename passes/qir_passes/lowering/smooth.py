@@ -69,15 +69,10 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     def bent(x: Array) -> Array:
         return np.asarray(function(x) - slope * np.maximum(x, 0))
 
-    allowed = _ALLOWED_ERROR * float(np.quantile(result.step, _FINE_CHANNEL))
-    # A result that weights read may be wider than a byte only to make room for outliers.
-    weighted = all(x.has(Trait.WEIGHTED) for x in out.source.readers(reader) or [reader])
-    if result.dtype.bits > (_WIDEST_OPERAND if weighted else 8):
-        allowed = max(allowed, slope * float(given.step.min()) / 4)  # what the operand has lost
-    else:
-        allowed *= 2 ** max(result.dtype.bits - _PRECISE_BITS, 0)
-    if not slope:  # entries of 16 bits are no finer
-        allowed = max(allowed, float(np.abs(function(np.array([lo, hi]))).max()) / 2**16)
+    # No table need be finer than what its operand has lost, nor a gate's than its 16-bit entries.
+    largest = float(np.abs(function(np.array([lo, hi]))).max())
+    allowed = _allowed_error(out, reader, slope * float(given.step.min()) / 4)
+    allowed = allowed if slope else max(allowed, largest / 2**16)
     reach = min(_settles_at(bent, tails[2], allowed), max(-lo, hi))
     top = slope * (hi + 2 * float(np.abs(bent(np.linspace(-reach, reach, 65))).max()))
     may_widen = slope and (result.dtype.bits > _WIDEST_OPERAND or given.dtype.bits > 16)
@@ -101,35 +96,44 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     dtype = DType.holding(-span // 2, max(int(top / step) + 4, span // 2)) if is_wide else I16
     if dtype.bits > I32.bits:
         return None
+    peak = np.abs(entries).max() + np.abs(bows).max() / 4
+    unit = step if slope else np.asarray(peak / _GREATEST)
+    op = _table(entries / unit, bows / unit, shift).of(node.op, rectified=bool(slope))
     # This rescale takes the place of the 16-bit quantizer in front of the function.
     grid = Grid(dtype, step)
     value: Affine = out.value(operand.source.inputs[0])
-    if is_wide or (slope and entries.max() > 0):  # or else the table's own clamp is enough
+    if is_wide or (slope and op.extremes.greatest > 0):  # or else the table's own clamp is enough
         grid = replace(grid, lo=-span // 2, hi=max(int(slope * hi / step) + 1, span // 2))
         value = value.clipped(lo, hi)
     # A fine channel of the result saturates early, so it feels little of the error at full scale.
     in_proportion = slope * _ALLOWED_ERROR * hi / 2**result.dtype.bits
     x = add_rescale(graph, value, grid, f"{name}.x", max(allowed, in_proportion) / float(step))
 
-    step = step if slope else np.asarray(np.abs(entries).max() / _GREATEST)
-    op = _table(entries / step, bows / step, shift).of(node.op, rectified=bool(slope))
-    y = graph.add(op, x, name=name, dtype=I16, step=step)
+    y = graph.add(op, x, name=name, dtype=dtype, step=unit)
     if slope:
         zero = out.constant(np.zeros((), np.int64), f"{name}.zero")
         positive = graph.add(ops.Maximum(), x, zero, name=f"{name}.max", dtype=dtype, step=step)
         y = graph.add(ops.Add(), y, positive, name=f"{name}.sum", dtype=dtype, step=step)
-    y = (
-        _on_result_grid(out, y, result, reader.name)
-        if slope
-        else out.rescale(Affine.of(y), result, reader.name)
-    )
+        y = _by_short_multipliers(out, y, result, reader.name)
+    else:  # a gate's values lie near full scale, where those would err most
+        y = out.rescale(Affine.of(y), result, reader.name)
     graph.mark(y, reader.origin, Role.LAYER)
     return Affine.of(y)
 
 
-def _on_result_grid(out: Lowering, y: Node, result: Grid, name: str) -> Node:
-    """With multipliers short enough for 16-bit lanes, or else for 32-bit ones. They err by about
-    half a step of `y` or of the result at full scale, where only a gate's values would lie."""
+def _allowed_error(out: Lowering, quantizer: Node, lost: float) -> float:
+    bits = quantizer.type.dtype.bits
+    allowed = _ALLOWED_ERROR * float(np.quantile(quantizer.type.step, _FINE_CHANNEL))
+    # A result that weights read may be wider than a byte only to make room for outliers.
+    weighted = all(x.has(Trait.WEIGHTED) for x in out.source.readers(quantizer) or [quantizer])
+    if bits > (_WIDEST_OPERAND if weighted else 8):
+        return max(allowed, lost)
+    return allowed * 2.0 ** max(bits - _PRECISE_BITS, 0)
+
+
+def _by_short_multipliers(out: Lowering, y: Node, result: Grid, name: str) -> Node:
+    """Short enough for 16-bit lanes, or else for 32-bit ones. At full scale they err by about half
+    a step of `y` or of the result."""
     own, bits = y.type.dtype.bits, result.dtype.bits
     if bits > 16 or own > _WIDEST_SHORT_OPERAND:
         return out.rescale(Affine.of(y), result, name)
