@@ -33,7 +33,7 @@ def program(model: Model, pipeline: str, target: str, recompute: bool) -> Graph:
 
 
 def print_race(
-    programs: dict[str, Graph], target: str, threads: int, batch: int, avx2: bool
+    programs: dict[str, Graph], target: str, threads: int, batch: int, is_held: bool
 ) -> None:
     print(f"\nMedian microseconds a call, batch {batch}, {threads} thread(s).\n")
     print_header("Model", "qir", "Fastest peer", "Its time", "Ratio")
@@ -43,7 +43,7 @@ def print_race(
         run = qir.build(graph, "native", threads=threads, target=target)
         np.testing.assert_array_equal(run(x), qir.build(graph, "numpy")(x))
         peers = peer_calls(MODELS[name], x, threads)
-        peers = {peer: call for peer, call in peers.items() if "OpenVINO" in peer or not avx2}
+        peers = {peer: call for peer, call in peers.items() if "OpenVINO" in peer or not is_held}
         seconds = race({"qir": partial(run, x), **peers})
         own = seconds.pop("qir")
         peer = min(seconds, key=seconds.__getitem__)
@@ -107,9 +107,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--target", default="host")
     parser.add_argument(
-        "--avx2",
-        action="store_true",
-        help="on a newer processor, hold qir to AVX2, and race the one peer that can be: OpenVINO",
+        "--only",
+        choices=("avx2", "avx2-vnni"),
+        help="on a newer processor, hold qir to that, and race the one peer that can be: OpenVINO",
     )
     parser.add_argument("--recompute", action="store_true", help="quantize again")
     arguments = parser.parse_intermixed_args()
@@ -119,9 +119,9 @@ def main() -> None:
     if arguments.table == "w4a8":
         print_widths(arguments.models or ["resnet18"], target, recompute)
         return
-    built_for = "avx2" if arguments.avx2 else target
-    if arguments.avx2:
-        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    built_for = arguments.only or target
+    if arguments.only:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = arguments.only.upper().replace("-", "_")
     if arguments.table == "widening":
         print_widening(arguments.models or ["yolox_nano"], built_for)
         return
@@ -130,7 +130,7 @@ def main() -> None:
     if arguments.table == "build":
         print_builds(programs, built_for)
     else:
-        print_race(programs, built_for, arguments.threads, arguments.batch, arguments.avx2)
+        print_race(programs, built_for, arguments.threads, arguments.batch, bool(arguments.only))
 
 
 if __name__ == "__main__":

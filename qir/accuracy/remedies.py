@@ -108,12 +108,12 @@ def remedies(cause: Cause, program: Graph, leeway: Leeway) -> list[Remedy]:
 
 def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
     """`base`, with the narrowest of the nodes at fault at each greater width."""
-    at_fault = _with_widths(base.cause, program)
+    at_fault, widths = _adjustable(base.cause, program)
     nodes = [x for node in at_fault for x in _joined(node, program, leeway)]
     least = min(map(_bits, nodes), default=64)
     # Operands of a concatenation that are wider already set the width for the others.
     floor = max(_bits(x) for x in _concatenated(base.cause.nodes[0], program))
-    for width in (width for width in _WIDTHS["activations"] if width > least and width >= floor):
+    for width in (width for width in widths if width > least and width >= floor):
         options, price = {layer: dict(given) for layer, given in base.options.items()}, Price()
         spare, time = 0, 0.0
         for node in (x for x in dict.fromkeys(nodes) if _bits(x) < width):
@@ -127,12 +127,13 @@ def _wider(base: Remedy, program: Graph, leeway: Leeway) -> Iterator[Remedy]:
         yield Remedy(base.cause, options, left, price, time)
 
 
-def _with_widths(cause: Cause, program: Graph) -> list[Node]:
-    """The nodes at fault, but for the operand of a short table. That has no width of its own: it
-    gets finer with the result, until that has 16 bits."""
+def _adjustable(cause: Cause, program: Graph) -> tuple[list[Node], Sequence[int]]:
+    """The nodes to widen, and the widths to try. The operand of a short table has no width of its
+    own: it gets finer with the result, until that has 16 bits."""
     nodes = [x for x in cause.nodes if not _feeds_short_table(x, program)]
-    is_next = all(_bits(x) >= _FINEST_TABLE for x in nodes) and len(nodes) < len(cause.nodes)
-    return nodes + [cause.tensor] * (is_next and _bits(cause.tensor) < _FINEST_TABLE)
+    if len(nodes) < len(cause.nodes) and not any(_bits(x) < _FINEST_TABLE for x in nodes):
+        return [cause.tensor], [_FINEST_TABLE]
+    return nodes, _WIDTHS["activations"]
 
 
 def _feeds_short_table(node: Node, program: Graph) -> bool:

@@ -10,6 +10,9 @@ import onnx
 import pytest
 
 import qir
+from qir.accuracy.attribution import Cause
+from qir.accuracy.comparison import Kind
+from qir.accuracy.remedies import Leeway, remedies
 from qir.errors import AccuracyError
 from qir.testing import graph_of
 from tests.support.small_networks import TUNING, network
@@ -184,6 +187,20 @@ def test_the_operands_of_a_concatenation_are_widened_together():
     program = qir.compile(source, calib=X)
     assert len({x.type.dtype.bits for x in program.named["e"].inputs}) == 1
     assert decibels(program, source) > 28
+
+
+@pytest.mark.parametrize(("bits", "offered"), [(12, [16]), (16, [])])
+def test_a_short_table_is_refined_only_as_far_as_that_helps(bits, offered):
+    source = graph_of(
+        f"x = input() : f32[6]  a = dense(x, {weights(16, 6)})  b = silu(a)"
+        f"y = dense(b, {weights(2, 16)})  output y"
+    )
+    pipeline = f"calibrate(weights=16, activations={bits}),lower"
+    program = qir.compile(source, pipeline, calib=X, goal=0)
+    nodes = program["a"], program["b.x"]
+    cause = Cause(Kind.WEIGHTS, program["b.q"], nodes, np.ones(1), 100, 1, 1)
+    ladder = remedies(cause, program, Leeway(source))
+    assert [remedy.options["b"]["activations"] for remedy in ladder] == offered
 
 
 def test_an_argmax_is_judged_by_the_scores_that_it_ranks():

@@ -38,6 +38,7 @@ class Lookups(Product):
     input_type = np.uint8
     sum_bits = 8
     shares_inputs = True
+    latency = 1  # only an addition depends on the step before
     kept_vectors = 2
     staggered = True
 

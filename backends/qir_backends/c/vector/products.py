@@ -40,6 +40,10 @@ class Product:
     staggered: ClassVar[bool] = False  # whether a run may start at any step
 
     @property
+    def latency(self) -> int:
+        return self.isa.latency
+
+    @property
     def channels(self) -> int:
         """How many output channels one register of sums serves."""
         return self.isa.lanes

@@ -89,7 +89,7 @@ def _cycles(work: Work, tile: Tile, block: tuple[int, int]) -> float:
     arithmetic = sums * taps * product.cycles + inputs * (product.input_loads - 1) / 4
     if taps > 1 and tile.x == work.extent.x:
         arithmetic *= 1 - work.padding[1]
-    step = max(arithmetic, loads, taps * product.isa.latency) + 0.1 * loads
+    step = max(arithmetic, loads, taps * product.latency) + 0.1 * loads
     if product.run:
         step += sums * product.kept_vectors * 0.4 / (product.run // taps)
     return steps * step + _TILE_CYCLES
