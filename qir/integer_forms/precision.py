@@ -50,6 +50,7 @@ class Precision:
     # With none, rescales have full precision and keep each quantizer's own tie rule.
     tolerance: float | None = None
     accumulator: int | None = None
+    shuffles: bool = True  # as the target has it
 
     def chosen_q(self, node: Node) -> int | None:
         return self.layer_q.get(node.name, self.q)

@@ -165,6 +165,8 @@ class Target(Component):
     preset: ClassVar[str | None] = None  # the pipeline for a float model, if not the usual one
     # Options that every pass which has them must take, for the program to be one that it can run.
     constraints: ClassVar[Mapping[str, Any]] = {}
+    # Whether it may look tables up in registers, so that fewer entries are worth more arithmetic.
+    shuffles: ClassVar[bool] = True
 
     def cost(self, graph: Graph) -> Cost:
         raise NotImplementedError

@@ -74,6 +74,14 @@ def test_no_gain_or_width_overflows_the_table_or_its_sum(op):
         assert np.std(got - exact) < 1.5 * np.std(simulated - exact)
 
 
+@pytest.mark.parametrize(("target", "is_bowed"), [("host", True), ("cortex-m4", False)])
+def test_parabolas_shorten_a_table_for_targets_that_shuffle(target, is_bowed):
+    graph, x = network(ops.Silu(), 1)
+    program = qir.compile(graph, "calibrate(activations=12),lower", calib=x, target=target)
+    (table,) = (node.op for node in program.nodes if isinstance(node.op, ops.Table))
+    assert table.is_bowed == is_bowed == (len(table.entries) <= 33)
+
+
 def test_silu_is_an_even_table_plus_relu_in_16_bits():
     graph, x = network(ops.Silu(), 1)
     program = qir.compile(graph, "int8", calib=x)

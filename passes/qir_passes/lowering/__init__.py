@@ -18,12 +18,14 @@ def lower(
     accumulator: int | None = None,
     *,
     precise: bool = False,
+    shuffles: bool = True,
     context: Context | None = None,
 ) -> Graph:
     """The integer program of a graph whose quantizers qir placed."""
     ranges = Ranges(graph, context.calib if context else None)
     tolerance = None if precise else MULTIPLIER_TOLERANCE
-    lowering = lower_graph(graph, Precision(ranges, tolerance=tolerance, accumulator=accumulator))
+    precision = Precision(ranges, tolerance=tolerance, accumulator=accumulator, shuffles=shuffles)
+    lowering = lower_graph(graph, precision)
     if context and not ranges.is_calibrated:  # else all its quantizers rest on samples alike
         note_limits(lowering, context.reporter)
     return lowering.graph
@@ -51,4 +53,10 @@ class Lower(Pass):
     )
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return lower(graph, self.accumulator, precise=self.precise, context=context)
+        return lower(
+            graph,
+            self.accumulator,
+            precise=self.precise,
+            shuffles=context.target.shuffles,
+            context=context,
+        )

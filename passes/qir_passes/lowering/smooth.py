@@ -18,8 +18,9 @@ Function = Callable[[Array], Array]
 
 _TAIL_ERROR = 2.0**-17
 _FARTHEST_BEND = 64
-# Segments on each side of zero, and whether they are parabolas, from the fastest table on.
-_SHAPES = [*((n, False) for n in (8, 16, 32)), *((n, True) for n in (16, 32, 64, 128, 256))]
+# The segments on each side of zero, and whether they are parabolas, from the fastest table on.
+_STRAIGHT_SHAPES = [(half, False) for half in (8, 16, 32, 64, 128, 256)]
+_SHUFFLED_SHAPES = _STRAIGHT_SHAPES[:3] + [(half, True) for half in (16, 32, 64, 128, 256)]
 _BOW_FOR_AN_END = 2.5  # the parabola that is nearest to a line from 0 to 1
 _POINTS = 16  # at which each segment is fitted
 # The error allowed, in steps of a channel that is finer than most: a quarter of the variance that
@@ -82,7 +83,7 @@ def in_short_lanes(node: Node[ops.Pointwise], out: Lowering, operand: Operand) -
     if (finest := top / _GREATEST) > allowed and not is_wide:
         # 16 bits are barely enough, so none is spent on fitting the table's ends to `reach`.
         reach, allowed = finest * 2 ** np.ceil(np.log2(reach / finest)), max(allowed, finest / 4)
-    if not (fitted := _shortest_table(bent, reach, allowed)):
+    if not (fitted := _shortest_table(bent, reach, allowed, out.precision.shuffles)):
         return None
     entries, bows = fitted
     # The finest step that 16 bits allow, and that puts a power of two of steps between entries.
@@ -148,14 +149,16 @@ def _settles_at(function: Function, bend: float, allowed: float) -> float:
     return float(x[1:][gaps[:-1] > allowed / 2].max(initial=x[1]))
 
 
-def _shortest_table(function: Function, reach: float, allowed: float) -> tuple[Array, Array] | None:
+def _shortest_table(
+    function: Function, reach: float, allowed: float, shuffles: bool
+) -> tuple[Array, Array] | None:
     """Entries from `-reach` to `reach`, and each segment's bow, that err by at most `allowed`.
 
     They are fitted by least squares, which errs half as much as sampling the function. The two
     ends are not, since they also stand for all that lies beyond them.
     """
     t = (np.arange(_POINTS) + 0.5) / _POINTS
-    for half, is_bowed in _SHAPES:
+    for half, is_bowed in _SHUFFLED_SHAPES if shuffles else _STRAIGHT_SHAPES:
         knots = np.arange(-half, half + 1) * (reach / half)
         sampled = function(knots)
         # What joining the samples leaves, in each segment.

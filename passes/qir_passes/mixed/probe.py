@@ -63,7 +63,8 @@ class Probe:
             _set_bits(sketch, sketch.named[name].inputs[1], bits)
         for name, bits in activations.items():
             _set_bits(sketch, sketch.named[self._stored[name].name], bits)
-        return self._context.target.cost(prune(lower(sketch)))
+        target = self._context.target
+        return target.cost(prune(lower(sketch, shuffles=target.shuffles)))
 
     @cached_property
     def _stored(self) -> dict[str, Node]:

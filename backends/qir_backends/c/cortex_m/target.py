@@ -23,6 +23,7 @@ from qir_backends.c.target import CTarget
 class CortexM(CTarget):
     core: ClassVar[Core]
     stack_bytes = 512
+    shuffles = False
 
     ram: Size | None = field(
         default=None, metadata={"help": "the most bytes of RAM, for the arena and the stack"}
