@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -183,7 +184,7 @@ def copy_of(graph: Graph, node: Node, type: TensorType | None = None) -> Node:
     return graph.add(Copy(), node, name=name, dtype=type.dtype, step=type.step, zero=type.zero)
 
 
-def schedule(graph: Graph) -> Schedule:
+def schedule(graph: Graph, stands_alone: Callable[[Node], bool]) -> Schedule:
     """Fuse a `lowered` graph, which this may change."""
     outputs = graph.outputs.items()
     graph.set_outputs({name: copy_of(graph, x) if x.is_constant else x for name, x in outputs})
@@ -202,7 +203,7 @@ def schedule(graph: Graph) -> Schedule:
         if is_view(node):
             views.append(node)
             continue
-        if not layer or shared or not _absorb(layer, node, readers):
+        if not layer or shared or stands_alone(node) or not _absorb(layer, node, readers):
             layer = Layer(buffers)
             layers.append(layer)
             buffers[node] = Buffer(node, plain=node in results)

@@ -38,6 +38,10 @@ class CTarget(Target):
     def prepare(self, graph: Graph) -> None:
         """Rewrite the generator's own copy of the graph, to the same results, before fusion."""
 
+    def stands_alone(self, node: Node) -> bool:
+        """Whether to store the result of `node`, and not fuse the elementwise nodes after it."""
+        return False
+
     def kernel(self, layer: Layer) -> Kernel | None:
         """A kernel for `layer`, or None to leave it to the portable ones."""
         return None

@@ -14,7 +14,7 @@ from qir_backends.c.vector.products import SHORTEST_RUN, Product
 from qir_backends.c.vector.weighted import SECOND_LEVEL_BYTES
 from qir_backends.c.vector.winograd import winograd_plans
 
-_MOST_DEPTHWISE_TAPS = 81
+_MOST_DEPTHWISE_TAPS = 169
 _CROWDING_BYTES = 6 * 2**20  # so much of one layer's weights would push others out of every cache
 
 

@@ -19,7 +19,7 @@ from qir_backends.c.vector.kernel import Slot
 from qir_backends.c.vector.products import Product
 from qir_backends.c.vector.simd import Simd, Vector, Wide
 from qir_backends.c.vector.sums import Stream, sum_tile
-from qir_backends.c.vector.tiling import Tiling, Work, best_tiling
+from qir_backends.c.vector.tiling import Tiling, Work, best_tiling, groups_spanned
 from qir_backends.c.vector.weighted import FIRST_LEVEL_BYTES, SECOND_LEVEL_BYTES, Weighted
 
 _FOLDED_STEPS = 4  # from here on, pairing pixels in a half-used vector repays its shuffles
@@ -53,6 +53,7 @@ def direct_tiling(
             window,
             multiple,
             (float(filters.padding(0).mean() * skips), float(filters.padding(1).mean() * skips)),
+            channels // filters.op.groups,
         )
     )
 
@@ -68,9 +69,7 @@ class Direct(Weighted):
         outputs, height, runs, length = self.filters.segments.shape
         # A tile that spans groups reads all their inputs, with zeros for the others' weights.
         self.group_filters = outputs // self.op.groups
-        firsts = np.arange(0, outputs, self.tile.c)
-        lasts = np.minimum(firsts + self.tile.c, outputs) - 1
-        span = int((lasts // self.group_filters - firsts // self.group_filters).max()) + 1
+        span = groups_spanned(outputs, self.group_filters, self.tile.c)
         self.length = round_up(span * length, product.depth)
         self.overread_bytes += self.length * self.input.dtype.itemsize
         steps = height * runs * self.length // product.depth

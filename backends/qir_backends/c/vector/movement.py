@@ -5,25 +5,42 @@ from __future__ import annotations
 from itertools import accumulate
 
 from qir import ops
+from qir.ir import Node
 from qir_backends.c.code import Code, in_pieces
 from qir_backends.c.kernel import Tile, demand
+from qir_backends.c.portable.movement import Gather
 from qir_backends.c.position import Position, linear
-from qir_backends.c.schedule import Layer
+from qir_backends.c.schedule import Layer, is_view
 from qir_backends.c.vector.emitters import plus
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import VectorKernel
 
 
+def is_copied_first(node: Node, isa: Isa) -> bool:
+    """Whether `node` is a move that no vector kernel does. Whatever was fused with it would be
+    computed an element at a time, which takes far longer than another pass over its result."""
+    is_move = node.op.lowering("c") is Gather and not is_view(node)
+    return is_move and 2 * node.type.channels >= isa.lanes and not _joins_vectors(node, isa)
+
+
+def _joins_vectors(node: Node, isa: Isa) -> bool:
+    """Whether it is a concatenation in which each vector comes from one operand."""
+    if not (isinstance(node.op, ops.Concat) and node.op.axis == len(node.shape) - 1):
+        return False
+    is_aligned = all(x.type.channels % isa.lanes == 0 for x in node.inputs[:-1])
+    kinds = (
+        not x.is_constant and x.type.dtype.bits < 32 and x.type.zero.ndim <= 1 for x in node.inputs
+    )
+    return is_aligned and all(kinds)
+
+
 class Concatenation(VectorKernel):
-    """Each vector must come from one operand. Without a chain, the portable copies are better."""
+    """For a plain copy, the portable kernel is better."""
 
     def __init__(self, layer: Layer, isa: Isa) -> None:
         head = layer.head
         assert head
-        demand(isinstance(head.op, ops.Concat) and head.op.axis == len(head.shape) - 1)
-        demand(layer.chain and not any(x.is_constant for x in head.inputs))
-        demand(all(x.type.channels % isa.lanes == 0 for x in head.inputs[:-1]))
-        demand(all(x.type.dtype.bits < 32 and x.type.zero.ndim <= 1 for x in head.inputs))
+        demand(_joins_vectors(head, isa) and (layer.chain or layer.output.interleave > 1))
         super().__init__(layer, isa)
         demand(self.epilogue)
         self.sources = head.inputs

@@ -21,7 +21,7 @@ from qir_backends.c.vector.direct import CrossedDirect, Direct, direct_tiling
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.kernel import VectorKernel
 from qir_backends.c.vector.lookup import Lookup, Lookups, ThresholdedLookup
-from qir_backends.c.vector.movement import Concatenation
+from qir_backends.c.vector.movement import Concatenation, is_copied_first
 from qir_backends.c.vector.norms import Normalization
 from qir_backends.c.vector.pooling import Pooling
 from qir_backends.c.vector.products import Product
@@ -44,7 +44,8 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
             type = TensorType(dtype, type.shape, type.step, zero)
         own = layouts[node]
         is_shared = any(layouts.get(x) != own for x in graph.readers(source))
-        is_free = not _stays_dense(graph, source) and not (own and is_shared)
+        is_tied = is_shared or is_copied_first(source, isa)
+        is_free = not _stays_dense(graph, source) and not (own and is_tied)
         shaped = own or (isinstance(node.op, ops.Conv) and any(node.op.pads))
         if type is not source.type or (shaped and not is_free):
             if (source, type, own) not in copies:

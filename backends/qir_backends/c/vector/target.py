@@ -9,12 +9,13 @@ from typing import ClassVar
 import numpy as np
 
 from qir.errors import UnsupportedError
-from qir.ir import Graph
+from qir.ir import Graph, Node
 from qir_backends.c.kernel import Kernel
 from qir_backends.c.schedule import Schedule
 from qir_backends.c.target import CTarget
 from qir_backends.c.vector.bands import in_bands
 from qir_backends.c.vector.isa import Isa
+from qir_backends.c.vector.movement import is_copied_first
 from qir_backends.c.vector.pieces import cut_wide_layers
 from qir_backends.c.vector.regrouping import skip_regroupings
 from qir_backends.c.vector.selection import adapt_inputs, choose_kernels
@@ -44,6 +45,9 @@ class VectorTarget(CTarget):
         skip_regroupings(graph)
         cut_wide_layers(graph, self.isa)
         adapt_inputs(graph, self.isa)
+
+    def stands_alone(self, node: Node) -> bool:
+        return is_copied_first(node, self.isa)
 
     def kernels(self, schedule: Schedule) -> list[Kernel]:
         return in_bands(choose_kernels(schedule, self.isa))

@@ -28,6 +28,7 @@ class Work(NamedTuple):
     window: tuple[int, ...] = (1, 1)  # the pixels, held at once, that a pool makes one result of
     multiple: int = 1  # of the columns of a tile that is narrower than the result
     padding: tuple[float, float] = (0, 0)  # the share of taps that can be left out, down and across
+    group_filters: int = 0  # of a grouped convolution, whose `steps` are those of one group
 
 
 class Tiling(NamedTuple):
@@ -70,8 +71,19 @@ def best_tiling(work: Work) -> Tiling | None:
             ny * nx * nc * _cycles(work, Tile(y, x, -(-c // unit) * unit), block)
             for (ny, y), (nx, x), (nc, c) in shapes
         )
+        total *= groups_spanned(extent.c, work.group_filters or extent.c, tile.c)
         options.append(Tiling(total * (1 + _ODD_TILE * len(shapes) + 0.001 * rows), tile, block))
     return min(options, default=None)
+
+
+@lru_cache(maxsize=1024)
+def groups_spanned(filters: int, group_filters: int, tile_filters: int) -> int:
+    """The most groups that one tile has filters of."""
+    firsts = range(0, filters, tile_filters) if group_filters < filters else (0,)
+    lasts = (min(first + tile_filters, filters) - 1 for first in firsts)
+    return 1 + max(
+        b // group_filters - a // group_filters for a, b in zip(firsts, lasts, strict=True)
+    )
 
 
 def _cycles(work: Work, tile: Tile, block: tuple[int, int]) -> float:
