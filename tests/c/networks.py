@@ -164,6 +164,22 @@ class Network:
             x = self.thresholds(x, self.pick(U2, U2, BIPOLAR, DType.parse("i2"), DType.parse("u3")))
         return x
 
+    def transposed(self, x):
+        gaps, window = self.rng.integers(0, 3, 2), tuple(self.rng.integers(1, 6, 2))
+        before, after = ((*map(int, self.rng.integers(0, 3, 2)), 0) for _ in range(2))
+        spread = self.graph.add(ops.Pad(before, after, (int(gaps[0]) or 1, int(gaps[1]), 0)), x)
+        pads = tuple(int(self.rng.integers(n // 2, n + 1)) for n in window * 2)
+        sums = self.conv(spread, self.pick(1, 3, 8, 16, 24), window, pads=pads)
+        return self.pick(self.rescale, self.rescale, lambda y: self.thresholds(y, U2))(sums)
+
+    def ghost(self, x):
+        """Unaligned moves, with elementwise nodes and a depthwise layer after them."""
+        parts = [self.rescale(self.conv(x, self.pick(5, 12, 16, 32), (1, 1))) for _ in range(2)]
+        y = self.graph.add(ops.Concat(2), *parts)
+        if self.pick(True, False):
+            y = self.graph.add(ops.Slice((0, 0, 1), y.shape, (1, 1, 1)), y)
+        return self.depthwise(self.pick(self.rescale, lambda y: y)(y))
+
     def classifier(self, x):
         flat = self.graph.add(ops.Reshape((x.type.size,)), x)
         return self.rescale(self.dense(flat, self.pick(2, 10, 100)), dtype=self.pick(I16, U8))

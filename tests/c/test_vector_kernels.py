@@ -70,7 +70,9 @@ def test_a_few_bit_network(machine):
 def test_depthwise_on_the_largest_sums(machine, dtype):
     net = Network(0)
     x = net.input((7, 11, 20), dtype, zero=5)
-    layers = (net.conv(x, 20, (k, k), groups=20, strides=(s, s)) for k, s in ((3, 1), (5, 2)))
+    layers = (
+        net.conv(x, 20, (k, k), groups=20, strides=(s, s)) for k, s in ((3, 1), (5, 2), (11, 2))
+    )
     assert "Depthwise" in kinds(machine.check(net.finish(*layers)))
 
 
@@ -133,6 +135,38 @@ def test_a_convolution_reads_past_moves_that_only_regroup(machine, moves, is_ski
     layers = net.conv(x, 9, (3, 2), strides=(1, 2), pads=(1, 0, 2, 1)), net.conv(x, 8, (1, 1))
     nodes = machine.check(net.finish(*layers)).schedule.graph.nodes
     assert any(isinstance(x.op, ops.Transpose | ops.Concat) for x in nodes) != is_skipped
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_transposed_convolutions_multiply_no_spread_zeros(machine, seed):
+    net = Network(seed + 4 * len(machine.target.name))
+    x = net.input((net.pick(1, 4, 5), net.pick(1, 3, 6), net.pick(3, 8, 20)), zero=net.pick(0, 9))
+    nodes = machine.check(
+        net.finish(net.transposed(x), net.plain(net.transposed(x)))
+    ).schedule.graph.nodes
+    assert not any(isinstance(x.op, ops.Pad) for x in nodes)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_what_follows_a_move_runs_in_vectors(machine, seed):
+    net = Network(seed + 2 * len(machine.target.name))
+    graph = net.finish(net.ghost(net.ghost(net.input((5, 7, 8)))))
+    moves = [x.layer for x in machine.check(graph).plan.kernels if type(x).__name__ == "Gather"]
+    assert not any(layer.chain or layer.output.interleave > 1 for layer in moves)
+
+
+def test_winograd_keeps_its_vectors_in_front_of_a_depthwise_layer(x86):
+    net = Network(0)
+    x = net.rescale(net.conv(net.input((16, 15, 64)), 40), dtype=U8)
+    kernels = check_native(net.finish(net.conv(x, 40, groups=40)), x86).program.plan.kernels
+    (winograd,) = (kernel for kernel in kernels if type(kernel).__name__ == "Winograd")
+    assert winograd.epilogue
+
+
+def test_a_tile_spans_few_groups(x86):
+    net = Network(0)
+    graph = net.finish(net.conv(net.input((7, 7, 128)), 128, groups=8))
+    assert check_native(graph, x86).program.plan.kernels[-1].tile.c <= 16
 
 
 @pytest.mark.parametrize("seed", range(6))

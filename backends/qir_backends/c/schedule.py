@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -184,8 +184,8 @@ def copy_of(graph: Graph, node: Node, type: TensorType | None = None) -> Node:
     return graph.add(Copy(), node, name=name, dtype=type.dtype, step=type.step, zero=type.zero)
 
 
-def schedule(graph: Graph, stands_alone: Callable[[Node], bool]) -> Schedule:
-    """Fuse a `lowered` graph, which this may change."""
+def schedule(graph: Graph, stored: Container[Node]) -> Schedule:
+    """Fuse a `lowered` graph, which this may change. Each of `stored` ends a layer."""
     outputs = graph.outputs.items()
     graph.set_outputs({name: copy_of(graph, x) if x.is_constant else x for name, x in outputs})
     _separate_state(graph)
@@ -203,7 +203,7 @@ def schedule(graph: Graph, stands_alone: Callable[[Node], bool]) -> Schedule:
         if is_view(node):
             views.append(node)
             continue
-        if not layer or shared or stands_alone(node) or not _absorb(layer, node, readers):
+        if not layer or shared or node in stored or not _absorb(layer, node, readers):
             layer = Layer(buffers)
             layers.append(layer)
             buffers[node] = Buffer(node, plain=node in results)

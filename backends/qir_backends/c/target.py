@@ -35,12 +35,10 @@ class CTarget(Target):
         """Definitions that go before every kernel."""
         return ""
 
-    def prepare(self, graph: Graph) -> None:
-        """Rewrite the generator's own copy of the graph, to the same results, before fusion."""
-
-    def stands_alone(self, node: Node) -> bool:
-        """Whether to store the result of `node`, and not fuse the elementwise nodes after it."""
-        return False
+    def prepare(self, graph: Graph) -> set[Node]:
+        """Rewrite the generator's own copy of the graph, to the same results, before fusion. Give
+        the nodes that must be stored, and not fused with those after them."""
+        return set()
 
     def kernel(self, layer: Layer) -> Kernel | None:
         """A kernel for `layer`, or None to leave it to the portable ones."""

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from qir import ops
-from qir.ir import DType, Graph, Node, TensorType
+from qir.ir import DType, Graph, Node, TensorType, Trait
 from qir_backends.c.filters import FEW_CHANNELS, Filters
 from qir_backends.c.kernel import Kernel, first_fit
 from qir_backends.c.portable import portable_kernel
@@ -29,8 +29,10 @@ from qir_backends.c.vector.weighted import Weighted
 from qir_backends.c.vector.winograd import Transformed, Winograd, winograd_plans
 
 
-def adapt_inputs(graph: Graph, isa: Isa) -> None:
-    """Give each linear layer an input of the type that it multiplies, whose layout is free."""
+def adapt_inputs(graph: Graph, isa: Isa) -> set[Node]:
+    """Give each linear layer an input of the type that it multiplies, whose layout is free. The
+    result has the sources whose own layers must leave the copy to another."""
+    apart: set[Node] = set()
     copies: dict[tuple[Node, TensorType, int], Node] = {}
     operands: dict[Node, Node] = {}
     products = choose_products(graph, isa)
@@ -44,8 +46,9 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
             type = TensorType(dtype, type.shape, type.step, zero)
         own = layouts[node]
         is_shared = any(layouts.get(x) != own for x in graph.readers(source))
-        is_tied = is_shared or is_copied_first(source, isa)
-        is_free = not _stays_dense(graph, source) and not (own and is_tied)
+        if own and not _can_interleave(source, own, products, isa):
+            apart.add(source)
+        is_free = not _stays_dense(graph, source) and not (own and (is_shared or source in apart))
         shaped = own or (isinstance(node.op, ops.Conv) and any(node.op.pads))
         if type is not source.type or (shaped and not is_free):
             if (source, type, own) not in copies:
@@ -62,6 +65,17 @@ def adapt_inputs(graph: Graph, isa: Isa) -> None:
                 )
     for node, inputs in edits.items():  # afterwards, as each change voids the ranges below it
         graph.update(node, inputs=inputs)
+    return apart
+
+
+def _can_interleave(node: Node, pixels: int, products: dict[Node, Product], isa: Isa) -> bool:
+    """Whether the layer that ends in `node` would store it so a vector at a time."""
+    head = node
+    while head.has(Trait.ELEMENTWISE) and head.variables:
+        head = head.variables[0]
+    if isinstance(product := products.get(head), Transformed):
+        return not product.splits_groups(head.shape[1], pixels)
+    return not is_copied_first(node, isa)
 
 
 def _ignores_storage(node: Node) -> bool:

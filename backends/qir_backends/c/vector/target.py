@@ -16,6 +16,7 @@ from qir_backends.c.target import CTarget
 from qir_backends.c.vector.bands import in_bands
 from qir_backends.c.vector.isa import Isa
 from qir_backends.c.vector.movement import is_copied_first
+from qir_backends.c.vector.phases import split_into_phases
 from qir_backends.c.vector.pieces import cut_wide_layers
 from qir_backends.c.vector.regrouping import skip_regroupings
 from qir_backends.c.vector.selection import adapt_inputs, choose_kernels
@@ -41,13 +42,12 @@ class VectorTarget(CTarget):
     def prelude(self) -> str:
         return self.isa.prelude
 
-    def prepare(self, graph: Graph) -> None:
+    def prepare(self, graph: Graph) -> set[Node]:
         skip_regroupings(graph)
+        split_into_phases(graph)
         cut_wide_layers(graph, self.isa)
-        adapt_inputs(graph, self.isa)
-
-    def stands_alone(self, node: Node) -> bool:
-        return is_copied_first(node, self.isa)
+        copied = adapt_inputs(graph, self.isa)
+        return copied | {node for node in graph.nodes if is_copied_first(node, self.isa)}
 
     def kernels(self, schedule: Schedule) -> list[Kernel]:
         return in_bands(choose_kernels(schedule, self.isa))

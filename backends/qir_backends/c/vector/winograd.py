@@ -99,6 +99,10 @@ class Transformed(Product):
     def input_type(self) -> type[np.generic]:  # type: ignore[override]
         return self.isa.byte_type
 
+    def splits_groups(self, columns: int, interleave: int) -> bool:
+        """Whether some tile of a result would start within a group of interleaved pixels."""
+        return bool((self.size | columns) % interleave)
+
 
 class Plan(NamedTuple):
     cycles: float
@@ -160,7 +164,7 @@ class Winograd(Weighted):
         self.columns = -(-self.extent.x // self.size)
         self.tiles, self.together = plan.band * self.columns, plan.tiling.tile.x
         self.tile = Tile(plan.band * self.size, self.extent.x, plan.tiling.tile.c)
-        if (self.size | self.extent.x) % layer.output.interleave:  # tiles would split groups
+        if plan.product.splits_groups(self.extent.x, layer.output.interleave):
             self.epilogue, self.bias = None, self.filters.bias
         if self.tile.y >= self.extent.y:
             self.split = "c"
@@ -345,7 +349,7 @@ class Winograd(Weighted):
     def _transform_sums(self, code: Code, count: int, channels: int) -> None:
         lanes, registers = self.isa.lanes, -(-channels // self.isa.lanes)
         whole, rest = divmod(channels, lanes)
-        if self.layer.output.spare:
+        if self.layer.output.spare and self.epilogue:
             whole, rest = registers, 0
         with code.loop("t", count):
             for start, end, width in ((0, whole, lanes), (whole, registers, rest)):
