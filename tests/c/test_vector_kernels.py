@@ -163,6 +163,12 @@ def test_winograd_keeps_its_vectors_in_front_of_a_depthwise_layer(x86):
     assert winograd.epilogue
 
 
+def test_a_large_image_is_turned_channels_first(x86):
+    net = Network(0)
+    x = net.graph.add(ops.Transpose((2, 0, 1)), net.rescale(net.input((41, 43, 21))))
+    check_native(net.finish(x), x86, threads=2)
+
+
 def test_a_tile_spans_few_groups(x86):
     net = Network(0)
     graph = net.finish(net.conv(net.input((7, 7, 128)), 128, groups=8))

@@ -13,6 +13,7 @@ from qir_backends.c.position import Position, linear
 from qir_backends.c.schedule import Copy, Layer
 
 _SHORTEST_RUN = 4  # of channels that are worth a `memcpy`
+_CACHED_ELEMENTS = 2**15  # up to here, the order of reading hardly matters
 
 
 @lowers(ops.Reshape, ops.Transpose, ops.Slice, ops.Take, ops.Pad, ops.Concat, to="c")
@@ -26,6 +27,9 @@ class Gather(ScalarKernel):
         assert layer.head
         self.head = layer.head
         self.tile = Tile(1, 1, self.extent.c)
+        op, is_large = self.head.op, self.head.type.size > _CACHED_ELEMENTS
+        if is_large and isinstance(op, ops.Transpose) and op.order[0] == len(op.order) - 1:
+            self.order = "xy"  # the source is then read once, and not once for each channel
 
     def compute(self, code: Code, tile: Tile) -> None:
         if self._moves_runs():
