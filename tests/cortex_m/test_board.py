@@ -32,6 +32,7 @@ int main(void)
 {
     REGISTER(DIVIDER) = 16;
     REGISTER(CONTROL) = 3;
+    (void)REGISTER(DATA); /* QEMU stops listening to a disabled UART, until this is read */
     for (const char *c = "booting qir"; *c;) write_byte((uint8_t)*c++);
 #ifdef NET_STATE
     static NET_STATE(state);
