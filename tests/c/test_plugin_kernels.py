@@ -107,6 +107,17 @@ def test_a_target_takes_the_layers_that_it_does_not_decline(tmp_path):
     check_files({"m": graph}, tmp_path, Tuned())
 
 
+@pytest.mark.parametrize(("names", "layers"), [((), 3), (("magnitude",), 4)])
+def test_a_target_may_ask_for_a_node_to_be_stored(tmp_path, names, layers):
+    class Storing(Portable):
+        def prepare(self, graph):
+            return {node for node in graph.nodes if node.op.name in names} or None
+
+    graph = network(Fused())
+    assert len(Program.of(graph, Storing()).bodies) == layers
+    check_files({"m": graph}, tmp_path, Storing())
+
+
 @dataclass(frozen=True, eq=False)
 class Flipped(qir.ops.Move):
     name = "flipped"

@@ -110,7 +110,7 @@ class Program:
         )
         if not within:  # a loop's first state is an operand, which has no phase
             make_rings(graph)
-        fused = schedule(graph, target.prepare(graph))
+        fused = schedule(graph, target.prepare(graph) or ())
         kernels = target.kernels(fused)
         state = StateLayout.of(fused, kernels, target.alignment)
         plan = target.plan(fused, kernels, whole_layers=whole_layers)

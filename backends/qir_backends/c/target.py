@@ -35,10 +35,10 @@ class CTarget(Target):
         """Definitions that go before every kernel."""
         return ""
 
-    def prepare(self, graph: Graph) -> set[Node]:
-        """Rewrite the generator's own copy of the graph, to the same results, before fusion. Give
-        the nodes that must be stored, and not fused with those after them."""
-        return set()
+    def prepare(self, graph: Graph) -> set[Node] | None:
+        """Rewrite the generator's own copy of the graph, to the same results, before fusion. It
+        may return nodes that must be stored, and not fused with those after them."""
+        return None
 
     def kernel(self, layer: Layer) -> Kernel | None:
         """A kernel for `layer`, or None to leave it to the portable ones."""
