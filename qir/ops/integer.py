@@ -204,9 +204,20 @@ class Table(Op):
         return bool(self.bows.any())
 
     @property
+    def domain(self) -> Bounds:
+        """The operands outside which the result no longer changes."""
+        last = self.start + self.span
+        return Bounds(np.asarray(-last if self.mirrored else self.start), np.asarray(last))
+
+    @cached_property
     def rises(self) -> Ints:
         """From each entry to the next."""
         return np.diff(self.entries, append=self.entries[..., -1:])
+
+    @property
+    def interpolates_in_32_bits(self) -> bool:
+        steepest = int((abs(self.rises) + abs(self.bows)).max())
+        return (steepest + 1) << self.shift < 2**31
 
     @cached_property
     def extremes(self) -> Bounds:

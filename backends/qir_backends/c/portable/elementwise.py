@@ -164,9 +164,9 @@ def _staircase(node: Node[ops.Staircase], out: Element, x: str) -> str:
 @lowers(ops.Table, to="c")
 def _table(node: Node[ops.Table], out: Element, x: str) -> str:
     (code, at), op = out, node.op
-    known, ends = node.inputs[0].bounds, Bounds(np.array(op.start), np.array(op.start + op.span))
-    x = code.variable(arithmetic_type(known, ends), x)
-    clamp(code, x, known, Bounds(-ends.hi, ends.hi) if op.mirrored else ends, at)
+    known = node.inputs[0].bounds
+    x = code.variable(arithmetic_type(known, op.domain), x)
+    clamp(code, x, known, op.domain, at)
     distance = f"{x} < 0 ? -{x} : {x}" if op.mirrored else f"{x} - {literal(op.start)}"
     position = code.variable("int32_t", f"(int32_t)({distance})")
     entries = f"(int32_t){code.constant(narrowed(op.entries))}[{_channel_row(op.entries, at)} + "
@@ -175,8 +175,7 @@ def _table(node: Node[ops.Table], out: Element, x: str) -> str:
         return below
     mask, half = (1 << op.shift) - 1, 1 << op.shift >> 1
     above = f"{entries}(int32_t)(((uint32_t){position} + {mask}) >> {op.shift})]"
-    steepest = int((abs(op.rises) + abs(op.bows)).max())
-    type = "int32_t" if (steepest + 1) << op.shift < 2**31 else "int64_t"
+    type = "int32_t" if op.interpolates_in_32_bits else "int64_t"
     rise, fraction = f"({type}){above} - {below}", f"({position} & {mask})"
     if op.is_bowed:
         bow = f"({type}){code.constant(narrowed(op.bows))}[{position} >> {op.shift}]"

@@ -66,11 +66,9 @@ def shuffled_table(isa: Isa, op: ops.Table, known: Bounds, offset: Array) -> Pai
 def gathered_table(node: Node, op: ops.Table, offset: Array) -> Emitter:
     """In 32-bit lanes, for an operand that is held plus `offset`."""
     entries, slopes, known = np.atleast_2d(op.entries), op.rises + op.bows, node.inputs[0].bounds
-    steepest = int((abs(op.rises) + abs(op.bows)).max())
-    demand((steepest + 1) << op.shift < 2**31 and op.start + op.span < 2**31)
-    ends = Bounds(np.array(-op.span if op.mirrored else op.start), np.array(op.start + op.span))
+    demand(op.interpolates_in_32_bits and op.domain.greatest < 2**31)
     position = in_turn(
-        with_constant("sub", offset, offset), clamp(known, ends), plus(np.array(-op.start))
+        with_constant("sub", offset, offset), clamp(known, op.domain), plus(np.array(-op.start))
     )
     rows = np.arange(len(entries)) * entries.shape[1]
     # Lanes past the last channel hold anything, so every index is forced into the table.
